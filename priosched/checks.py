@@ -1,0 +1,66 @@
+"""Argument checks. Each returns the value to use, or raises an error that names the argument."""
+
+import math
+import numbers
+import operator
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any
+
+
+def wrong_type(name: str, wanted: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def number(name: str, value: Any) -> float:
+    """Any real number but NaN."""
+    if not isinstance(value, (int, float, numbers.Real)):
+        raise wrong_type(name, "a number", value)
+    try:
+        real = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large") from None
+    if real != real:
+        raise ValueError(f"{name} must not be NaN")
+    return value if isinstance(value, int) else real
+
+
+def non_negative(name: str, value: Any) -> float:
+    real = number(name, value)
+    if not 0 <= real < math.inf:
+        raise ValueError(f"{name} must be finite and 0 or more, not {real}")
+    return real
+
+
+def positive(name: str, value: Any) -> float:
+    real = number(name, value)
+    if not 0 < real < math.inf:
+        raise ValueError(f"{name} must be finite and greater than 0, not {real}")
+    return real
+
+
+def time_limit(name: str, value: Any) -> float | None:
+    """Seconds, where None and infinity both mean no limit."""
+    return None if value is None or number(name, value) == math.inf else positive(name, value)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise wrong_type(name, "a whole number", value)
+    whole = operator.index(value)
+    if whole < least:
+        raise ValueError(f"{name} must be " + ("greater than 0" if least else "0 or more"))
+    return whole
+
+
+def hashable(name: str, value: Hashable) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        raise wrong_type(name, "hashable", value) from None
+    return value
+
+
+def not_callable(name: str, value: object) -> TypeError:
+    hint = "it is scheduled already" if isinstance(value, Future) else "pass the function, do not call it"
+    return TypeError(f"{wrong_type(name, 'callable', value)}: {hint}")

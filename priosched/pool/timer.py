@@ -1,0 +1,120 @@
+"""The timer thread, which runs no user code, and the callback thread, which runs it for the timer."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ..core.ledger import Effects
+from ..core.task import Task
+from .attempt import local
+from .effects import perform, wake
+from .running import backoff_after, judged_by_user_code
+
+if TYPE_CHECKING:
+    from .pool import Pool
+
+
+class _Helper:
+    """A thread that is started, under the lock, on first need."""
+
+    role: str
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.thread: threading.Thread | None = None
+        self.inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+
+    def start(self) -> None:
+        if self.thread is None:
+            name = f"{self.pool.name}_{self.role}"
+            thread = threading.Thread(target=Context().run, args=(self._main,), name=name, daemon=True)
+            thread.start()
+            self.thread = thread
+
+    def _main(self) -> None:
+        with self.pool.lock:
+            if self.thread is not threading.current_thread():
+                return  # Ctrl-C cut its start short
+        local.pool = self.pool
+        self._serve()
+
+    def _serve(self) -> None:
+        raise NotImplementedError
+
+
+class Timer(_Helper):
+    role = "timer"
+    wakes_at = math.inf
+
+    def set(self, at: float) -> None:
+        self.start()
+        self.inbox.put(None)
+        self.wakes_at = at
+
+    def _serve(self) -> None:
+        pool = self.pool
+        while not pool.finished:
+            effects = pool.call(self._tick, relay=True)
+            if effects is not None:
+                wake(effects)
+                pool.courier.inbox.put(partial(perform, effects, pool.hooks))
+            with suppress(Empty):
+                self.inbox.get(timeout=min(max(self.wakes_at - monotonic(), 0), threading.TIMEOUT_MAX / 2))
+
+    def _tick(self, _: None, now: float) -> Effects | None:
+        pool, core = self.pool, self.pool.core
+        for task, error in core.expire(now):
+            if judged_by_user_code(task, pool.settings):
+                pool.courier.send(partial(self._judge, task, error))
+            else:
+                core.rule(task, error, backoff_after(task, error, pool.settings), now)
+        core.dispatch(now)
+        pool.advance(now)
+        self.wakes_at = core.next_alarm()
+        effects, core.effects = core.effects, None
+        if effects is not None:
+            pool.courier.expect()
+        return effects
+
+    def _judge(self, task: Task, error: BaseException) -> None:
+        backoff = backoff_after(task, error, self.pool.settings)
+        self.pool.call(lambda _, now: self.pool.core.rule(task, error, backoff, now))
+
+
+class Courier(_Helper):
+    role = "callbacks"
+    owed = 0  # jobs expected or begun, and not yet done
+
+    def expect(self) -> None:
+        self.start()
+        self.owed += 1
+
+    def send(self, job: Callable[[], object]) -> None:
+        self.expect()
+        self.inbox.put(job)
+
+    def relay(self, effects: Effects) -> None:
+        self.send(partial(perform, effects, self.pool.hooks))
+
+    def _serve(self) -> None:
+        while True:
+            job = self.inbox.get()
+            if job is not None:
+                job()
+            done, job = job is not None, None
+            if self.pool.call(self._count, done):
+                return
+
+    def _count(self, done: bool, now: float) -> bool:
+        self.owed -= done
+        if self.pool.finished and not self.owed:
+            self.thread = None
+        return self.thread is None
