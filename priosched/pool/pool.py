@@ -148,7 +148,11 @@ class Pool:
     def notify(self, now: float) -> None:
         """Wake the threads that have something to do."""
         core, crew = self.core, self.crew
-        if core.starting and not crew.ringing and (crew.idle or len(crew.workers) < self.settings.concurrency):
+        if (
+            core.starting
+            and not crew.ringing
+            and (crew.idle or len(crew.workers) < self.settings.concurrency)
+        ):
             crew.staff()
         if (core.line.wakeups.entries or core.deadlines.entries) and not self.finished:
             at = core.next_alarm()

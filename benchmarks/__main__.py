@@ -1,0 +1,33 @@
+"""python -m benchmarks [--rounds N] [SUITE ...]"""
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+
+from .harness import Report
+
+SUITES = ("executor", "policies")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Exits with 1 if a bound is missed."
+    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {unknown.pop()!r}")
+    gil = "" if getattr(sys, "_is_gil_enabled", lambda: True)() else " free-threaded"
+    print(f"Python {platform.python_version()}{gil}, {platform.machine()}, {os.cpu_count()} cores")
+    report = Report(options.rounds)
+    for suite in options.suites or SUITES:
+        print(f"\n== {suite}")
+        importlib.import_module(f"benchmarks.{suite}").run(report)
+    sys.exit(not all(row.met for row in report.rows))
+
+
+if __name__ == "__main__":
+    main()

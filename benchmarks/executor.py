@@ -1,0 +1,73 @@
+"""Plain tasks, beside ThreadPoolExecutor. Metrics are on, as they always are."""
+
+import random
+import threading
+import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from priosched import Scheduler
+
+from .harness import Report
+
+TASKS, WORKERS = 100_000, 8
+PRIORITIES = random.Random(0).choices(range(10), k=TASKS)
+
+Queue = Callable[[Any, int], list[Future[None]]]
+
+
+def noop() -> None:
+    pass
+
+
+def submit(pool: Any, count: int) -> list[Future[None]]:
+    return [pool.submit(noop) for _ in range(count)]
+
+
+def schedule(sched: Scheduler, count: int) -> list[Future[None]]:
+    return [sched.schedule(noop, priority) for priority in PRIORITIES[:count]]
+
+
+def throughput(kind: Any, queue: Queue, workers: int = WORKERS) -> float:
+    with kind(workers) as pool:
+        started = perf_counter()
+        for future in queue(pool, TASKS):
+            future.result()
+        return TASKS / (perf_counter() - started)
+
+
+def memory(kind: Any, queue: Queue, count: int = 20_000) -> float:
+    with kind(WORKERS) as pool:
+        gate = threading.Event()
+        for _ in range(WORKERS):
+            pool.submit(gate.wait)
+        tracemalloc.start()
+        futures = queue(pool, count)
+        used = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        gate.set()
+        return used / len(futures)
+
+
+def round_trips(kind: Any, queue: Queue, count: int = 20_000) -> float:
+    with kind(WORKERS) as pool:
+        started = perf_counter()
+        for _ in range(count):
+            queue(pool, 1)[0].result()
+        return count / (perf_counter() - started)
+
+
+def run(report: Report) -> None:
+    for work, unit, measure, bound in (
+        ("no-op tasks", "a second", throughput, {"at_least": 2}),
+        ("memory per waiting task", "bytes", memory, {"at_most": 1 / 3}),
+        ("round trips", "a second", round_trips, {"at_least": 1}),
+    ):
+        for queue in (submit, schedule):
+            peer = {"ThreadPoolExecutor": partial(measure, ThreadPoolExecutor, submit)}
+            report.compare(
+                f"{work}, {queue.__name__}", unit, partial(measure, Scheduler, queue), peer, **bound
+            )

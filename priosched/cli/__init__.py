@@ -1,0 +1,14 @@
+"""The `priosched` command: arguments, progress and messages."""
+
+import sys
+from importlib.util import find_spec
+
+
+def main() -> None:
+    if not (find_spec("click") and find_spec("rich")):
+        sys.exit(
+            'The priosched command needs the "cli" extra. In the project\'s folder: pip install ".[cli]"'
+        )
+    from .commands import priosched
+
+    priosched(prog_name="priosched")

@@ -1,0 +1,14 @@
+"""The command and its subcommands."""
+
+import click
+
+from .demo import demo
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="priosched")
+def priosched() -> None:
+    """A priority scheduler for blocking Python code."""
+
+
+priosched.add_command(demo)

@@ -1,0 +1,63 @@
+"""`priosched demo`: urgent requests behind a backlog, on a loopback server."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from statistics import median
+
+import click
+import requests
+from rich.console import Console
+from rich.table import Table
+
+from ..scheduler import Scheduler
+
+WORKERS, LATENCY = 4, 0.05
+KINDS = {"background": (60, 0), "urgent": (4, 10)}  # how many, and their priority
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        time.sleep(LATENCY)
+        self.send_response(204)
+        self.end_headers()
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def _waits(send: Callable[[int], Future[requests.Response]]) -> dict[str, list[float]]:
+    """Queue each kind in turn. The lists fill with the time that each request takes to be answered."""
+    waits = defaultdict(list)
+
+    def queue(kind: str, priority: int) -> Future[requests.Response]:
+        queued, future = time.monotonic(), send(priority)
+        future.add_done_callback(lambda _: waits[kind].append(time.monotonic() - queued))
+        return future
+
+    for future in [queue(kind, priority) for kind, (count, priority) in KINDS.items() for _ in range(count)]:
+        future.result().raise_for_status()
+    return waits
+
+
+@click.command()
+def demo() -> None:
+    """Show urgent requests overtaking a backlog. Needs no network."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, requests.Session() as session:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        session.trust_env = False  # no proxy, for loopback
+        url = f"http://127.0.0.1:{server.server_port}/"
+        with ThreadPoolExecutor(WORKERS) as pool:
+            theirs = _waits(lambda priority: pool.submit(session.get, url))
+        with Scheduler(WORKERS) as sched:
+            ours = _waits(lambda priority: sched.schedule(session.get, priority, args=(url,)))
+        server.shutdown()
+
+    table = Table("Median wait", "ThreadPoolExecutor", "priosched")
+    for kind, (count, _) in KINDS.items():
+        table.add_row(f"{count} {kind}", *(f"{median(waits[kind]):.2f} s" for waits in (theirs, ours)))
+    console = Console(highlight=False)
+    console.print(f"{WORKERS} workers, {LATENCY * 1000:.0f} ms a request, queued in this order:", table)

@@ -1,0 +1,181 @@
+import asyncio
+import contextvars
+import gc
+import logging
+import threading
+import traceback
+import weakref
+from concurrent import futures
+from concurrent.futures import CancelledError, Future
+
+import pytest
+
+from ..support import PATIENCE, fail, in_thread, until
+
+
+class Payload:
+    def __call__(self, *args):
+        pass
+
+
+def test_it_is_a_real_future_that_takes_attributes(blocked, gate):
+    future = blocked().submit(int)
+    future.id = future.key = future.state = future.task = "mine"
+    assert isinstance(future, Future) and "pending" in repr(future)
+    with pytest.raises(TimeoutError):
+        future.result(0.01)
+    with pytest.raises(TimeoutError):
+        future.exception(-1)
+    with pytest.raises(futures.InvalidStateError):
+        future.set_result(1)
+    gate.open()
+    assert (future.result(), future.exception(), future.done(), future.cancel()) == (0, None, True, False)
+
+
+def test_wait_mixes_ours_with_stock_futures(blocked, gate):
+    sched, stock = blocked(), Future()
+    good, bad = sched.submit(int), sched.submit(fail, KeyError())
+    assert futures.wait([good, bad, stock], timeout=0).done == set()
+    gate.open()
+    assert futures.wait([good, bad, stock], return_when=futures.FIRST_EXCEPTION).done == {good, bad}
+    assert futures.wait([bad, stock], return_when=futures.FIRST_EXCEPTION).done == {bad}
+    assert isinstance(bad.exception(), KeyError)
+
+
+def test_wait_and_as_completed_see_each_future_once_under_races(make, racy):
+    sched = make(4)
+    for _ in range(150):
+        batch = [sched.submit(int) for _ in range(20)]
+        seen = list(futures.as_completed(batch, PATIENCE))
+        assert len(seen) == len(set(seen)) == 20
+        batch = [sched.submit(int) for _ in range(20)]
+        assert futures.wait(batch, PATIENCE).not_done == set()
+        one = sched.submit(int)
+        one.result()
+        assert futures.wait([one], 0).done == {one}
+
+
+def test_each_callback_runs_once_whenever_it_is_added(make, racy):
+    sched, calls = make(4), []
+    for n in range(3000):
+        sched.submit(int).add_done_callback(lambda _, n=n: calls.append(n))
+    sched.join()
+    assert sorted(calls) == list(range(3000))
+
+
+class Falsy(Exception):
+    def __bool__(self):
+        return False
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, GeneratorExit, Falsy, CancelledError])
+def test_whatever_a_task_raises_settles_only_its_future(blocked, gate, kind):
+    sched, error = blocked(), kind()
+    bad, good = sched.submit(fail, error), sched.submit(int)
+    gate.open()
+    assert bad.exception() is error and not bad.cancelled()
+    with pytest.raises(kind):
+        bad.result()
+    assert good.result() == 0
+
+
+def test_a_callback_cannot_kill_a_worker_or_stop_the_next_callback(blocked, gate, caplog):
+    sched, calls = blocked(), []
+    future = sched.submit(int)
+    future.add_done_callback(lambda _: fail(SystemExit("from a callback")))
+    future.add_done_callback(calls.append)
+    gate.open()
+    sched.join()
+    assert calls == [future] and sched.submit(int).result() == 0
+    assert "from a callback" in caplog.text
+
+
+def test_reading_an_error_again_does_not_lengthen_its_traceback(make):
+    future, lengths = make(1).submit(fail, KeyError()), set()
+    for _ in range(3):
+        with pytest.raises(KeyError) as caught:
+            future.result()
+        lengths.add(len(traceback.extract_tb(caught.tb)))
+    assert len(lengths) == 1
+
+
+def test_schedule_runs_a_coroutine_and_submit_returns_it(make):
+    async def double(x):
+        await asyncio.sleep(0)
+        return x * 2
+
+    sched = make(1)
+    assert sched.schedule(double, args=(2,)).result() == 4
+    assert asyncio.run(sched.submit(double, 3).result()) == 6
+
+
+def test_a_task_sees_its_submitters_context_and_no_other(make):
+    sched, name = make(1), contextvars.ContextVar("name", default="unset")
+    sched.submit(name.set, "leaked").result()
+    assert sched.submit(name.get).result() == "unset"
+    name.set("caller")
+    assert sched.schedule(name.get).result() == "caller"
+
+
+@pytest.mark.parametrize("reader", ["nobody", "result", "exception", "hook"])
+def test_a_failure_is_logged_once_only_if_nobody_read_it(make, caplog, reader):
+    sched = make(1)
+    if reader == "hook":
+        sched.on("error", lambda event: None)
+    future = sched.submit(lambda: {}["unread"])
+    if reader == "result":
+        with pytest.raises(KeyError):
+            future.result()
+    elif reader == "exception":
+        future.exception()
+    sched.shutdown()
+    del future
+    gc.collect()
+    logged = [(r.name, r.levelno) for r in caplog.records if r.exc_info and r.exc_info[1].args == ("unread",)]
+    assert logged == [("priosched", logging.ERROR)] * (reader == "nobody")
+
+
+def test_cancel_frees_a_waiting_task_and_wakes_wait_at_once(blocked):
+    sched, task, argument, waited = blocked(), Payload(), Payload(), []
+    for _ in range(5):
+        sched.submit(int)
+    future = sched.schedule(task, args=(argument,))
+    refs = weakref.ref(task), weakref.ref(argument)
+    del task, argument
+    waiter = in_thread(lambda: waited.append(futures.wait([future]).done))
+    until(lambda: future._waiters)
+    assert future.cancel() and future.cancel() and future.cancelled()
+    assert sched.size == 5 and [ref() for ref in refs] == [None, None]
+    waiter.join(PATIENCE)
+    assert waited == [{future}]
+    with pytest.raises(CancelledError):
+        future.result()
+
+
+@pytest.mark.parametrize("options", [{}, {"key": "k", "id": 1, "dedupe_key": 1, "total_timeout": 99}])
+def test_an_idle_worker_keeps_nothing_of_its_last_task(make, options):
+    sched, task = make(1), Payload()
+    future = sched.schedule(lambda task=task: Payload(), **options)
+    refs = weakref.ref(task), weakref.ref(future.result())
+    del task
+    until(lambda: refs[0]() is None)
+    del future
+    until(lambda: refs[1]() is None)
+
+
+@pytest.mark.parametrize("ending", ["done", "cancelled", "timed out"])
+def test_finalizers_run_outside_the_lock(blocked, gate, ending):
+    sched, freed = blocked(), threading.Event()
+
+    class Finalized(Payload):
+        def __del__(self):
+            if not sched._pool.lock._is_owned() and "timer" not in threading.current_thread().name:
+                freed.set()
+
+    sched.on("error", lambda event: None)
+    sched.schedule(Finalized(), id="it", total_timeout=0.05 if ending == "timed out" else None)
+    if ending == "done":
+        gate.open()
+    elif ending == "cancelled":
+        sched.cancel("it")
+    assert freed.wait(PATIENCE)

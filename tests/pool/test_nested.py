@@ -1,0 +1,107 @@
+import threading
+import time
+
+import pytest
+
+from priosched import DeadlockError, Limit, Retry, current_task
+
+from ..support import PATIENCE, Flaky
+
+
+def test_a_task_lends_its_slot_and_thread(make):
+    sched = make(1)
+
+    def parent():
+        child = sched.schedule(lambda: (threading.current_thread(), sched.pending, current_task().id), id="c")
+        return child.result() == (threading.current_thread(), 1, "c"), current_task().id
+
+    assert sched.schedule(parent, id="p").result(PATIENCE) == (True, "p")
+
+
+def test_divide_and_conquer_ends_on_few_workers(make, racy):
+    sched = make(3)
+
+    def fib(n):
+        return n if n < 2 else sum(sched.map(fib, (n - 1, n - 2)))
+
+    assert sched.submit(fib, 14).result(PATIENCE) == 377
+
+
+def test_the_borrower_keeps_to_its_delay_rate_and_backoff(make):
+    sched, flaky = make(1, limits={"k": Limit(rate=20)}), Flaky(OSError(), OSError())
+    started = time.monotonic()
+    child = lambda: sched.schedule(flaky, key="k", delay=0.05, retry=Retry(base=0.001)).result()  # noqa: E731
+    assert sched.submit(child).result(PATIENCE) == "ok"
+    assert all(at - started >= 0.05 * n for n, at in enumerate(flaky.times, 1))
+
+
+def test_a_wait_with_a_timeout_lends_nothing(make):
+    sched = make(1)
+    assert isinstance(sched.submit(lambda: sched.submit(int).result(0.01)).exception(), TimeoutError)
+
+
+def test_the_lender_wakes_when_its_task_is_cancelled(make):
+    sched = make(1)
+    sched.pause(key="k")
+    parent = sched.submit(lambda: sched.schedule(int, key="k", total_timeout=0.05).exception())
+    assert "total_timeout" in str(parent.result(PATIENCE))
+
+
+def test_waiting_on_a_key_that_the_waiter_fills_is_a_deadlock(make):
+    sched = make(4, limits={"k": Limit(concurrency=1)})
+    parent = sched.schedule(lambda: sched.schedule(int, key="k").result(), key="k")
+    assert isinstance(parent.exception(PATIENCE), DeadlockError)
+    assert sched.join(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("limits", "pairs"),
+    [({"a": 2}, ["aa", "aa"]), ({"a": 1, "b": 1}, ["ab", "ba"])],
+    ids=["one key", "crosswise"],
+)
+def test_only_the_waiter_that_closes_a_deadlock_fails(make, limits, pairs):
+    sched = make(4, limits={key: Limit(concurrency=cap) for key, cap in limits.items()})
+    both = threading.Barrier(2)
+
+    def parent(key):
+        both.wait()
+        return sched.schedule(int, key=key).result()
+
+    parents = [sched.schedule(parent, args=(theirs,), key=mine) for mine, theirs in pairs]
+    errors = [type(future.exception(PATIENCE)) for future in parents]
+    assert set(errors) == {DeadlockError, type(None)}
+
+
+def test_a_full_key_whose_holder_moves_is_no_deadlock(make, gate):
+    sched = make(2, limits={"k": Limit(concurrency=1)})
+    sched.schedule(gate, key="k")
+    parent = sched.submit(lambda: sched.schedule(int, key="k").result())
+    with pytest.raises(TimeoutError):
+        parent.result(0.05)
+    gate.open()
+    assert parent.result(PATIENCE) == 0
+
+
+def test_waiting_for_oneself_is_a_deadlock(blocked, gate):
+    future = blocked().submit(lambda: future.result())
+    gate.open()
+    assert isinstance(future.exception(PATIENCE), DeadlockError)
+
+
+def test_endless_nesting_is_a_recursion_error_and_harms_nothing(make):
+    sched = make(1)
+
+    def deeper():
+        return sched.submit(deeper).result()
+
+    future = sched.submit(deeper)
+    assert isinstance(future.exception(PATIENCE), RecursionError)
+    sched.shutdown(cancel_futures=True)
+    assert (sched.size, sched.pending) == (0, 0)
+
+
+def test_a_callback_may_wait_for_a_task_on_the_only_worker(blocked, gate):
+    sched, got = blocked(), []
+    sched.submit(int).add_done_callback(lambda _: got.append(sched.schedule(str, delay=0.01).result()))
+    gate.open()
+    assert sched.join(PATIENCE) and got == [""]

@@ -1,0 +1,259 @@
+"""Exit, Ctrl-C, signals and fork, in real processes."""
+
+import signal
+import time
+
+import pytest
+
+from ..support import Child, run_script
+
+
+def test_a_script_that_just_ends_finishes_its_work_first():
+    lines = run_script("""
+        import tempfile
+        sched = Scheduler(2, retry=Retry(base=0.01))
+        folder = tempfile.TemporaryDirectory()
+        def flaky():
+            if current_task().attempt < 3:
+                raise OSError
+            sched.submit(say, "child", os.path.isdir(folder.name))
+        sched.schedule(lambda: (time.sleep(0.1), sched.submit(flaky)))
+        sched.pause(key="k")
+        sched.schedule(say, args=("lifted",), key="k")
+    """)
+    assert sorted(lines) == ["child True", "lifted"]
+
+
+def test_a_script_that_fails_cancels_only_paused_tasks():
+    child = Child("""
+        sched = Scheduler(1)
+        sched.pause(key="k")
+        sched.schedule(say, args=("paused",), key="k")
+        sched.schedule(say, args=("delayed",), delay=0.1)
+        raise KeyError
+    """)
+    assert child.finish() == ["delayed"] and child.returncode == 1
+
+
+def test_exit_waits_for_schedulers_that_feed_each_other_and_for_late_threads():
+    lines = run_script("""
+        first, second = Scheduler(1), Scheduler(1)
+        second.schedule(lambda: first.schedule(say, args=("fed",), delay=0.05), delay=0.05)
+        def late():
+            threading.main_thread().join()
+            first.schedule(say, args=("late",), delay=0.05)
+        threading.Thread(target=late).start()
+    """)
+    assert sorted(lines) == ["fed", "late"]
+
+
+def test_exit_does_not_wait_for_an_abandoned_task():
+    lines = run_script("""
+        future = Scheduler(1).schedule(lambda: time.sleep(1000), total_timeout=0.05)
+        say(type(future.exception()).__name__)
+    """)
+    assert lines == ["TaskTimeout"]
+
+
+def test_a_failure_still_unread_at_exit_is_logged_once():
+    child = Child("sched = Scheduler(1); kept = sched.submit(divmod, 1, 0)")
+    child.finish()
+    assert child.errors.count("ZeroDivisionError") == 1
+
+
+BACKLOG = """
+    def running():
+        say("running")
+        sys.stdin.readline()
+        say("ended", current_task().cancelled)
+    def fill(sched):
+        sched.submit(running)
+        rest = [sched.submit(time.sleep, 1) for _ in range(200)]
+        rest[-1].add_done_callback(lambda future: say("cancelled", future.cancelled()))
+        rest[0].add_done_callback(lambda future: None)
+        return rest
+    def when_closing(pool):
+        while not pool.waiting:
+            time.sleep(0.005)
+        say("ready")
+    def watch(sched):
+        threading.Thread(target=when_closing, args=(sched._pool,), daemon=True).start()
+"""
+PLACES = {
+    "in a with block": "with Scheduler(1) as s: fill(s); say('ready'); time.sleep(100)",
+    "in two with blocks": "with Scheduler(1) as s, Scheduler(1): fill(s); say('ready'); time.sleep(100)",
+    "in the inner of two": "with Scheduler(1), Scheduler(1) as s: fill(s); say('ready'); time.sleep(100)",
+    "leaving a with block": "with Scheduler(1) as s: fill(s); watch(s)",
+    "inside shutdown": "s = Scheduler(1); fill(s); watch(s); s.shutdown()",
+    "in result": "s = Scheduler(1); rest = fill(s); say('ready'); rest[0].result()",
+    "after the script's end": "s = Scheduler(1); fill(s); watch(s)",
+}
+
+
+def interrupted(place):
+    child = Child(f"{BACKLOG}    {PLACES[place]}")
+    assert {child.stdout.readline(), child.stdout.readline()} == {b"running\n", b"ready\n"}
+    time.sleep(0.05)  # CPython misses a signal that comes just as a thread enters a wait
+    child.send_signal(signal.SIGINT)
+    child.expect("cancelled True")
+    return child
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_ctrl_c_drops_the_backlog_and_waits_only_for_what_runs(place):
+    child = interrupted(place)
+    assert child.poll() is None
+    child.stdin.write(b"\n")
+    child.expect("ended True")
+    assert child.finish(timeout=1) == []
+    assert "KeyboardInterrupt" in child.errors
+    assert child.returncode != 0 or place == "after the script's end"  # Python has chosen the status by then
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_second_ctrl_c_leaves_at_once(place):
+    child = interrupted(place)
+    time.sleep(0.05)
+    child.send_signal(signal.SIGINT)
+    child.wait(10)
+    assert child.finish() == []
+
+
+AT_EVERY_STEP = """
+    from concurrent.futures import wait
+    def at_step(n, action):
+        '''Do `action` at the n-th point from now at which CPython could run a signal handler.'''
+        steps = iter(range(n))
+        def hook(frame, event, arg):
+            ours = "priosched" in frame.f_code.co_filename or "heapq" in frame.f_code.co_filename
+            if ours and event in ("call", "c_return") and next(steps, None) is None:
+                sys.setprofile(None)
+                fired.append(n)
+                action()
+        sys.setprofile(hook)
+    OPTIONS = [{}, {"key": "k", "id": "a", "dedupe_key": 1, "total_timeout": 99}, {"delay": 0.001}]
+    def scenes():
+        for options in OPTIONS:
+            for backlog in (0, 1, 12):
+                for n in range(1000):
+                    sched, gate = Scheduler(1, limits={"k": Limit(rate=1000)}), threading.Event()
+                    before = [sched.schedule(gate.wait, dedupe_key=i or None) for i in range(backlog)]
+                    fired.clear()
+                    yield n, sched, gate, before, options
+                    if not fired:
+                        assert n > 10
+                        break
+    fired = []
+"""
+
+
+def test_ctrl_c_at_any_step_of_schedule_leaves_a_working_scheduler():
+    lines = run_script(
+        AT_EVERY_STEP
+        + """
+    def interrupt():
+        raise KeyboardInterrupt
+    for n, sched, gate, before, options in scenes():
+        try:
+            at_step(n, interrupt)
+            sched.schedule(int, **options)
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            pass
+        after = sched.schedule(int, key="k")
+        gate.set()
+        assert not wait([*before, after], 10).not_done, (n, options)
+        assert sched.join(10), (n, options)
+        sched.shutdown()
+        m = sched.metrics()
+        assert (m.size, m.pending, m.scheduled) == (0, 0, m.completed), (n, options, m)
+    say("ok")
+    """
+    )
+    assert lines == ["ok"]
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_shutdown_in_a_signal_handler_at_any_step_of_schedule_strands_nothing(cancel):
+    lines = run_script(
+        AT_EVERY_STEP
+        + f"""
+    for n, sched, gate, futures, options in scenes():
+        signal.signal(signal.SIGTERM, lambda *_: sched.shutdown(wait=False, cancel_futures={cancel}))
+        try:
+            at_step(n, lambda: signal.raise_signal(signal.SIGTERM))
+            futures.append(sched.schedule(int, **options))
+            sys.setprofile(None)
+        except RuntimeError as error:
+            assert "after shutdown" in str(error)
+        gate.set()
+        while fired and not sched._pool.finished:
+            time.sleep(0.001)
+        assert not wait(futures, 10).not_done, (n, options)
+        sched.shutdown()
+    say("ok")
+    """
+    )
+    assert lines == ["ok"]
+
+
+def test_a_storm_of_real_interrupts_loses_no_accepted_task():
+    lines = run_script("""
+        armed = False
+        def handler(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, handler)
+        sched, futures, hits = Scheduler(4), [], 0
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        while hits < 200:
+            try:
+                armed = True
+                futures.append(sched.schedule(int, len(futures) % 3))
+                armed = False
+            except KeyboardInterrupt:
+                hits += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        sched.shutdown()
+        say(all(future.done() for future in futures), sched.size, sched.pending)
+    """)
+    assert lines == ["True 0 0"]
+
+
+def test_a_forked_child_starts_empty_and_works():
+    lines = run_script("""
+        import warnings
+        warnings.simplefilter("ignore")
+        sched, gate = Scheduler(1), threading.Event()
+        sched.submit(gate.wait)
+        waiting = sched.submit(say, "only in the parent")
+        if os.fork() == 0:
+            empty = sched.size, sched.pending, waiting.cancelled()
+            say("child", *empty, sched.schedule(int, delay=0.01).result())
+            sched.schedule(say, args=("child drained",), delay=0.01)
+            sys.exit()
+        os.wait()
+        gate.set()
+    """)
+    assert lines == ["child 0 0 True 0", "child drained", "only in the parent"]
+
+
+def test_a_multiprocessing_child_forked_under_load_finishes_its_work():
+    lines = run_script("""
+        import multiprocessing, warnings
+        warnings.simplefilter("ignore")
+        sched = Scheduler(4)
+        def fork():
+            child = multiprocessing.get_context("fork").Process(
+                target=lambda: sched.schedule(say, args=("child",), delay=0.01))
+            child.start()
+            child.join()
+        for n in range(10):
+            for _ in range(2000):
+                sched.submit(int)
+            fork()
+        sched.submit(fork).result()
+    """)
+    assert lines == ["child"] * 11

@@ -1,0 +1,135 @@
+import gc
+import threading
+import time
+
+import pytest
+
+from priosched import DeadlockError, Limit, Retry, Scheduler, current_task
+
+from ..support import PATIENCE, Flaky, in_thread, threads_of, until
+
+
+def test_with_finishes_retries_and_what_running_tasks_schedule(gate):
+    def parent():
+        until(lambda: sched._pool.closed)
+        return sched.submit(lambda: sched.submit(str, "grandchild"))
+
+    with Scheduler(2) as sched:
+        family = sched.submit(parent)
+        retried = sched.schedule(Flaky(OSError()), retry=Retry(base=0.02))
+    assert family.result(0).result(0).result(0) == "grandchild"
+    assert retried.result(0) == "ok"
+
+
+def test_cancel_futures_cancels_what_waits_and_ends_retries(make, gate):
+    sched = make(2)
+    failing = sched.schedule(lambda: (gate(), 1 / 0), retry=3)
+    spawning = sched.submit(lambda: (gate(), sched.submit(int)))
+    waiting = [sched.submit(int), sched.schedule(int, delay=100)]
+    sched.shutdown(wait=False, cancel_futures=True)
+    assert all(future.cancelled() for future in waiting)
+    gate.open()
+    assert isinstance(failing.exception(), ZeroDivisionError)
+    assert "after shutdown" in str(spawning.exception())
+
+
+def test_shutdown_honours_limits_and_timed_pauses():
+    started = time.monotonic()
+    with Scheduler(4, limits={"k": Limit(rate=20)}) as sched:
+        sched.pause(seconds=0.1)
+        times = [sched.schedule(time.monotonic, key="k") for _ in range(3)]
+    assert times[0].result(0) - started >= 0.1 and times[2].result(0) - started >= 0.2
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_an_open_pause_is_lifted_on_a_normal_exit(key):
+    with Scheduler(1) as sched:
+        sched.pause(key=key)
+        future = sched.schedule(int, key="k")
+    assert future.result(0) == 0
+
+
+def test_after_an_exception_only_paused_tasks_are_cancelled():
+    with pytest.raises(KeyError), Scheduler(1) as sched:
+        sched.pause(key="k")
+        paused = [sched.schedule(int, key="k"), sched.schedule(int, key="k", delay=100)]
+        other = sched.schedule(int, delay=0.05)
+        raise KeyError
+    assert all(future.cancelled() for future in paused) and other.result(0) == 0
+
+
+def test_a_task_may_pause_during_shutdown_but_cannot_hang_it():
+    def pauser():
+        until(lambda: sched._pool.closed)
+        sched.pause()
+        follower = sched.submit(int)
+        assert sched.size == 1
+        return follower
+
+    with Scheduler(2) as sched:
+        future = sched.submit(pauser)
+    assert future.result(0).result(0) == 0
+
+
+def test_nothing_waits_for_an_abandoned_task(blocked, gate):
+    sched = Scheduler(1)
+    future = sched.schedule(gate)
+    gate.reached()
+    sched.cancel(future)
+    assert sched.pending == 1 and sched.join(0)
+    sched.shutdown()
+    gate.open()
+    until(lambda: sched.pending == 0)
+
+
+def test_a_dropped_scheduler_finishes_its_work_and_lets_its_threads_go(gate):
+    sched = Scheduler(2, "dropped")
+    futures = [sched.schedule(gate), sched.schedule(int, delay=0.05), sched.schedule(int, key="k")]
+    sched.pause(key="paused")
+    futures.append(sched.schedule(int, key="paused"))
+    del sched
+    gc.collect()
+    gate.open()
+    assert [future.result(PATIENCE) for future in futures] == [None, 0, 0, 0]
+    until(lambda: not threads_of("dropped"))
+
+
+def test_a_scheduler_dropped_by_its_own_last_task_lets_its_threads_go(gate):
+    sched = Scheduler(1, "self-dropped")
+    sched.submit(lambda keep=sched: gate())
+    del sched
+    gate.open()
+    until(lambda: not threads_of("self-dropped"))
+
+
+@pytest.mark.parametrize("method", ["join", "shutdown"])
+def test_a_task_cannot_wait_for_its_whole_scheduler(make, method):
+    sched = make(2)
+    assert isinstance(sched.submit(getattr(sched, method)).exception(), DeadlockError)
+
+
+def test_many_threads_may_shut_down_at_once(blocked, gate):
+    sched = blocked()
+    closers = [in_thread(sched.shutdown) for _ in range(4)]
+    gate.open()
+    for closer in closers:
+        closer.join(PATIENCE)
+        assert not closer.is_alive()
+
+
+def test_keyboard_interrupt_in_a_with_block_signals_and_waits_for_what_runs():
+    entered = threading.Semaphore(0)
+
+    def tidy():
+        signalled = threading.Event()
+        current_task().on_cancel(signalled.set)
+        entered.release()
+        return signalled.wait(PATIENCE)
+
+    with pytest.raises(KeyboardInterrupt), Scheduler(2) as sched:
+        finisher = sched.submit(tidy)
+        sleeper = sched.submit(lambda: (entered.release(), current_task().sleep(100)))
+        waiting = sched.submit(int)
+        assert entered.acquire() and entered.acquire()
+        raise KeyboardInterrupt
+    assert finisher.result(0) is True and sleeper.cancelled() and waiting.cancelled()
