@@ -45,6 +45,8 @@ def time_limit(name: str, value: Any) -> float | None:
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise wrong_type(name, "a whole number", value)
     whole = operator.index(value)

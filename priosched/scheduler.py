@@ -5,7 +5,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
@@ -28,8 +28,11 @@ _serials = itertools.count()
 _NO_DELAY = 0
 
 
-class Scheduler(Executor):
-    """Runs callables on a fixed set of threads, the most urgent first. A drop-in ThreadPoolExecutor."""
+class Scheduler(ThreadPoolExecutor):
+    """Runs callables on a fixed set of threads, the most urgent first.
+
+    It uses nothing of its base class, which is there for code that checks the type, as asyncio does.
+    """
 
     def __init__(
         self,
@@ -183,6 +186,11 @@ class Scheduler(Executor):
         """How many tasks run."""
         with self._pool.lock:
             return self._pool.core.pending
+
+    @property
+    def _max_workers(self) -> int:  # type: ignore[override]
+        """Libraries that take an executor read this, to size their work."""
+        return self._pool.settings.concurrency
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait until nothing waits or runs. False if `timeout` passed first."""

@@ -126,7 +126,8 @@ def test_it_serves_as_an_asyncio_executor(make):
 
     async def main():
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(sched, pow, 2, 3), await asyncio.wrap_future(sched.schedule(int))
+        loop.set_default_executor(sched)
+        return await loop.run_in_executor(None, pow, 2, 3), await asyncio.wrap_future(sched.schedule(int))
 
     assert asyncio.run(main()) == (8, 0)
 

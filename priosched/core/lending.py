@@ -1,8 +1,7 @@
 """Tasks that wait for other tasks, and whether such a wait can end."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
 
-from .lane import Lane
 from .task import QUEUED, Caller, Task
 
 
@@ -20,28 +19,25 @@ class Loan:
         return self.borrower is not None or self.doomed or self.caller._task is None
 
 
-def can_end(loan: Loan, loans: Mapping[Task, Loan], running: Collection[Task]) -> bool:
-    """Whether anything that the loan waits for, however indirectly, is free to move.
+def doom_deadlocks(loans: dict[Task, Loan]) -> None:
+    """Doom the waits that can never end, newest first, until the others can.
 
-    A lender waits for its task, and a task in a full lane for any of those that fill it.
+    A lender is stuck if its task is a stuck lender, or waits in a lane that stuck lenders fill.
     """
-    seen: set[Task | Lane] = {loan.lender}
-    frontier = [loan.caller._task]
-    while frontier:
-        task = frontier.pop()
-        if task is None:
-            return True
-        if task in seen:
-            continue
-        seen.add(task)
-        if task in loans and not loans[task].doomed:
-            frontier.append(loans[task].borrower or loans[task].caller._task)
-        elif task.state > QUEUED or task.lane.running < task.lane.cap:
-            return True
-        elif task.lane not in seen:
-            seen.add(task.lane)
-            holders = [holder for holder in running if holder.lane is task.lane]
-            if sum(holder in loans for holder in holders) < task.lane.cap:
-                return True
-            frontier += [holder for holder in holders if holder in loans]
-    return False
+    stuck = {lender: loan for lender, loan in reversed(loans.items()) if not loan.doomed}
+    filling = Counter(lender.lane for lender in stuck)
+
+    def is_free(task: Task | None) -> bool:
+        if task is None or task.state > QUEUED:
+            return task not in stuck
+        return filling[task.lane] < task.lane.cap
+
+    while stuck:
+        before = len(stuck)
+        for lender, loan in list(stuck.items()):
+            if is_free(loan.borrower or loan.caller._task):
+                filling[stuck.pop(lender).lender.lane] -= 1
+        if len(stuck) == before:
+            newest = stuck.pop(next(lender for lender, loan in stuck.items() if loan.borrower is None))
+            newest.doomed = True
+            filling[newest.lender.lane] -= 1

@@ -27,7 +27,7 @@ from .cache import Cache
 from .heap import discard
 from .lane import Lane
 from .ledger import Ledger
-from .lending import Loan, can_end
+from .lending import Loan, doom_deadlocks
 from .line import Line
 from .task import (
     ABANDONED,
@@ -167,10 +167,15 @@ class Machine(Ledger):
                 continue
             if task.state == QUEUED and not self.line.paused and task.lane.opens_at() <= now:
                 self._pick(task, now)
-                loan.borrower, task.more().loan = task, loan
-            elif self.suspect and not can_end(loan, self.loans, self.running):
-                loan.doomed = True
-        self.suspect = False
+            elif self.occupied and task in self.starting:  # its thread may be long in coming
+                self.starting.remove(task)
+                self.pending -= 1
+            else:
+                continue
+            loan.borrower, task.more().loan = task, loan
+        if self.suspect:
+            doom_deadlocks(self.loans)
+            self.suspect = False
 
     def _pick(self, task: Task, now: float) -> None:
         line, lane = self.line, task.lane
@@ -431,6 +436,11 @@ class Machine(Ledger):
         for task in reversed(self.line.tasks() + overdue):  # leaves first: they need no sifting
             if not only_held or self.line.held or task.lane.held:
                 self.end(task, CANCELLED, None, now)
+
+    def cancel_threadless(self, now: float) -> None:
+        """Cancel the tasks that were picked for workers still in a callback."""
+        while self.occupied and self.starting and self.pending + self.occupied > self.settings.concurrency:
+            self.end(self.starting[-1], CANCELLED, None, now)
 
     def reprioritize(self, caller: Caller, priority: float, now: float) -> bool:
         task = caller._task

@@ -13,6 +13,7 @@ import threading
 from _thread import LockType, RLock, allocate_lock
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, _base
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ..core.task import CANCELLED, DONE, FAILED, OPEN, RUNNING, STARTING, Caller, Task, Terms
@@ -29,37 +30,51 @@ _ANNOUNCEMENTS = ("", "add_result", "add_exception", "add_cancelled")
 
 
 class Watch:
-    """Who waits for one future."""
+    """Who waits for one future. Whoever takes a sleeper or a callback from its list has to serve it."""
 
-    __slots__ = ("announced", "callbacks", "lock", "sleepers", "waiters")
+    __slots__ = ("callbacks", "condition", "sleepers")
 
     def __init__(self) -> None:
         self.sleepers: list[LockType] = []  # threads in result()
         self.callbacks: list[Callable[[Any], object]] = []
-        self.lock = RLock()
-        self.waiters: list[Any] | None = None  # those of wait(), once it has come
-        self.announced = OPEN  # the status that wait() sees, which changes only under `lock`
+        self.condition: Waiters | None = None  # once wait() has come
+
+
+class Waiters:
+    """One future as `wait()` sees it.
+
+    Settling never blocks on `lock`, which Ctrl-C inside `wait()` can leave taken: if it is, its holder
+    makes the announcement.
+    """
+
+    __slots__ = ("announced", "list", "lock")
+
+    def __init__(self) -> None:
+        self.lock: Any = RLock()
+        self.list: list[Any] = []
+        self.announced = OPEN  # changes only under `lock`
 
 
 class _Condition:
-    """What `wait()` locks. Taking it brings the future's waiters up to date."""
+    """What `wait()` locks. Taking it, and releasing it, bring the future's waiters up to date."""
 
-    __slots__ = ("future", "watch")
+    __slots__ = ("future", "waiters")
 
     def __init__(self, future: TaskFuture[Any]) -> None:
         self.future = future
-        self.watch = future._watched()
+        watch = future._watched()
+        if watch.condition is None:
+            watch.condition = future.__dict__.setdefault("_waiters_once", Waiters())
+        self.waiters: Waiters = watch.condition
 
     def acquire(self) -> None:
-        watch = self.watch
-        if watch.waiters is None:
-            with watch.lock:
-                watch.waiters = watch.waiters or []
-        watch.lock.acquire()
-        self.future._announce(watch)
+        if not self.waiters.lock._is_owned():  # it is, after a Ctrl-C inside wait()
+            self.waiters.lock.acquire()
+        self.future._announce(self.waiters)
 
     def release(self, *exc_info: object) -> None:
-        self.watch.lock.release()
+        self.waiters.lock.release()
+        self.future._try_to_announce(self.waiters)
 
     __enter__ = acquire
     __exit__ = release
@@ -107,16 +122,17 @@ class TaskFuture(Caller, Future[T]):
         return None if self._status == DONE else self._error()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        callback = partial(guarded, "a done callback", fn)  # equal to no other
         if not self._status:
-            watch = self._watched()
-            with watch.lock:
-                watch.callbacks.append(fn)
-                if not self._status:
-                    return
-                if not watch.callbacks:
-                    return  # a signal handler has settled the future, and called it
-                watch.callbacks.pop()
-        guarded("a done callback", fn, self)
+            callbacks = self._watched().callbacks
+            callbacks.append(callback)
+            if not self._status:
+                return
+            try:
+                callbacks.remove(callback)
+            except ValueError:
+                return  # the settler has it
+        callback(self)
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise InvalidStateError("only its scheduler settles this future")
@@ -160,33 +176,42 @@ class TaskFuture(Caller, Future[T]):
         watch = self._watch
         if watch is None:
             return
-        if watch.waiters is not None:
-            with watch.lock:
-                self._announce(watch)
+        if watch.condition is not None:
+            self._try_to_announce(watch.condition)
         while watch.sleepers:
             try:
                 watch.sleepers.pop().release()
             except IndexError:
                 break  # the last one timed out just now
 
-    def _announce(self, watch: Watch) -> None:
+    def _try_to_announce(self, waiters: Waiters) -> None:
+        lock = waiters.lock
+        if self._status and not waiters.announced and not lock._is_owned() and lock.acquire(False):
+            try:
+                self._announce(waiters)
+            finally:
+                lock.release()
+
+    def _announce(self, waiters: Waiters) -> None:
         status = self._status
-        if status and not watch.announced:
-            watch.announced = status
-            for waiter in watch.waiters or ():
+        if status and not waiters.announced:
+            waiters.announced = status
+            for waiter in waiters.list:
                 getattr(waiter, _ANNOUNCEMENTS[status])(self)
 
     def _call_back(self) -> None:
         watch = self._watch
-        if watch is None or not watch.callbacks:
-            return
-        with watch.lock:
-            callbacks, watch.callbacks = watch.callbacks[::-1], []
-        try:
-            while callbacks:
-                guarded("a done callback", callbacks.pop(), self)
-        finally:
-            watch.callbacks = callbacks[::-1]  # what Ctrl-C left, for the callback thread
+        while watch is not None and watch.callbacks:
+            try:
+                callback = watch.callbacks.pop(0)
+            except IndexError:
+                break  # its adder took it back just now
+            callback(self)
+
+    def _disown(self) -> object:
+        """In a forked child: read as cancelled, with nobody waiting. Returns those who did."""
+        self._publish(CANCELLED, None)
+        return self.__dict__.pop("_watch", None), self.__dict__.pop("_waiters_once", None)
 
     def _publish(self, status: int, value: object) -> None:
         """Set an outcome that the core has decided, or will never see."""
@@ -199,13 +224,13 @@ class TaskFuture(Caller, Future[T]):
         return _Condition(self)
 
     @property
-    def _waiters(self) -> list[Any] | None:  # type: ignore[override]
-        return self._watched().waiters
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        return self._condition.waiters.list
 
     @property
     def _state(self) -> str:  # type: ignore[override]
         watch = self._watch
-        status = self._status if watch is None or watch.waiters is None else watch.announced
+        status = self._status if watch is None or watch.condition is None else watch.condition.announced
         return _base.RUNNING if not status and self.running() else _STATES[status]
 
     @property

@@ -37,10 +37,6 @@ class Pool:
         self.name = name
         self.initializer = initializer
         self.hooks = Hooks()
-        self.closed = False  # only its own threads may add tasks
-        self.draining = False  # nobody outside is going to resume a pause
-        self.failing = False  # so cancel its tasks, rather than lift it
-        self.broken: str | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -48,13 +44,18 @@ class Pool:
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.busy = False  # a transition is under way
+        self.torn = False  # one was cut short, and so was the repair
         self.deferred: deque[tuple[Action, Any]] = deque()  # calls that interrupted one
         self.core = Machine(self.settings, self.hooks.by_event, LoggedFailure)
         self.crew, self.timer, self.courier, self.lobby = Crew(self), Timer(self), Courier(self), Lobby(self)
         self.admit = self.lobby.admit
         self.waiting: dict[Callable[[], bool], None] = {}  # what the threads in `changed` wait for
         self.helpers = 0  # workers that wait in a callback
-        self.finished = self.closed  # closed and drained, so the threads leave
+        self.closed = False  # only its own threads may add tasks
+        self.draining = False  # nobody outside is going to resume a pause
+        self.failing = False  # so cancel its tasks, rather than lift it
+        self.finished = False  # closed and drained, so the threads leave
+        self.broken: str | None = None
         self.hooks.delivering.clear()
 
     # The lock
@@ -94,17 +95,19 @@ class Pool:
                     return REENTERED
                 try:
                     self.busy = True
+                    if self.torn:
+                        self.repair()
                     now = monotonic()
                     answer = action(subject, now)
                     self.advance(now)
-                    if core.effects is not None:
-                        effects, core.effects = core.effects, None
-                        if relay:
-                            self.courier.relay(effects)
-                            effects = None
+                    if relay and core.effects is not None:
+                        self.courier.relay(core.effects)
+                        core.effects = None
                     self.notify(now)
+                    effects, core.effects = core.effects, None
                 except BaseException:
-                    self._repair()
+                    self.torn = True
+                    self.repair()
                     raise
                 finally:
                     self.busy = False
@@ -157,7 +160,7 @@ class Pool:
         if (core.line.wakeups.entries or core.deadlines.entries) and not self.finished:
             at = core.next_alarm()
             if at < self.timer.wakes_at:
-                self.timer.set(at)
+                self.timer.set(at, now)
         if core.size and not (core.loans or self.helpers):
             return
         if self.closed and not self.finished and self.idle():
@@ -173,7 +176,7 @@ class Pool:
         self.timer.inbox.put(None)
         self.courier.inbox.put(None)
 
-    def _repair(self) -> None:
+    def repair(self) -> None:
         now = monotonic()
         repair(self.core, now)
         self.crew.repair()
@@ -186,6 +189,7 @@ class Pool:
         self.notify(now)
         if self.finished:
             self._dismiss()
+        self.torn = False
 
     def wait_until(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
         """Wait for something that changes only in a transition."""
@@ -193,10 +197,17 @@ class Pool:
         def mine() -> bool:  # a key of its own in `waiting`
             return ready()
 
+        # A signal handler can make the change just as the main thread begins to wait, so it looks again.
+        longest = 0.25 if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX / 2
+        deadline = math.inf if timeout is None else monotonic() + timeout
         with self.lock:
             try:
                 self.waiting[mine] = None
-                return self.changed.wait_for(mine, timeout and min(timeout, threading.TIMEOUT_MAX / 2))
+                while not mine():
+                    if (left := deadline - monotonic()) <= 0:
+                        return False
+                    self.changed.wait(min(left, longest))
+                return True
             finally:
                 self.waiting.pop(mine, None)
 
@@ -250,6 +261,9 @@ class Pool:
         metrics: Metrics = self.call(lambda _, now: self.core.metrics(now))
         return self.core.metrics(monotonic()) if metrics is REENTERED else metrics
 
+    def is_held(self) -> bool:
+        return self.core.line.held or bool(self.core.line.held_lanes)
+
     def fail_all(self, error: BaseException, now: float) -> None:
         for task in [*self.core.starting, *self.core.line.tasks()]:
             self.core.end(task, FAILED, self.core.failure(task, error), now)
@@ -299,6 +313,7 @@ class Pool:
             if cancel:
                 self.core.stopping = True
                 self.core.cancel_waiting(now)
+                self.core.cancel_threadless(now)
                 self._spare_wait()
             self.drain(failing, now)
 
@@ -308,10 +323,10 @@ class Pool:
         """Leave the futures in `wait()` to the callback thread: this may be a signal handler inside it."""
         effects, theirs = self.core.effects, Effects()
         if effects is not None:
-            theirs.settled = [future for future in effects.settled if future._watch.waiters is not None]
+            theirs.settled = [future for future in effects.settled if future._watch.condition is not None]
             if theirs.settled:
                 self.courier.relay(theirs)
-                effects.settled = [future for future in effects.settled if future._watch.waiters is None]
+                effects.settled = [future for future in effects.settled if future._watch.condition is None]
 
     def interrupt(self, abandon: bool) -> None:
         """Ctrl-C: signal what runs and cancel what waits. With `abandon`, wait for nothing any more."""
@@ -337,7 +352,9 @@ class Pool:
             return  # the transition that this handler interrupted cannot go on until it returns
         self.wait_until(lambda: self.finished)
         with self.lock:
-            threads = [worker.thread for worker in self.crew.workers if not worker.is_stuck()]
+            threads: list[threading.Thread] = [
+                worker.thread for worker in self.crew.workers if not worker.is_stuck()
+            ]
             threads += [helper.thread for helper in (self.timer, self.courier) if helper.thread is not None]
         for thread in threads:
             thread.join()

@@ -6,14 +6,15 @@ waited for here.
 
 import atexit
 import os
+import signal
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..core.task import CANCELLED
 from .attempt import local
+from .future import TaskFuture
 from .log import unread_failures
 from .pool import Pool
 
@@ -25,6 +26,8 @@ _leaving = False
 
 def register(pool: Pool) -> None:
     _pools[id(pool)] = pool
+    if _leaving:
+        pool.close()  # nothing would wait for its work
 
 
 def _live_pools() -> list[Pool]:
@@ -32,9 +35,12 @@ def _live_pools() -> list[Pool]:
 
 
 def _ctrl_c(error: BaseException | None) -> BaseException | None:
-    """The KeyboardInterrupt that `error` is, or that it exits for."""
+    """The exception that stands for a Ctrl-C, if `error` is one or exits for one."""
     if isinstance(error, SystemExit):
         error = error.__context__
+    elif type(error).__module__ == "asyncio.exceptions":  # asyncio.run() turns Ctrl-C into a cancel
+        runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
+        return error if getattr(runner, "_interrupt_count", 0) else None
     return error if isinstance(error, KeyboardInterrupt) else None
 
 
@@ -46,14 +52,13 @@ def _is_failure(error: BaseException | None) -> bool:
     return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
-def _finish(pools: list[Pool], error: BaseException | None, finish: Callable[[Pool], object]) -> None:
-    """Call `finish` on each pool, unless `error` is a Ctrl-C or one comes meanwhile."""
+def _finish(pools: list[Pool], error: BaseException | None, finish: Callable[[], object]) -> None:
+    """Call `finish`; but stop the pools if `error` is a Ctrl-C, or one comes meanwhile."""
     interrupt = _ctrl_c(error)
     if interrupt is not None:
         return _stop(pools, leaves_at_once(error))
     try:
-        for pool in pools:
-            finish(pool)
+        finish()
     except KeyboardInterrupt:
         _stop(pools, False)
         raise
@@ -76,7 +81,7 @@ def _stop(pools: list[Pool], at_once: bool) -> None:
 def shut_down(pool: Pool, wait: bool, cancel: bool, error: BaseException | None = None) -> None:
     """`error` is what ended the `with` block."""
 
-    def finish(pool: Pool) -> None:
+    def finish() -> None:
         pool.close(failing=_is_failure(error), cancel=cancel)
         if wait:
             pool.wait_for_threads()
@@ -88,25 +93,38 @@ def _at_exit(last: bool) -> None:
     """Runs when the main thread ends, and again as an `atexit` handler.
 
     The first time comes before other handlers clean up what tasks use, and is the only one in a
-    `multiprocessing` child. It leaves the pools open, as other threads may still add work.
+    `multiprocessing` child. It leaves the pools open, as other threads may still add work or resume.
     """
     global _leaving
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    interrupt = _ctrl_c(error)
+    others = any(
+        not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()
+    )
+    if last and others:
+        error = KeyboardInterrupt()  # only that ends Python's wait for them
 
-    def finish(pool: Pool) -> None:
-        pool.post(pool.drain, _is_failure(error))
-        pool.join(None)
+    def finish(pool: Pool) -> bool:
+        if not others:
+            pool.post(pool.drain, _is_failure(error))
+        return pool.join(0.1) or (others and pool.is_held())
+
+    def finish_all() -> None:
+        seen = None
+        while seen != (seen := [pool.core.scheduled for pool in _live_pools()]):  # one may feed another
+            while sum(not finish(pool) for pool in _live_pools()):
+                pass
 
     try:
-        while not _leaving:
-            _finish(_live_pools(), error, finish)
-            if interrupt is not None or all(pool.join(0) for pool in _live_pools()):
-                break  # else one pool's tasks have fed another
+        if not _leaving:
+            _finish(_live_pools(), error, finish_all)
     except KeyboardInterrupt:
         _leaving = True
         raise
     finally:
+        if last:
+            _leaving = True
+            for pool in _live_pools():
+                pool.close()
         if last or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()):
             for failure in unread_failures():
                 failure.log()
@@ -120,8 +138,8 @@ def _after_fork() -> None:
         core = pool.core
         for task in [*core.line.tasks(), *core.running]:
             for caller in task.callers():
-                _inherited.append(caller._watch)
-                caller._status, caller._task, caller._watch = CANCELLED, None, None
+                assert isinstance(caller, TaskFuture)
+                _inherited.append(caller._disown())
         _inherited.append(vars(pool).copy())
         pool.reset()
 

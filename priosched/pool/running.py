@@ -2,17 +2,19 @@
 
 import random
 from collections.abc import Coroutine
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 from ..core.task import RUNNING, Task
 from ..errors import Requeue, RetryAfter
 from ..policy import Operation, Retry, Settings
-from .attempt import current_task
+from .attempt import current_task, local
 from .log import report
+from .thread import OwnThread
 
 Outcome = tuple[Any, BaseException | None, float | None]  # the value, the error, and the wait before a retry
 
@@ -56,8 +58,20 @@ def _complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
         attempt.on_cancel(cancel)
         return await inner
 
+    def aside(outcome: Future[Any], context: Context, identity: dict[str, Any]) -> None:
+        vars(local).update(identity)
+        try:
+            outcome.set_result(context.run(asyncio.run, cancellable()))
+        except BaseException as error:
+            outcome.set_exception(error)
+
     try:
-        return asyncio.run(cancellable())
+        if asyncio._get_running_loop() is None:
+            return asyncio.run(cancellable())
+        # A coroutine has lent its slot, and one thread cannot run two loops.
+        outcome: Future[Any] = Future()
+        OwnThread(partial(aside, outcome, copy_context(), vars(local)), "priosched-loop").start()
+        return outcome.result()
     except asyncio.CancelledError:
         if attempt.cancelled:
             raise CancelledError from None

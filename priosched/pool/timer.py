@@ -6,7 +6,6 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -17,6 +16,7 @@ from ..core.task import Task
 from .attempt import local
 from .effects import perform, wake
 from .running import backoff_after, judged_by_user_code
+from .thread import OwnThread
 
 if TYPE_CHECKING:
     from .pool import Pool
@@ -33,9 +33,9 @@ class _Helper:
         self.inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
 
     def start(self) -> None:
+        """Raises RuntimeError if the system has no thread to give."""
         if self.thread is None:
-            name = f"{self.pool.name}_{self.role}"
-            thread = threading.Thread(target=Context().run, args=(self._main,), name=name, daemon=True)
+            thread = OwnThread(self._main, f"{self.pool.name}_{self.role}")
             thread.start()
             self.thread = thread
 
@@ -54,8 +54,11 @@ class Timer(_Helper):
     role = "timer"
     wakes_at = math.inf
 
-    def set(self, at: float) -> None:
-        self.start()
+    def set(self, at: float, now: float) -> None:
+        try:
+            self.start()
+        except RuntimeError as error:
+            return self.pool.fail_all(error, now)
         self.inbox.put(None)
         self.wakes_at = at
 
@@ -63,6 +66,8 @@ class Timer(_Helper):
         pool = self.pool
         while not pool.finished:
             effects = pool.call(self._tick, relay=True)
+            if pool.courier.owed and pool.courier.thread is None:
+                self.wakes_at = min(self.wakes_at, monotonic() + 0.1)  # to try starting it again
             if effects is not None:
                 wake(effects)
                 pool.courier.inbox.put(partial(perform, effects, pool.hooks))
@@ -80,8 +85,8 @@ class Timer(_Helper):
         pool.advance(now)
         self.wakes_at = core.next_alarm()
         effects, core.effects = core.effects, None
-        if effects is not None:
-            pool.courier.expect()
+        if effects is not None or pool.courier.owed:
+            pool.courier.expect(effects is not None)
         return effects
 
     def _judge(self, task: Task, error: BaseException) -> None:
@@ -93,9 +98,10 @@ class Courier(_Helper):
     role = "callbacks"
     owed = 0  # jobs expected or begun, and not yet done
 
-    def expect(self) -> None:
-        self.start()
-        self.owed += 1
+    def expect(self, jobs: int = 1) -> None:
+        with suppress(RuntimeError):
+            self.start()
+        self.owed += jobs
 
     def send(self, job: Callable[[], object]) -> None:
         self.expect()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from queue import SimpleQueue
@@ -17,11 +15,18 @@ from .attempt import local
 from .effects import has_user_code, perform
 from .log import report
 from .running import Outcome, run
+from .thread import OwnThread
 
 if TYPE_CHECKING:
     from .pool import Pool
 
 _STACK_RESERVE = 60  # frames that the scheduler's own code may need
+
+
+def _need_stack(frames: int) -> None:
+    """Raise RecursionError here, rather than in the middle of a transition."""
+    if frames:
+        _need_stack(frames - 1)
 
 
 class Crew:
@@ -77,7 +82,7 @@ class Crew:
 class Worker:
     def __init__(self, pool: Pool, name: str) -> None:
         self.pool = pool
-        self.thread = threading.Thread(target=Context().run, args=(self._main,), name=name, daemon=True)
+        self.thread = OwnThread(self._main, name)
         self.started = False
         self.fresh = True
         self.task: Task | None = None  # the innermost, if it has lent its slot
@@ -113,6 +118,8 @@ class Worker:
                 pool.acquire_politely()
             try:
                 pool.busy = True
+                if pool.torn:
+                    pool.repair()
                 now = monotonic()
                 if task is not None:
                     core.finish(task, value, error, backoff, now)
@@ -171,12 +178,7 @@ class Worker:
         """Wait for a task of this pool, and lend it this thread whenever it could use one."""
         if self.pool.reentered():
             raise DeadlockError("a finalizer cannot wait for the scheduler that it interrupted")
-        try:
-            sys._getframe(sys.getrecursionlimit() - _STACK_RESERVE)
-        except ValueError:
-            pass
-        else:
-            raise RecursionError("tasks wait for one another too deeply")
+        _need_stack(_STACK_RESERVE)
         while caller._task is not None:
             if self.task is None:
                 self._help_from_callback(caller)

@@ -5,7 +5,7 @@ import pytest
 
 from priosched import DeadlockError, Limit, Retry, current_task
 
-from ..support import PATIENCE, Flaky
+from ..support import PATIENCE, Flaky, Gate
 
 
 def test_a_task_lends_its_slot_and_thread(make):
@@ -105,3 +105,23 @@ def test_a_callback_may_wait_for_a_task_on_the_only_worker(blocked, gate):
     sched.submit(int).add_done_callback(lambda _: got.append(sched.schedule(str, delay=0.01).result()))
     gate.open()
     assert sched.join(PATIENCE) and got == [""]
+
+
+def test_a_coroutine_may_lend_to_a_coroutine(make):
+    sched = make(1)
+
+    async def child():
+        return current_task().id
+
+    async def parent():
+        return sched.schedule(child, id="child").result()
+
+    assert sched.schedule(parent).result(PATIENCE) == "child"
+
+
+def test_a_lender_takes_a_task_whose_worker_is_still_in_a_callback(make, gate):
+    sched, first = make(2), Gate()
+    sched.submit(first).add_done_callback(lambda _: gate())
+    first.open()
+    gate.reached()
+    assert sched.submit(lambda: sched.submit(int).result()).result(PATIENCE / 2) == 0

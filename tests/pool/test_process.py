@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ..support import Child, run_script
+from ..support import PRELUDE, Child, run_script
 
 
 def test_a_script_that_just_ends_finishes_its_work_first():
@@ -257,3 +257,84 @@ def test_a_multiprocessing_child_forked_under_load_finishes_its_work():
         sched.submit(fork).result()
     """)
     assert lines == ["child"] * 11
+
+
+def test_ctrl_c_at_any_step_of_wait_or_cancel_hangs_nothing():
+    lines = run_script(
+        AT_EVERY_STEP
+        + """
+    for call in (lambda futures: wait(futures, 0), lambda futures: futures[-1].cancel()):
+        for n in range(1000):
+            sched, gate = Scheduler(1), threading.Event()
+            futures = [sched.schedule(gate.wait, key=i % 2 or None, id=i) for i in range(4)]
+            fired.clear()
+            try:
+                at_step(n, lambda: signal.raise_signal(signal.SIGINT))
+                call(futures)
+                sys.setprofile(None)
+            except KeyboardInterrupt:
+                pass
+            gate.set()
+            sched.shutdown()
+            assert not wait(futures, 10).not_done, n
+            if not fired:
+                say(n > 10)
+                break
+    """
+    )
+    assert lines == ["True"] * 2
+
+
+def test_shutdown_in_a_signal_handler_at_any_step_of_join_ends_it():
+    lines = run_script(
+        AT_EVERY_STEP
+        + """
+    for n in range(14):
+        sched = Scheduler(1)
+        sched.schedule(int, delay=1000)
+        at_step(n, lambda: sched.shutdown(wait=False, cancel_futures=True))
+        sched.join()
+        sys.setprofile(None)
+    say(len(fired) == 14)
+    """
+    )
+    assert lines == ["True"]
+
+
+def test_ctrl_c_under_asyncio_run_drops_the_backlog():
+    child = Child("""
+        import asyncio
+        async def main():
+            with Scheduler(1) as sched:
+                sched.schedule(say, delay=1000)
+                signal.raise_signal(signal.SIGINT)
+                await asyncio.sleep(1000)
+        asyncio.run(main())
+    """)
+    assert child.finish() == [] and "KeyboardInterrupt" in child.errors
+
+
+def test_a_thread_that_a_task_starts_is_no_daemon():
+    assert run_script("Scheduler(1).submit(lambda: threading.Timer(0.2, say, ['late']).start())") == ["late"]
+
+
+def test_a_pause_holds_while_another_thread_outlives_the_main_one():
+    lines = run_script("""
+        sched = Scheduler(1)
+        sched.pause()
+        future = sched.submit(say, "ran")
+        def late():
+            threading.main_thread().join()
+            say(future.done())
+        threading.Thread(target=late).start()
+    """)
+    assert lines == ["False", "ran"]
+
+
+def test_work_that_comes_too_late_for_exit_is_refused():
+    child = Child(
+        "sched = Scheduler(1)",
+        prelude="import atexit; atexit.register(lambda: sched.submit(int))\n" + PRELUDE,
+    )
+    child.finish()
+    assert "after shutdown" in child.errors

@@ -133,3 +133,11 @@ def test_keyboard_interrupt_in_a_with_block_signals_and_waits_for_what_runs():
         assert entered.acquire() and entered.acquire()
         raise KeyboardInterrupt
     assert finisher.result(0) is True and sleeper.cancelled() and waiting.cancelled()
+
+
+def test_a_callback_that_cancels_the_rest_lets_nothing_more_run(blocked, gate):
+    sched = blocked()
+    sched.submit(int).add_done_callback(lambda _: sched.shutdown(wait=False, cancel_futures=True))
+    rest = [sched.submit(int) for _ in range(3)]
+    gate.open()
+    assert sched.join(PATIENCE) and all(future.cancelled() for future in rest)
