@@ -1,0 +1,105 @@
+"""Delays and time limits."""
+
+import threading
+import time
+
+import pytest
+
+from priosched import Retry, TaskTimeout, current_task
+
+from ..support import PATIENCE, fail, threads_of, until
+
+
+def test_delay_holds_a_task_back_and_no_worker(make):
+    sched, began = make(1), time.monotonic()
+    far, near = sched.schedule(int, delay=1e18), sched.schedule(time.monotonic, delay=0.05)
+    assert near.result(PATIENCE) - began >= 0.05
+    assert sched.size == 1 and far.cancel()
+
+
+def test_attempt_timeout_signals_the_task_and_fails_the_attempt(make):
+    sched, seen = make(1), []
+
+    def slow_twice():
+        seen.append(current_task())
+        current_task().sleep(100 if current_task().attempt < 3 else 0)
+        return "ok"
+
+    error = sched.schedule(slow_twice, attempt_timeout=0.02).exception(PATIENCE)
+    assert isinstance(error, TaskTimeout) and not isinstance(error, TimeoutError)
+    assert sched.schedule(slow_twice, attempt_timeout=0.2, retry=Retry(base=0)).result(PATIENCE) == "ok"
+    assert [task.cancelled for task in seen] == [True, True, True, False]
+
+
+def test_a_result_that_comes_after_the_attempt_timed_out_is_dropped(make):
+    def late():
+        until(lambda: current_task().cancelled or current_task().attempt == 2)
+        return current_task().attempt
+
+    assert make(1).schedule(late, attempt_timeout=0.2, retry=Retry(base=0)).result(PATIENCE) == 2
+
+
+def test_attempts_never_overlap(make, gate):
+    sched, began = make(2), time.monotonic()
+    future = sched.schedule(gate, attempt_timeout=0.02, retry=Retry(base=0))
+    assert isinstance(future.exception(PATIENCE), TaskTimeout) and time.monotonic() - began >= 1
+    gate.reached()
+    assert not gate.entered.acquire(blocking=False) and sched.pending == 1
+
+
+def test_total_timeout_fires_while_every_worker_and_callback_is_stuck(make, gate):
+    sched = make(1)
+    running = sched.schedule(gate, total_timeout=0.05)
+    running.add_done_callback(lambda _: gate())
+    waiting = sched.schedule(int, total_timeout=0.1)
+    assert isinstance(running.exception(PATIENCE), TaskTimeout)
+    assert isinstance(waiting.exception(PATIENCE), TaskTimeout)
+
+
+def test_total_timeout_covers_backoff(make):
+    future = make(1).schedule(lambda: 1 / 0, retry=Retry(base=100), total_timeout=0.05)
+    assert isinstance(future.exception(PATIENCE), TaskTimeout)
+
+
+def test_the_two_helper_threads_start_on_need_and_the_timer_runs_no_user_code(make):
+    sched, threads = make(1, "timed"), set()
+
+    def note(*_):
+        threads.add(threading.current_thread().name)
+
+    sched.submit(int).result()
+    assert len(threads_of("timed")) == 1
+    sched.on("error", note)
+    task = lambda: (current_task().on_cancel(note), current_task().sleep(100))  # noqa: E731
+    sched.schedule(task, attempt_timeout=0.2, retry=Retry(on=note)).add_done_callback(note)
+    for _ in range(50):
+        sched.schedule(int, delay=100, total_timeout=0.01)
+    sched.join()
+    assert "timed_callbacks" in threads and "timed_timer" not in threads
+    assert len(threads_of("timed")) == 3
+    sched.shutdown()
+    until(lambda: not threads_of("timed"))
+
+
+@pytest.mark.parametrize("limit", ["attempt_timeout", "total_timeout"])
+def test_a_timeout_racing_the_finish_settles_once(make, racy, limit):
+    sched, settled = make(4, retry=Retry(1, base=0, on=lambda error: True)), []
+    futures = []
+    for n in range(300):
+        futures.append(sched.schedule(time.sleep, args=(0.001,), **{limit: 0.0005 + n % 20 / 10_000}))
+        futures[-1].add_done_callback(settled.append)
+        assert isinstance(futures[-1].exception(PATIENCE), (TaskTimeout, type(None)))
+    sched.join()
+    until(lambda: sched.pending == 0)
+    m = sched.metrics()
+    assert len(settled) == len(set(settled)) == m.completed + m.failed == 300
+    assert m.failed == sum(future.exception() is not None for future in futures)
+
+
+def test_a_timer_that_cannot_start_fails_its_task(make, monkeypatch):
+    sched = make(1)
+    sched.submit(int).result()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda _: fail(RuntimeError("can't start new thread")))
+        assert "new thread" in str(sched.schedule(lambda: 1 / 0, retry=1).exception(PATIENCE))
+    assert sched.schedule(int, delay=0.01).result(PATIENCE) == 0
