@@ -39,5 +39,7 @@ class Requeue(Exception):
 class Provisional(Exception):
     """A poor result: retried like a failure, but if no retry follows, the future gets `result`."""
 
+    result: object = None
+
     def __init__(self, result: object) -> None:
         self.result = result

@@ -72,8 +72,9 @@ class Retry:
 class Operation:
     """Subclass it for a callable that refines how it is retried, timed out and shared."""
 
-    timeout_error: type[TaskTimeout] = TaskTimeout  # what a passed `attempt_timeout` becomes
+    timeout_error: type[TaskTimeout] = TaskTimeout  # for `attempt_timeout`; its `__init__` is not run
     cacheable = True  # whether `dedupe_ttl` may keep the result; read after the call
+    abandon_on_interrupt = False  # whether Ctrl-C cancels it while it runs, rather than wait for it
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         """The policy under which to run again after `error`, or None to stop.

@@ -228,7 +228,7 @@ class Scheduler(ThreadPoolExecutor):
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
         """Start no task, or none of one key, for `seconds` or until `resume`."""
         pool, span = self._pool, None if seconds is None else checks.non_negative("seconds", seconds)
-        pool.post(lambda key, now: pool.core.line.pause(key, span, now), checks.hashable("key", key))
+        pool.post(lambda key, now: pool.core.pause(key, span, now), checks.hashable("key", key))
 
     def resume(self, *, key: Hashable = None) -> None:
         """End the pause of the whole scheduler, or that of one key, `RetryAfter`'s included."""

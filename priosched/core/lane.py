@@ -12,7 +12,7 @@ NEVER = -math.inf
 class Lane(Node):
     __slots__ = (
         "burst", "cap", "full_at", "held", "interval", "key", "listed_in", "paused_until", "queue", "rated",
-        "refused_until", "running", "size",
+        "refused_until", "running", "size", "unbegun",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, limit: Limit | None) -> None:
@@ -20,6 +20,7 @@ class Lane(Node):
         self.queue = Heap()
         self.size = 0  # queued and sleeping
         self.running = 0
+        self.unbegun = 0  # picked, with a token set aside; it is spent only when a thread begins
         self.listed_in: Heap | None = None
         self.entry = None
         self.held = False  # paused with no end
@@ -51,9 +52,10 @@ class Lane(Node):
         """When a task may next start; infinity if the clock alone will not bring that."""
         if self.held or self.running >= self.cap:
             return math.inf
-        if self.rated:
-            return max(self.paused_until, self.full_at - (self.burst - 1) * self.interval)
-        return self.paused_until
+        if not self.rated:
+            return self.paused_until
+        spare = self.burst - 1 - self.unbegun
+        return math.inf if spare < 0 else max(self.paused_until, self.full_at - spare * self.interval)
 
     def forgettable_at(self) -> float:
         """When a new lane would do just as this one does."""

@@ -1,6 +1,7 @@
 """The callers' side of the core: ids, dedupe, deadlines, outcomes, events and counts."""
 
-from collections.abc import Callable, Container, Hashable
+from collections import deque
+from collections.abc import Callable, Container, Hashable, MutableSequence
 from typing import Any
 
 from ..events import Event
@@ -21,7 +22,7 @@ class Effects:
         self.settled: list[Any] = []  # callers that somebody watches
         self.handles: list[Any] = []  # of attempts to signal
         self.copies: list[tuple[Any, Operation, object]] = []  # callers who are owed their own copy
-        self.outboxes: list[list[Event]] = []
+        self.outboxes: list[MutableSequence[Event]] = []
         self.garbage: list[object] = []  # perhaps the last references to users' objects
 
 
@@ -116,7 +117,7 @@ class Ledger:
         extra = task.more()
         id = caller._terms.id if caller is not None and caller._terms is not None else extra.id
         if extra.events is None:
-            extra.events = []
+            extra.events = deque() if extra.dedupe_key is not None else []  # a deque is large
         extra.events.append(
             Event(name, id, task.fn, extra.key, task.priority, task.attempt, now, error, delay, task.serial)
         )

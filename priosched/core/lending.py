@@ -14,6 +14,10 @@ class Loan:
         self.borrower: Task | None = None
         self.doomed = False
 
+    def is_timed(self, task: Task) -> bool:
+        terms, extra = self.caller._terms, task.extra
+        return bool((terms and terms.timeout) or (extra and extra.attempt_timeout))
+
     def answered(self) -> bool:
         """Whether the lender's thread has something to do."""
         return self.borrower is not None or self.doomed or self.caller._task is None

@@ -146,7 +146,8 @@ class Line(Node):
     def all_lanes(self) -> list[Lane]:
         return [self.keyless, *self.lanes.values()]
 
-    def tasks(self) -> list[Task]:
-        """Every waiting task."""
-        heaps = [self.wakeups, *(lane.queue for lane in self.all_lanes())]
-        return [e[2] for heap in heaps for e in heap.every_entry() if type(e[2]) is Task and e[2].entry is e]
+    def tasks(self, lane: Lane | None = None) -> list[Task]:
+        """The tasks that wait: all of them, or those of one lane."""
+        heaps = [self.wakeups, *(each.queue for each in ([lane] if lane else self.all_lanes()))]
+        nodes = (entry[2] for heap in heaps for entry in heap.every_entry() if entry[2].entry is entry)
+        return [node for node in nodes if isinstance(node, Task) and lane in (None, node.lane)]

@@ -15,7 +15,7 @@ Time is an argument. Call `dispatch` after any change, and then collect `effects
 
 import math
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from concurrent.futures import CancelledError
 from types import MappingProxyType
 from typing import Any
@@ -124,7 +124,8 @@ class Machine(Ledger):
         return True
 
     def _refuse(self, task: Task, now: float) -> None:
-        if task.state == QUEUED:
+        """Fail a waiting task if it would be due while its key is refused."""
+        if task.since < task.lane.refused_until:
             self._give_up(task, RetryAfter(task.lane.refused_until - now), now)
 
     # Starting
@@ -135,24 +136,23 @@ class Machine(Ledger):
         if line.wakeups.entries:
             self._wake_up(now)
         if self.loans:
-            self._lend(now)
+            self._lend(now, timed_too=False)
         concurrency = self.settings.concurrency
-        while self.pending < concurrency and self.size and not line.paused:
-            task = line.first()
-            # Tasks that each spent a token and then waited for a thread would start in a bunch.
-            if task is None or (task.lane.rated and self.pending + self.occupied >= concurrency):
-                break
+        while self.pending < concurrency and self.size and not line.paused and (task := line.first()):
             self._pick(task, now)
             self.pending += 1
             self.starting.append(task)
+        if self.loans:
+            self._lend(now, timed_too=True)
+            if self.suspect:
+                doom_deadlocks(self.loans)
+                self.suspect = False
 
     def _wake_up(self, now: float) -> None:
         line = self.line
         while (node := line.wakeups.due(now)) is not None:
             if isinstance(node, Task):
                 line.put(node, now)
-                if node.lane.refused_until > now:
-                    self._refuse(node, now)
             elif isinstance(node, Lane):
                 line.review(node, now)
             elif node is line:
@@ -160,35 +160,43 @@ class Machine(Ledger):
             else:
                 self.cache.trim(now)
 
-    def _lend(self, now: float) -> None:
+    def _lend(self, now: float, timed_too: bool) -> None:
+        """A task with a time limit borrows only as a last resort, as its lender could not leave it behind."""
         for loan in reversed(self.loans.values()):
             task = loan.caller._task
-            if task is None or loan.answered():
+            if task is None or loan.answered() or (loan.is_timed(task) and not timed_too):
                 continue
             if task.state == QUEUED and not self.line.paused and task.lane.opens_at() <= now:
                 self._pick(task, now)
-            elif self.occupied and task in self.starting:  # its thread may be long in coming
+                loan.borrower, task.more().loan = task, loan
+            elif (
+                not timed_too and self.occupied and task in self.starting
+            ):  # its thread may be long in coming
                 self.starting.remove(task)
                 self.pending -= 1
-            else:
-                continue
-            loan.borrower, task.more().loan = task, loan
-        if self.suspect:
-            doom_deadlocks(self.loans)
-            self.suspect = False
+                loan.borrower, task.more().loan = task, loan
 
     def _pick(self, task: Task, now: float) -> None:
-        line, lane = self.line, task.lane
+        lane = task.lane
         self.running[task] = None
         lane.queue.remove(task)
         task.state = STARTING
         self.size -= 1
         lane.size -= 1
         lane.running += 1
-        if lane is not line.direct:
-            if lane.rated:
-                lane.spend(now)
-            line.review(lane, now)
+        lane.unbegun += 1
+        if lane is not self.line.direct:
+            self.line.review(lane, now)
+
+    def _unpick(self, task: Task, now: float) -> None:
+        self.starting.remove(task)
+        self._vacate(task)
+        self._again(task, task.since, now)
+
+    def unpick_threadless(self, now: float) -> None:
+        """Put back the tasks that were picked for workers still in a callback."""
+        while self.occupied and self.starting and self.pending + self.occupied > self.settings.concurrency:
+            self._unpick(self.starting[-1], now)
 
     def begin(self, task: Task, now: float) -> None:
         """A thread has taken a task from `starting`, or from its loan."""
@@ -196,7 +204,11 @@ class Machine(Ledger):
         task.attempt += 1
         self.queue_time.samples.append(now - task.since)
         task.since = now
-        extra = task.extra
+        lane, extra = task.lane, task.extra
+        lane.unbegun -= 1
+        if lane.rated:
+            lane.spend(now)
+            self.line.review(lane, now)
         if extra is not None and extra.attempt_timeout is not None:
             extra.alarm = self.arm(task, now + extra.attempt_timeout)
         if self.hooked:
@@ -245,6 +257,8 @@ class Machine(Ledger):
     def _vacate(self, task: Task) -> None:
         """Give back what `_pick` and `begin` took."""
         del self.running[task]
+        if task.state == STARTING:
+            task.lane.unbegun -= 1
         task.state = GONE
         task.lane.running -= 1
         extra = task.extra
@@ -266,12 +280,14 @@ class Machine(Ledger):
         self.end(task, DONE, value, now, copy=keep)
 
     def _throttle(self, lane: Lane, seconds: float, now: float) -> None:
+        for task in [task for task in self.starting if task.lane is lane]:
+            self._unpick(task, now)
         if seconds <= LONGEST_RETRY_AFTER:
             lane.paused_until = max(lane.paused_until, now + seconds)
             return
         lane.refused_until = max(lane.refused_until, now + seconds)
-        while lane.queue.entries:
-            self._refuse(lane.queue.entries[0][2], now)
+        for task in self.line.tasks(lane):
+            self._refuse(task, now)
 
     def _failed(self, task: Task, error: BaseException, backoff: float | None, now: float) -> None:
         extra = task.more()
@@ -375,8 +391,9 @@ class Machine(Ledger):
                 extra = subject.extra
                 kind = subject.fn.timeout_error if isinstance(subject.fn, Operation) else TaskTimeout
                 self.release(extra.error)
-                extra.error = kind(
-                    f"attempt {subject.attempt} passed its attempt_timeout of {extra.attempt_timeout:g} s"
+                extra.error = kind.__new__(kind)
+                extra.error.args = (
+                    f"attempt {subject.attempt} passed its limit of {extra.attempt_timeout:g} s",
                 )
                 extra.retry_at = None
                 subject.state = OVERDUE
@@ -432,15 +449,15 @@ class Machine(Ledger):
 
     def cancel_waiting(self, now: float, only_held: bool = False) -> None:
         """Cancel all that waits, or what waits in a pause with no end."""
+        self.unpick_threadless(now)
         overdue = [task for task in self.running if task.state == OVERDUE]
         for task in reversed(self.line.tasks() + overdue):  # leaves first: they need no sifting
             if not only_held or self.line.held or task.lane.held:
                 self.end(task, CANCELLED, None, now)
 
-    def cancel_threadless(self, now: float) -> None:
-        """Cancel the tasks that were picked for workers still in a callback."""
-        while self.occupied and self.starting and self.pending + self.occupied > self.settings.concurrency:
-            self.end(self.starting[-1], CANCELLED, None, now)
+    def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
+        self.unpick_threadless(now)
+        self.line.pause(key, seconds, now)
 
     def reprioritize(self, caller: Caller, priority: float, now: float) -> bool:
         task = caller._task
@@ -448,8 +465,10 @@ class Machine(Ledger):
             return False
         if caller._terms is not None:
             caller._terms.priority = priority
-        priorities = [other._terms.priority for other in task.callers() if other._terms is not None]
-        self._rerank(task, max(priorities, default=priority), now)
+        if priority < task.priority:
+            others = (other._terms.priority for other in task.callers() if other._terms is not None)
+            priority = max(others, default=priority)
+        self._rerank(task, priority, now)
         return True
 
     def _rerank(self, task: Task, priority: float, now: float) -> None:
@@ -468,7 +487,9 @@ class Machine(Ledger):
 
     def metrics(self, now: float) -> Metrics:
         keys = {
-            key: KeyMetrics(lane.size, lane.running, lane.tokens(now) if lane.rated else None)
+            key: KeyMetrics(
+                lane.size, lane.running, max(0, lane.tokens(now) - lane.unbegun) if lane.rated else None
+            )
             for key, lane in self.line.lanes.items()
         }
         _, completed, failed, cancelled = self.outcomes

@@ -23,7 +23,7 @@ def repair(core: Machine, now: float) -> None:
     core.scheduled = sum(core.outcomes)
     line.entry = core.cache.entry = None
     for lane in lanes:
-        lane.size = lane.running = 0
+        lane.size = lane.running = lane.unbegun = 0
         lane.entry = lane.listed_in = None
     for loan in core.loans.values():
         if loan.borrower is not None and loan.borrower.state < RUNNING:

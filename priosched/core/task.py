@@ -6,7 +6,7 @@ in `Extra` and `Terms`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableSequence
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +91,7 @@ class Extra:
         self.delay = delay
         self.attempt_timeout = attempt_timeout
         self.callers: dict[Caller, None] | None = None  # with a dedupe_key, in place of `Task.caller`
-        self.events: list[Event] | None = None  # not yet delivered, oldest first
+        self.events: MutableSequence[Event] | None = None  # not yet delivered, oldest first
         self.failures = 0  # retries spent
         self.retry_afters = 0
         # The rest is about the current attempt.

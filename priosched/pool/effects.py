@@ -3,12 +3,12 @@
 `wake` runs no user code, and `perform` does. Either may be repeated after Ctrl-C cut it short.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 
 from ..core.ledger import Effects
 from ..core.task import DONE, FAILED
 from ..events import Event
-from .log import LoggedFailure, guarded
+from .log import LoggedFailure, guarded, raise_if_signal
 
 
 class Hooks:
@@ -28,7 +28,7 @@ class Hooks:
             self.by_event.pop(event, None)
         return old
 
-    def deliver(self, outbox: list[Event]) -> None:
+    def deliver(self, outbox: MutableSequence[Event]) -> None:
         """Empty one task's outbox in order, or leave it to the thread that is at it already."""
         turn = object()
         while outbox:
@@ -36,7 +36,8 @@ class Hooks:
                 if self.delivering.setdefault(id(outbox), turn) is not turn:
                     return
                 while outbox:
-                    event = outbox.pop(0)
+                    event = outbox[0]
+                    del outbox[0]
                     for hook in self.by_event.get(event.name, {}).values():
                         guarded(f"a hook for {event.name!r}", hook, event)
             finally:
@@ -63,7 +64,8 @@ def perform(effects: Effects, hooks: Hooks) -> None:
         if not future.done():
             try:
                 future._publish(DONE, operation.share(result))
-            except Exception as error:
+            except BaseException as error:
+                raise_if_signal(error)
                 future._publish(FAILED, LoggedFailure(error, operation))
         effects.settled.append(future)
     wake(effects)

@@ -155,9 +155,8 @@ class TaskFuture(Caller, Future[T]):
         return watch
 
     def _wait(self, timeout: float | None) -> None:
-        worker = local.worker
-        if timeout is None and worker is not None and worker.pool is self._pool:
-            worker.help(self)
+        if timeout is None and local.pool is self._pool:
+            (local.worker or self._pool.courier).help(self)
         sleepers = self._watched().sleepers
         gate = allocate_lock()
         gate.acquire()

@@ -38,16 +38,19 @@ def report(message: str, error: BaseException) -> None:
         logger.error("%s", message, exc_info=error)
 
 
+def raise_if_signal(error: BaseException) -> None:
+    """Let through what may come from a signal handler rather than from the code that was running."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if on_main_thread and isinstance(error, (KeyboardInterrupt, SystemExit)):
+        raise error
+
+
 def guarded(what: str, callback: Callable[..., object], *args: object) -> None:
-    """Run a user's callback, and log what it raises. Only a signal's exception gets out."""
+    """Run a user's callback, and log what it raises."""
     try:
         callback(*args)
     except BaseException as error:
-        if (
-            isinstance(error, (KeyboardInterrupt, SystemExit))
-            and threading.current_thread() is threading.main_thread()
-        ):
-            raise
+        raise_if_signal(error)
         report(f"{what} raised", error)
 
 

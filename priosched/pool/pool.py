@@ -17,7 +17,7 @@ from ..core.repair import repair
 from ..core.task import CANCELLED, FAILED, RUNNING, Caller, Task
 from ..errors import DeadlockError
 from ..metrics import Metrics
-from ..policy import Settings
+from ..policy import Operation, Settings
 from .attempt import local
 from .effects import Hooks, perform
 from .future import TaskFuture
@@ -294,7 +294,7 @@ class Pool:
     def _stalled(self) -> bool:
         """Whether a pause with no end holds tasks back, and no task is left to resume it."""
         core, line = self.core, self.core.line
-        if not core.size or core.occupied or self.courier.owed:
+        if not core.size or core.stopping or core.occupied or self.courier.owed:
             return False
         moving = (task for task in core.running if task not in core.loans and task.callers())
         return not any(moving) and (line.held or any(lane.size for lane in line.held_lanes))
@@ -313,7 +313,6 @@ class Pool:
             if cancel:
                 self.core.stopping = True
                 self.core.cancel_waiting(now)
-                self.core.cancel_threadless(now)
                 self._spare_wait()
             self.drain(failing, now)
 
@@ -336,7 +335,8 @@ class Pool:
             self.closed = core.stopping = True
             core.line.pause(None, None, now)  # nothing starts before `close` has cancelled it
             for task in list(core.running):
-                if task.state < RUNNING or (abandon and task.callers()):
+                hopeless = abandon or (isinstance(task.fn, Operation) and task.fn.abandon_on_interrupt)
+                if task.state < RUNNING or (hopeless and task.callers()):
                     core.end(task, CANCELLED, None, now)
                 else:
                     core.signal(task, now)

@@ -9,9 +9,10 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from ..core.task import RUNNING, Task
+from .. import checks
+from ..core.task import ABANDONED, RUNNING, Task
 from ..errors import Requeue, RetryAfter
-from ..policy import Operation, Retry, Settings
+from ..policy import Operation, Retry, Settings, check_retry
 from .attempt import current_task, local
 from .log import report
 from .thread import OwnThread
@@ -25,6 +26,8 @@ _random = random.SystemRandom()  # neither disturbs a user's seeded generator no
 def run(task: Task, base: Context | None, settings: Settings) -> Outcome:
     """Call the task in its submitter's context, laid over `base`."""
     try:
+        if task.state == ABANDONED:
+            return None, None, None
         if base is None:
             context = Context() if task.context is None else task.context.copy()
         else:
@@ -39,7 +42,20 @@ def run(task: Task, base: Context | None, settings: Settings) -> Outcome:
             value = context.run(_complete, value)
         return value, None, None
     except BaseException as error:
+        error = _well_formed(error)
         return None, error, backoff_after(task, error, settings)
+
+
+def _well_formed(error: BaseException) -> BaseException:
+    """The core reads these fields under the lock, and a user's subclass may not have set them."""
+    try:
+        if isinstance(error, RetryAfter):
+            error.seconds = max(0, checks.number("RetryAfter.seconds", error.seconds))
+        if isinstance(error, Requeue):
+            checks.hashable("Requeue.key", error.key)
+    except Exception as fault:
+        return fault
+    return error
 
 
 def _complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -95,7 +111,7 @@ def backoff_after(task: Task, error: BaseException, settings: Settings) -> float
         return None  # the core needs no ruling
     try:
         rules = fn if isinstance(fn, Operation) else _DEFAULT_RULES
-        retry = rules.retry_policy(retry_of(task, settings), error)
+        retry = check_retry("a retry policy", rules.retry_policy(retry_of(task, settings), error))
     except BaseException as fault:
         report("a retry predicate raised", fault)
         return None

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.ledger import Effects
 from ..core.task import Task
@@ -110,14 +111,24 @@ class Courier(_Helper):
     def relay(self, effects: Effects) -> None:
         self.send(partial(perform, effects, self.pool.hooks))
 
+    def help(self, future: Future[Any]) -> None:
+        """Serve on while a callback waits, as what it waits for may need this thread."""
+        if threading.current_thread() is self.thread:
+            future.add_done_callback(lambda _: self.inbox.put(None))
+            while not future.done():
+                self._serve_one()
+
     def _serve(self) -> None:
-        while True:
-            job = self.inbox.get()
-            if job is not None:
-                job()
-            done, job = job is not None, None
-            if self.pool.call(self._count, done):
-                return
+        while not self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        """True when it is time to leave."""
+        job = self.inbox.get()
+        if job is not None:
+            job()
+        done, job = job is not None, None
+        return bool(self.pool.call(self._count, done))
 
     def _count(self, done: bool, now: float) -> bool:
         self.owed -= done

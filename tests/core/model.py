@@ -170,20 +170,16 @@ class Model:
     def dispatch(self):
         """Returns the jobs that start: first in lent slots, then in free ones."""
         for job in self.waiting():
-            if self.key(job.key).refused_until > self.now >= job.due:
+            if self.key(job.key).refused_until > max(self.now, job.due):
                 self.settle(job.people, "error")
-        started = []
-        for lender in reversed(self.lenders):
-            job = lender.waits_for.job
-            if job and not self.borrower(lender) and self.may_start(job):
-                job.lender = lender
-                started.append(self.start(job))
+        started = self.lend(timed_too=False)
         aging = self.settings.aging
         while self.pending() < self.settings.concurrency and (
             ready := list(filter(self.may_start, self.jobs))
         ):
             best = max(ready, key=lambda job: (job.priority + aging * (self.now - job.born), -job.number))
             started.append(self.start(best))
+        started += self.lend(timed_too=True)
         self.cache = {key: at for key, at in self.cache.items() if at + self.settings.dedupe_ttl > self.now}
         for name, key in list(self.keys.items()):
             used = name is None or key.held or any(job.key == name for job in self.jobs)
@@ -193,6 +189,16 @@ class Model:
                 and max(key.paused_until, key.refused_until) <= self.now
             ):
                 del self.keys[name]
+        return started
+
+    def lend(self, timed_too):
+        started = []
+        for lender in reversed(self.lenders):
+            job = lender.waits_for.job
+            untimed = job and lender.waits_for.deadline == job.attempt_timeout == math.inf
+            if job and not self.borrower(lender) and self.may_start(job) and (untimed or timed_too):
+                job.lender = lender
+                started.append(self.start(job))
         return started
 
     def borrower(self, lender):

@@ -149,7 +149,7 @@ class Run:
 
     def do_pause(self):
         name, seconds = self.rng.choice(KEYS[1:]), self.rng.choice([None, 0.5, 2])
-        self.core.line.pause(name, seconds, self.now)
+        self.core.pause(name, seconds, self.now)
         key = self.model.everything if name is None else self.model.key(name)
         key.held |= seconds is None
         key.paused_until = max(key.paused_until, self.now + (seconds or 0))
@@ -186,9 +186,8 @@ class Run:
         core, model = self.core, self.model
         core.dispatch(self.now)
         expected = model.dispatch()
-        lent = [loan.borrower for loan in reversed(core.loans.values()) if loan.borrower]
-        picks = [task for task in lent if task.state == STARTING] + list(core.starting)
-        assert picks == [self.tasks[job] for job in expected]
+        assert list(core.starting) == [self.tasks[job] for job in expected if not job.lender]
+        assert {task for task in core.running if task.state == STARTING} == set(map(self.tasks.get, expected))
         core.starting.clear()
         for job in expected:
             core.begin(self.tasks[job], self.now)
@@ -202,9 +201,9 @@ class Run:
         self.check_loans()
         effects, core.effects = core.effects, None
         for outbox in effects.outboxes if effects else ():
-            while outbox:
-                event = outbox.pop(0)
+            for event in outbox:
                 self.events[event.serial].append(event.name)
+            outbox.clear()
 
     def check_limit(self, key):
         limit, starts = self.model.limit(key), self.starts[key]

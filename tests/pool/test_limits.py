@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from priosched import Limit, Retry
+from priosched import Limit, Retry, RetryAfter
 
-from ..support import PATIENCE, Flaky, Gate, threads_of, until
+from ..support import PATIENCE, Flaky, Gate, fail, threads_of, until
 
 HOURLY = Limit(rate=1, per=3600)
 
@@ -127,3 +127,27 @@ def test_a_new_retry_policy_reaches_tasks_that_wait(blocked, gate):
     sched.configure(retry=Retry(base=0))
     gate.open()
     assert future.result() == "ok"
+
+
+def test_a_slow_initializer_does_not_bunch_a_rated_key(make, gate):
+    sched = make(4, initializer=gate, limits={"k": Limit(rate=20)})
+    futures = [sched.schedule(time.monotonic, key="k") for _ in range(3)]
+    time.sleep(0.15)  # time for three tokens, had they been spent
+    opened = time.monotonic()
+    gate.open()
+    assert max(future.result() for future in futures) - opened >= 0.1
+
+
+@pytest.mark.parametrize("how", ["pause", "RetryAfter"])
+def test_a_task_picked_for_a_worker_in_a_callback_does_not_start_inside_a_pause(make, gate, how):
+    sched, first, second = make(2), Gate(), Gate()
+    sched.submit(first).add_done_callback(lambda _: gate())
+    sched.schedule(lambda: (second(), how == "pause" or fail(RetryAfter(500))), key="k")
+    picked = sched.schedule(int, key="k")
+    first.open()
+    gate.reached()
+    if how == "pause":
+        sched.pause(key="k")
+    second.open()
+    until(lambda: sched.pending == 0)
+    assert not picked.done()

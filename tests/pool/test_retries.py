@@ -105,3 +105,14 @@ def test_configure_and_shutdown_race_with_backoff(make, racy, cancel):
             (cancel and future.cancelled()) or isinstance(future.exception(0), OSError) for future in futures
         )
         assert (sched.size, sched.pending) == (0, 0) and (cancel or sched.metrics().retried == 36)
+
+
+@pytest.mark.parametrize("base", [RetryAfter, Requeue])
+def test_a_malformed_steering_exception_fails_only_its_task(make, base):
+    class Careless(base):
+        def __init__(self):
+            self.seconds, self.key = "1", []
+
+    sched = make(1)
+    assert isinstance(sched.schedule(fail, args=(Careless(),), key="k").exception(PATIENCE), TypeError)
+    assert sched.schedule(int, key="k").result(PATIENCE) == 0

@@ -103,3 +103,19 @@ def test_a_timer_that_cannot_start_fails_its_task(make, monkeypatch):
         patch.setattr(threading.Thread, "start", lambda _: fail(RuntimeError("can't start new thread")))
         assert "new thread" in str(sched.schedule(lambda: 1 / 0, retry=1).exception(PATIENCE))
     assert sched.schedule(int, delay=0.01).result(PATIENCE) == 0
+
+
+def test_a_timeouts_callback_may_wait_for_a_task_that_needs_the_callback_thread(make):
+    sched, got = make(1, retry=Retry(1, base=0, on=lambda error: True)), []
+
+    def fallback(_):
+        got.append(sched.schedule(lambda: current_task().sleep(100), attempt_timeout=0.01).exception())
+
+    sched.schedule(int, delay=100, total_timeout=0.1).add_done_callback(fallback)
+    assert sched.join(PATIENCE) and isinstance(got[0], TaskTimeout)
+
+
+def test_a_nested_task_with_a_time_limit_prefers_a_free_worker(make, gate):
+    sched = make(2)
+    parent = sched.submit(lambda: sched.schedule(gate, delay=0.02, total_timeout=0.2).exception())
+    assert isinstance(parent.result(PATIENCE / 2), TaskTimeout)
