@@ -8,7 +8,7 @@ import sys
 
 from .harness import Report
 
-SUITES = ("executor", "policies")
+SUITES = ("executor", "policies", "transfers", "mixed")
 
 
 def main() -> None:

@@ -1,9 +1,12 @@
+import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from priosched import Scheduler
+from priosched import RequestScheduler, Retry, Scheduler
 
+from .server import Authority, Server
 from .support import Gate
 
 
@@ -48,3 +51,44 @@ def racy():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(interval)
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    """No proxy, CA bundle or netrc of the machine's."""
+    for name in list(os.environ):
+        if name.lower().endswith(("_proxy", "_ca_bundle")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("NETRC", os.devnull)
+
+
+@pytest.fixture(scope="session")
+def ca(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("ca"))
+
+
+@pytest.fixture
+def serve(ca):
+    """Starts servers, and stops them after the test."""
+    with ExitStack() as stack:
+        yield lambda *args, tls=False, **kwargs: stack.enter_context(
+            Server(*args, tls=ca.server_context() if tls else None, **kwargs)
+        )
+
+
+@pytest.fixture
+def server(serve):
+    return serve()
+
+
+@pytest.fixture
+def client(make):
+    """Makes request schedulers, with a short backoff."""
+    return lambda concurrency=4, **kwargs: make(
+        concurrency, kind=RequestScheduler, **{"retry": Retry(base=0.001), **kwargs}
+    )
+
+
+@pytest.fixture
+def http(client):
+    return client()

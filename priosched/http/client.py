@@ -1,0 +1,221 @@
+"""`RequestScheduler`: the public face of HTTP."""
+
+import copy
+import inspect
+import math
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from requests import PreparedRequest, RequestException, Response, Session
+from requests.hooks import dispatch_hook
+
+from .. import checks
+from ..policy import Retry, check_changes, check_retry
+from ..scheduler import Scheduler
+from .domains import Domains, normal, normal_limits
+from .draft import Draft, adopt, identity, prepare
+from .environment import Environment
+from .exchange import READS, Exchange, Shared, Unsendable
+from .throttle import Throttle
+from .transport import Transport
+
+
+class RequestScheduler(Scheduler):
+    """A `Scheduler` that sends requests, with each host as a key."""
+
+    def __init__(
+        self,
+        concurrency: int | None = None,
+        thread_name_prefix: str = "",
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        session: Session | None = None,
+        dedupe: bool = True,
+        max_bytes: int | None = 1 << 30,
+        **settings: Any,
+    ) -> None:
+        if session is not None and not isinstance(session, Session):
+            raise checks.wrong_type("session", "a requests.Session", session)
+        most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
+        limits = {name: settings.pop(name, None) for name in ("limits", "default_limit")}
+        super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)
+        self._session, self._keeps_cookies = session or Session(), session is not None
+        self._dedupe = dedupe
+        me = weakref.proxy(self)  # or a dropped scheduler would wait for the garbage collector
+
+        def configure(**changes: Any) -> None:
+            if dropped.alive:
+                Scheduler.configure(me, **changes)
+
+        transport, throttle = Transport(self._max_workers), Throttle(configure)
+        dropped = weakref.finalize(self, transport.close)
+        dropped.atexit = False
+        self._shared = Shared(transport, Environment(), Domains(throttle.limits), throttle, most)
+        self.configure(**limits)
+
+    def request(
+        self,
+        method: str,
+        url: str | bytes,
+        *,
+        priority: float = 0,
+        id: Hashable = None,
+        domain: Hashable = None,
+        dedupe: bool | None = None,
+        dedupe_key: Hashable = None,
+        retry: Retry | int | None = None,
+        delay: float = 0,
+        attempt_timeout: float | None = None,
+        total_timeout: float | None = None,
+        to: str | os.PathLike[str] | None = None,
+        **keywords: Any,
+    ) -> Future[Response]:
+        """Schedule a request. `keywords` are those of `requests.request`."""
+        if not isinstance(method, str):
+            raise checks.wrong_type("method", "text", method)
+        if to is not None:
+            if not isinstance(to, (str, os.PathLike)):
+                raise checks.wrong_type("to", "a path", to)
+            if keywords.get("stream") or method.upper() == "HEAD":
+                raise ValueError("to= needs a body to save: it goes with neither stream=True nor HEAD")
+            to = os.path.abspath(to)
+        try:
+            draft = prepare(self._session, method, url, **keywords)
+        except RequestException as error:
+            return super().schedule(
+                Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
+            )
+        return self._send(
+            self._session, draft, priority, normal(checks.hashable("domain", domain)), to, dedupe,
+            checks.hashable("dedupe_key", dedupe_key), id, total_timeout,
+            retry=check_retry("retry", retry), delay=checks.non_negative("delay", delay),
+            attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),
+        )  # fmt: skip
+
+    def _send(
+        self,
+        session: Session,
+        draft: Draft,
+        priority: float,
+        domain: Hashable = None,
+        to: str | None = None,
+        dedupe: bool | None = None,
+        stand_in: Hashable = None,
+        id: Hashable = None,
+        total_timeout: float | None = None,
+        **options: Any,
+    ) -> Future[Response]:
+        method = draft.request.method
+        keeps_cookies = self._keeps_cookies or session is not self._session
+        exchange = Exchange(self._shared, session, keeps_cookies, draft, domain, to)
+        key, same = exchange.key(), None
+        if dedupe is None:
+            dedupe = self._dedupe or stand_in is not None
+        if dedupe and to is None and (stand_in is not None or method in ("GET", "HEAD")):
+            same = identity(draft, session, stand_in)
+        if same is not None:
+            written = method in READS and self._shared.domains.last_write(draft.origin.host, key)
+            jar = keeps_cookies and session  # an answer's cookies go into one jar only
+            same = (Exchange, same, written, jar, stand_in is None and (domain, *options.values()))
+        return super().schedule(
+            exchange, priority, id=id, key=key, dedupe_key=same, total_timeout=total_timeout, **options
+        )
+
+    def get(self, url: str | bytes, params: Any = None, **options: Any) -> Future[Response]:
+        return self.request("GET", url, params=params, **options)
+
+    def head(self, url: str | bytes, **options: Any) -> Future[Response]:
+        return self.request("HEAD", url, **{"allow_redirects": False, **options})
+
+    def options(self, url: str | bytes, **options: Any) -> Future[Response]:
+        return self.request("OPTIONS", url, **options)
+
+    def post(self, url: str | bytes, data: Any = None, json: Any = None, **options: Any) -> Future[Response]:
+        return self.request("POST", url, data=data, json=json, **options)
+
+    def put(self, url: str | bytes, data: Any = None, **options: Any) -> Future[Response]:
+        return self.request("PUT", url, data=data, **options)
+
+    def patch(self, url: str | bytes, data: Any = None, **options: Any) -> Future[Response]:
+        return self.request("PATCH", url, data=data, **options)
+
+    def delete(self, url: str | bytes, **options: Any) -> Future[Response]:
+        return self.request("DELETE", url, **options)
+
+    def as_session(self, priority: float = 0) -> Session:
+        """A Session whose blocking calls go through this scheduler, for libraries that take one."""
+        return _ScheduledSession(self, checks.number("priority", priority))
+
+    if not TYPE_CHECKING:  # which keeps the signature of the base class
+
+        def schedule(self, task: Any, priority: float = 0, *, key: Hashable = None, **options: Any) -> Any:
+            return super().schedule(task, priority, key=normal(key), **options)
+
+    def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
+        super().pause(key=normal(key), seconds=seconds)
+        self._shared.domains.pause(normal(key), seconds)
+
+    def resume(self, *, key: Hashable = None) -> None:
+        self._shared.domains.resume(checks.hashable("key", normal(key)))
+        super().resume(key=normal(key))
+
+    def configure(self, **changes: Any) -> None:
+        if "limits" in changes:
+            changes["limits"] = normal_limits(changes["limits"])
+        checked = check_changes(**changes)
+        self._shared.transport.resize(checked.get("concurrency", 0))
+        self._shared.throttle.configure(changes | {"limits": checked.get("limits", {})})
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        if wait:
+            self._shared.transport.close()
+
+
+class _ScheduledSession(Session):
+    """It starts as a copy of the scheduler's own session, and keeps its own settings and cookies."""
+
+    def __init__(self, http: RequestScheduler, priority: float) -> None:
+        super().__init__()
+        base = http._session
+        for name in ("auth", "stream", "verify", "cert", "max_redirects", "trust_env"):
+            setattr(self, name, getattr(base, name))
+        self.headers, self.params = copy.deepcopy((base.headers, base.params))
+        self.cookies.update(base.cookies)
+        self.proxies, self.adapters = dict(base.proxies), copy.copy(base.adapters)
+        self.hooks = {event: copy.copy(hooks) for event, hooks in base.hooks.items()}
+        self._http, self._priority = http, priority
+
+    def request(self, method: str, url: Any, *args: Any, **keywords: Any) -> Response:
+        names = list(inspect.signature(Session.request).parameters)[3:] if args else []
+        return self._wait(prepare(self, method, url, **dict(zip(names, args, strict=False)), **keywords))
+
+    def send(self, request: PreparedRequest, **settings: Any) -> Response:
+        """Its hooks run here, on the thread where its auth was prepared."""
+        bare = request.copy()
+        bare.hooks = {"response": []}
+        draft = adopt(self, bare, **settings)
+        draft.auth = _as_it_is
+        response = self._wait(draft)
+        return dispatch_hook(
+            "response", request.hooks, response, **self._http._shared.environment.settings(draft, self)
+        )
+
+    def _wait(self, draft: Draft) -> Response:
+        future = self._http._send(self, draft, self._priority)
+        try:
+            return future.result()
+        except BaseException:
+            self._http.cancel(future)
+            raise
+
+    def close(self) -> None:
+        """The connections are the scheduler's."""
+
+
+def _as_it_is(request: PreparedRequest) -> PreparedRequest:
+    return request

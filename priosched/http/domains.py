@@ -1,0 +1,102 @@
+"""Domains: how their names are spelled, which key a URL waits under, and when each was last written to."""
+
+import itertools
+import math
+import re
+import time
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from requests import PreparedRequest
+from requests.exceptions import InvalidURL
+
+_PORTS = {"http": 80, "https": 443}
+_HOSTLIKE = re.compile(r"(?:[a-z][a-z\d+.-]*:)?//|[^/]*[.\[]|[^/]*:\d+(?:/|$)|localhost(?:/|$)")
+_MOST_WRITTEN = 4096
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int | None
+
+    @classmethod
+    def of(cls, url: str) -> "Origin":
+        parts = urlsplit(url)
+        return cls(parts.scheme, _host(parts.hostname or ""), parts.port or _PORTS.get(parts.scheme))
+
+    @property
+    def with_port(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _host(name: str) -> str:
+    if not name.isascii():
+        request = PreparedRequest()
+        request.prepare_url(f"http://{name}", None)
+        name = urlsplit(request.url or "").hostname or ""
+    return name.rstrip(".")
+
+
+def normal(name: Hashable) -> Hashable:
+    """One spelling for a host, or a host and port. Other names only lose their case."""
+    if not isinstance(name, str):
+        return name
+    text = name.strip().lower()
+    if not _HOSTLIKE.match(text):
+        return text.rstrip("/")
+    try:
+        parts = urlsplit(text if "//" in text.rstrip("/") else f"//{text}")
+        origin = Origin("", _host(parts.hostname or ""), parts.port)
+    except (ValueError, InvalidURL):
+        return text
+    if parts.path.strip("/") or parts.query:
+        raise ValueError(
+            f"a domain is a host, with no path: name {origin.host!r}, or use domain= with a plain name"
+        )
+    return origin.host if origin.port is None else origin.with_port
+
+
+def normal_limits(limits: Any) -> Any:
+    if not isinstance(limits, Mapping):
+        return limits  # for the scheduler to refuse
+    result: dict[Hashable, Any] = {}
+    for name, limit in limits.items():
+        if result.setdefault(normal(name), limit) != limit:
+            raise ValueError(f"limits names {normal(name)!r} twice, with different values")
+    return result
+
+
+class Domains:
+    def __init__(self, limited: Mapping[Hashable, object]) -> None:
+        self._limited = limited
+        self._paused: dict[Hashable, float] = {}  # until when, for names with a port
+        self._clock = itertools.count(1)
+        self._writes: dict[Hashable, int] = {}
+        self._forgotten = 0  # no write that `_writes` has lost came after this
+
+    def key(self, origin: Origin, past_pause: bool) -> str:
+        """A port with limits is a domain of its own. One that is only paused is a stop on the way."""
+        name = origin.with_port
+        if name in self._limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
+            return name
+        return origin.host
+
+    def pause(self, name: Hashable, seconds: float | None) -> None:
+        if isinstance(name, str) and ":" in name:
+            until = time.monotonic() + (math.inf if seconds is None else seconds)
+            self._paused[name] = max(until, self._paused.get(name, 0))
+
+    def resume(self, name: Hashable) -> None:
+        self._paused.pop(name, None)
+
+    def note_write(self, *names: Hashable) -> None:
+        if len(self._writes) > _MOST_WRITTEN:
+            self._forgotten = next(self._clock)
+            self._writes = {}
+        self._writes.update(dict.fromkeys(names, next(self._clock)))
+
+    def last_write(self, *names: Hashable) -> int:
+        """A number that changes whenever a write to one of these domains ends."""
+        return max(*(self._writes.get(name, 0) for name in names), self._forgotten)

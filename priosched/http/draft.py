@@ -1,0 +1,154 @@
+"""A request as it was at the call: copied, prepared but for its auth, and comparable with others."""
+
+import copy
+import io
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from http.cookiejar import Cookie, CookieJar
+from typing import Any
+
+from requests import PreparedRequest, Session
+from requests.auth import HTTPBasicAuth, HTTPDigestAuth
+from requests.cookies import RequestsCookieJar, cookiejar_from_dict
+from requests.exceptions import InvalidURL
+from requests.sessions import merge_hooks, merge_setting
+from requests.structures import CaseInsensitiveDict
+from requests.utils import get_auth_from_url
+
+from .domains import Origin
+
+DEFAULT_TIMEOUT = (10, 60)
+
+
+@dataclass(slots=True)
+class Draft:
+    """One hop. Each attempt sends a copy of `request`, with `auth` applied."""
+
+    request: PreparedRequest
+    origin: Origin
+    auth: Any
+    given_cookies: list[Cookie]  # by `cookies=`, rather than by the session or a server
+    timeout: Any
+    allow_redirects: bool
+    stream: bool
+    proxies: dict[str, Any]
+    verify: Any
+    cert: Any
+
+    @property
+    def can_rewind(self) -> bool:
+        body = self.request.body
+        return isinstance(body, (type(None), str, bytes)) or (
+            isinstance(self.request._body_position, int) and hasattr(body, "seek")
+        )
+
+
+def prepare(
+    session: Session,
+    method: str,
+    url: Any,
+    /,
+    *,
+    params: Any = None,
+    data: Any = None,
+    json: Any = None,
+    files: Any = None,
+    headers: Any = None,
+    cookies: Any = None,
+    hooks: Any = None,
+    auth: Any = None,
+    **settings: Any,
+) -> Draft:
+    """What `Session.request` does before it sends, less auth and the environment."""
+    request = PreparedRequest()
+    request.prepare_method(method)
+    request.prepare_url(url, merge_setting(params or {}, session.params) if session.params else params)
+    request.prepare_headers(
+        merge_setting(headers, session.headers, CaseInsensitiveDict)
+        if headers or None in session.headers.values()
+        else session.headers
+    )
+    given = []
+    if cookies:
+        given = [
+            copy.copy(c)
+            for c in (cookies if isinstance(cookies, CookieJar) else cookiejar_from_dict(cookies))
+        ]
+    request._cookies = jar = RequestsCookieJar()
+    if every := [*session.cookies, *given]:
+        for cookie in every:
+            jar.set_cookie(cookie)
+        request.prepare_cookies(jar)
+    if isinstance(data, (bytearray, memoryview)):
+        data = bytes(data)
+    elif type(data) is io.BytesIO:
+        data = data.getvalue()[data.tell() :]
+    request.prepare_body(data or {}, files, json)
+    request.prepare_hooks(merge_hooks(hooks or {"response": []}, session.hooks))
+    auth = auth if auth is not None else session.auth
+    if type(auth) is HTTPBasicAuth:
+        auth = (auth.username, auth.password)
+    draft = adopt(session, request, **settings)
+    draft.auth, draft.given_cookies = auth, given
+    return draft
+
+
+def adopt(
+    session: Session,
+    request: PreparedRequest,
+    /,
+    *,
+    timeout: Any = None,
+    allow_redirects: bool = True,
+    stream: bool | None = None,
+    proxies: Mapping[str, str] | None = None,
+    verify: Any = None,
+    cert: Any = None,
+    **unknown: object,
+) -> Draft:
+    """A draft of a request that is prepared already."""
+    if unknown:
+        raise TypeError(f"request() got an unexpected keyword argument {next(iter(unknown))!r}")
+    try:
+        origin = Origin.of(request.url or "")
+    except ValueError as error:
+        raise InvalidURL(str(error), request=request) from error
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    stream = session.stream if stream is None else stream
+    cert = session.cert if cert is None else cert
+    cert = tuple(cert) if isinstance(cert, list) else cert
+    return Draft(
+        request, origin, None, [], timeout, allow_redirects, stream, dict(proxies or ()), verify, cert
+    )
+
+
+def identity(draft: Draft, session: Session, stand_in: Hashable) -> Hashable:
+    """All that could change the answer, or None if that cannot be told. `stand_in` is for URL and body."""
+    request, auth = draft.request, draft.auth
+    if type(auth) is HTTPDigestAuth:
+        auth = (HTTPDigestAuth, auth.username, auth.password)
+    if draft.stream or request.hooks["response"] or not isinstance(auth, (tuple, type(None))):
+        return None
+    headers = dict(request.headers.lower_items())
+    if stand_in is not None:
+        headers.pop("content-length", None)
+        if str(headers.get("content-type")).startswith("multipart/form-data"):
+            del headers["content-type"]  # it holds the body's random boundary
+        what: Hashable = (stand_in, get_auth_from_url(request.url or ""), None)
+    elif isinstance(request.body, (type(None), str, bytes)):
+        what = (request.url, request.body)
+    else:
+        return None
+    cookies = [(c.name, c.value, c.domain, c.path, c.secure, c.expires) for c in request._cookies or ()]
+    key = (
+        (request.method, what, *headers.items(), auth, draft.cert),
+        (len(draft.given_cookies), *cookies),
+        (draft.timeout, draft.allow_redirects, draft.verify, session.verify, session.trust_env),
+        (*draft.proxies.items(), None, *session.proxies.items(), session.max_redirects),
+        tuple(session.adapters.items()),
+    )
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key

@@ -1,0 +1,44 @@
+"""Proxies, the CA bundle and netrc. Looking them up is a third of a request's CPU, so it is done once."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+from requests import Session
+from requests.sessions import merge_setting
+from requests.utils import get_environ_proxies, get_netrc_auth
+
+from .domains import Origin
+from .draft import Draft
+
+_MOST_HOSTS = 4096
+
+
+def _proxies(origin: Origin, no_proxy: str | None) -> dict[str, str]:
+    return get_environ_proxies(f"{origin.scheme}://{origin.with_port}", no_proxy)
+
+
+def _netrc(origin: Origin) -> tuple[str, str] | None:
+    return get_netrc_auth(f"{origin.scheme}://{origin.with_port}")
+
+
+class Environment:
+    def __init__(self) -> None:
+        self._bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        self._proxies = lru_cache(_MOST_HOSTS)(_proxies)
+        self.netrc = lru_cache(_MOST_HOSTS)(_netrc)
+
+    def settings(self, draft: Draft, session: Session) -> dict[str, Any]:
+        """The keywords for an adapter, ranked as `requests` does: the call, the environment, the session."""
+        proxies, verify = draft.proxies, draft.verify
+        if session.trust_env and draft.origin.port:
+            proxies = self._proxies(draft.origin, proxies.get("no_proxy")) | proxies
+            if verify is True or verify is None:
+                verify = self._bundle or verify
+        return {
+            "timeout": draft.timeout,
+            "stream": draft.stream,
+            "proxies": merge_setting(proxies, session.proxies) if proxies or session.proxies else {},
+            "verify": session.verify if verify is None else verify,
+            "cert": draft.cert,
+        }

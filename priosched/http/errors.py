@@ -1,0 +1,47 @@
+"""The exceptions of a request, and which of them are worth another attempt."""
+
+import ssl
+
+import requests
+from requests.exceptions import ChunkedEncodingError, ContentDecodingError
+
+from ..errors import Provisional, RetryAfter, TaskTimeout
+
+RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+_PASSING = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
+_TLS_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+
+
+class ResponseTooLarge(requests.RequestException):
+    """A decoded body is larger than `max_bytes`."""
+
+
+class AttemptTimeout(TaskTimeout, requests.Timeout):
+    request = response = None
+
+
+class BadStatus(requests.HTTPError, Provisional):
+    """A status that may be retried. Only `Retry.on` and hooks see it: the caller gets the response."""
+
+    def __init__(self, response: requests.Response) -> None:
+        requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)
+        self.result = response
+
+
+class Throttled(BadStatus, RetryAfter):
+    def __init__(self, response: requests.Response, seconds: float) -> None:
+        BadStatus.__init__(self, response)
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}, {RetryAfter.__str__(self)}"
+
+
+def may_pass(error: BaseException) -> bool:
+    """What `Retry(on=None)` means for a request."""
+    cause: BaseException | None = error
+    for _ in range(8):  # requests and urllib3 wrap it a few times
+        if isinstance(cause, ssl.SSLError):
+            return isinstance(cause, _TLS_CUT_OFF)
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return isinstance(error, (BadStatus, *_PASSING)) and not isinstance(error, requests.exceptions.SSLError)

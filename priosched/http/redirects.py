@@ -1,0 +1,60 @@
+"""The next hop of a redirect. `requests` works it out; what may go to another origin is decided here."""
+
+from dataclasses import replace
+from http.cookiejar import Cookie
+
+from requests import PreparedRequest, Response
+from requests.cookies import RequestsCookieJar
+from requests.exceptions import InvalidURL
+from requests.sessions import SessionRedirectMixin
+
+from .domains import Origin
+from .draft import Draft
+
+_HARMLESS = ("user-agent", "range", "connection")
+_OF_THE_BODY = ("content-", "transfer-encoding")
+
+
+class _Resolver(SessionRedirectMixin):
+    max_redirects = 1
+    trust_env = False
+    cookies = RequestsCookieJar()  # only read
+
+
+def _trusts(old: Origin, new: Origin) -> bool:
+    return old == new or (old.host == new.host and (old.scheme, new.scheme) == ("http", "https"))
+
+
+def _name(cookie: Cookie) -> tuple[str | None, ...]:
+    return cookie.domain, cookie.path, cookie.name, cookie.value
+
+
+def next_hop(draft: Draft, request: PreparedRequest, response: Response) -> Draft:
+    """Follow `response`, whose body has been read. `request` is `draft`'s, with or without its auth."""
+    position, history = request._body_position, response.history
+    request = request.copy()
+    request._body_position = None  # each attempt rewinds for itself
+    try:
+        hop = next(_Resolver().resolve_redirects(response, request, proxies={}, yield_requests=True))
+        assert isinstance(hop, PreparedRequest)
+        origin = Origin.of(hop.url or "")
+    except ValueError as error:
+        raise InvalidURL(f"bad Location header: {error}", response=response) from error
+    finally:
+        response.history = history
+    hop._body_position = None if hop.body is None else position
+    if _trusts(draft.origin, origin):
+        if "Authorization" in request.headers:
+            hop.headers["Authorization"] = request.headers["Authorization"]
+        return replace(draft, request=hop, origin=origin)
+
+    prefixes = ("accept", *(() if hop.body is None else _OF_THE_BODY))
+    for name in list(hop.headers):
+        if name.lower() not in _HARMLESS and not name.lower().startswith(prefixes):
+            del hop.headers[name]
+    given, jar = set(map(_name, draft.given_cookies)), RequestsCookieJar()
+    for cookie in hop._cookies or ():
+        if cookie.domain and _name(cookie) not in given:  # one with no domain goes to any host
+            jar.set_cookie(cookie)
+    hop.prepare_cookies(jar)
+    return replace(draft, request=hop, origin=origin, auth=None, cert=None)

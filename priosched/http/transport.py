@@ -1,0 +1,150 @@
+"""The adapter: a pool for each host, a TLS context for each identity, and a bound on descriptors."""
+
+import os
+import ssl
+import sys
+import threading
+import weakref
+from collections.abc import Hashable
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import urlsplit
+
+from requests import PreparedRequest, Response
+from requests.adapters import BaseAdapter, HTTPAdapter
+from requests.exceptions import SSLError
+from requests.structures import CaseInsensitiveDict
+from requests.utils import get_encoding_from_headers, select_proxy
+from urllib3.util import create_urllib3_context, resolve_cert_reqs
+
+from .wire import AbortablePool, make_abortable
+
+_transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
+
+
+def is_stock(adapter: BaseAdapter) -> bool:
+    """Whether an adapter differs from a Session's default in nothing but the size of its pools."""
+    return (
+        type(adapter) is HTTPAdapter
+        and not adapter.max_retries.total
+        and adapter.max_retries.total is not None
+        and adapter.poolmanager.connection_pool_kw.keys() <= {"maxsize", "block"}
+        and not adapter.poolmanager.connection_pool_kw.get("block")
+        and "send" not in vars(adapter)
+    )
+
+
+def _most_connections() -> int:
+    return 512 if sys.platform == "win32" else min(os.sysconf("SC_OPEN_MAX") % 2**31 // 2, 4096)
+
+
+def _identity(cert: Any) -> Hashable:
+    """A client certificate's files as they are now, so that a renewed one is loaded."""
+    paths = (cert,) if isinstance(cert, (str, bytes, os.PathLike)) else tuple(cert or ())
+    return tuple(
+        (path, os.stat(path).st_mtime_ns if path and os.path.exists(path) else None) for path in paths
+    )
+
+
+class Transport(HTTPAdapter):
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._start()
+        _transports.add(self)
+
+    def _start(self) -> None:
+        # The managers only make pools. `_pools` keeps them, the least recently used first.
+        super().__init__(pool_connections=1, pool_maxsize=self._workers)
+        make_abortable(self.poolmanager)
+        self._lock = threading.Lock()
+        self._pools: dict[Hashable, AbortablePool] = {}
+        self._context = lru_cache(64)(_load_context)
+
+    def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
+        manager = super().proxy_manager_for(proxy, **proxy_kwargs)
+        del self.proxy_manager[proxy]  # rotating proxies would pile up
+        make_abortable(manager)
+        return manager
+
+    def get_connection_with_tls_context(
+        self, request: PreparedRequest, verify: Any, proxies: Any = None, cert: Any = None
+    ) -> AbortablePool:
+        url = request.url or ""
+        proxy = select_proxy(url, proxies) if proxies else None
+        key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert))
+        with self._lock:
+            pool = self._pools.pop(key, None) or self._new_pool(request, verify, proxy, cert)
+            self._pools[key] = pool
+            return pool
+
+    def _new_pool(self, request: PreparedRequest, verify: Any, proxy: str | None, cert: Any) -> AbortablePool:
+        pool: Any = super().get_connection_with_tls_context(request, verify, {"all": proxy or ""}, cert)
+        self.poolmanager.pools.clear()
+        files = SimpleNamespace(ca_certs=None, ca_cert_dir=None, cert_file=None, key_file=None)
+        super().cert_verify(files, request.url or "", verify, cert)
+        if (proxy or "").lower().startswith("https"):
+            vars(pool).update(vars(files))  # urllib3 reads these for the proxy's own handshake
+        elif pool.scheme == "https":
+            # With the files named too, each connection would load them into the context again.
+            pool.ca_certs = pool.ca_cert_dir = pool.cert_file = pool.key_file = None
+            pool.cert_reqs = files.cert_reqs
+            try:
+                pool.conn_kw["ssl_context"] = self._context(_identity(cert), **vars(files))
+            except ssl.SSLError as error:
+                raise SSLError(error, request=request) from error
+        return pool  # type: ignore[no-any-return]
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        """Done once for each pool, in `_new_pool`."""
+
+    def build_response(self, req: PreparedRequest, resp: Any) -> Response:
+        if "set-cookie" in resp.headers or "set-cookie2" in resp.headers:
+            return super().build_response(req, resp)
+        response = Response()  # the same, less the slow search for cookies
+        response.status_code, response.reason, response.raw = resp.status, resp.reason, resp
+        response.headers = CaseInsensitiveDict(resp.headers.itermerged())
+        response.encoding = get_encoding_from_headers(response.headers)
+        response.url, response.request, response.connection = req.url or "", req, self
+        return response
+
+    def trim(self) -> None:
+        """Close the least recently used pools, if together they hold too many descriptors."""
+        with self._lock:
+            sizes = {key: min(pool.num_connections, self._workers) for key, pool in self._pools.items()}
+            excess = sum(sizes.values()) - _most_connections()
+            for key in list(sizes)[:-1]:
+                if excess <= 0:
+                    break
+                excess -= sizes[key]
+                self._pools.pop(key).retire()
+
+    def resize(self, workers: int) -> None:
+        if workers > self._workers:
+            self._workers = self._pool_maxsize = self.poolmanager.connection_pool_kw["maxsize"] = workers
+            self.close()
+
+    def close(self) -> None:
+        pools, self._pools = self._pools, {}  # no lock: a finalizer may call this under it
+        for pool in list(pools.values()):
+            pool.retire()
+
+
+def _load_context(
+    identity: Hashable, cert_reqs: str, ca_certs: Any, ca_cert_dir: Any, cert_file: Any, key_file: Any
+) -> ssl.SSLContext:
+    context = create_urllib3_context(cert_reqs=resolve_cert_reqs(cert_reqs))
+    if ca_certs or ca_cert_dir:
+        context.load_verify_locations(ca_certs, ca_cert_dir)
+    if cert_file:
+        context.load_cert_chain(cert_file, key_file)
+    return context
+
+
+def _after_fork() -> None:
+    for transport in list(_transports):
+        transport._start()  # two processes on one connection would read each other's answers
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

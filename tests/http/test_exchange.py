@@ -1,0 +1,76 @@
+"""Which requests go again."""
+
+import io
+
+import pytest
+import requests
+
+from priosched import RequestScheduler, Retry, TaskTimeout
+
+from ..support import PATIENCE
+
+PASSING = [{"status": status} for status in (408, 500, 502, 503, 504)] + [
+    {"fault": fault} for fault in ("reset", "cut", "cut-headers", "hang")
+]
+ANYTHING = Retry(base=0.001, on=lambda error: True)
+
+
+@pytest.mark.parametrize("plan", PASSING, ids=str)
+def test_a_passing_failure_is_retried_for_a_safe_method_only(http, server, plan):
+    options = {"timeout": 0.3 if plan == {"fault": "hang"} else None}
+    assert http.delete(server.url("/safe", times=1, **plan), **options).result().status_code == 200
+    assert (
+        http.post(server.url("/keyed", times=1, **plan), headers={"idempotency-key": "k"}, **options)
+        .result()
+        .ok
+    )
+    post = http.post(server.url("/once", times=1, **plan), retry=ANYTHING, **options)
+    assert post.exception() or post.result().status_code == plan["status"]
+    assert [arrival.path for arrival in server.log] == ["/safe", "/safe", "/keyed", "/keyed", "/once"]
+
+
+def test_the_default_is_three_retries_and_the_last_status_is_a_response(make, server):
+    http, delays = make(1, kind=RequestScheduler), []
+    http.on("retry", lambda event: delays.append(event.delay))
+    assert http.get(server.url(status=500)).result().status_code == 500
+    assert (len(server.log), http.metrics().completed) == (4, 1) and 0.25 <= delays[0] <= 0.75
+
+
+def test_what_will_not_pass_is_sent_once(http, server, serve):
+    assert http.get(server.url(status=404)).result().status_code == 404
+    assert http.get(server.url(status=500), retry=0).result().status_code == 500
+    assert http.get(server.url(status=500), retry=Retry(on=requests.Timeout)).result().status_code == 500
+    assert isinstance(http.get(serve(tls=True).url()).exception(), requests.exceptions.SSLError)
+    assert isinstance(http.get("ftp://127.0.0.1").exception(), requests.exceptions.InvalidSchema)
+    assert http.metrics().retried == 0
+
+
+def test_a_post_goes_again_if_nothing_was_sent_or_the_answer_was_429(http, server, serve):
+    closed = serve()
+    closed.server_close()
+    assert isinstance(http.post(closed.url(), data=iter([b"x"])).exception(), requests.ConnectionError)
+    assert http.metrics().retried == 3
+    assert http.post(server.url(status=429, times=1, h="Retry-After:0")).result().ok
+    assert http.post(server.url(status=503, times=1, h="Retry-After:0")).result().status_code == 503
+
+
+def test_only_the_failed_hop_is_sent_again(http, server):
+    response = http.post(
+        server.url("/pay", status=303, to=server.url("/receipt", status=500, times=2))
+    ).result()
+    assert response.ok and len(response.history) == 1
+    assert [arrival.path for arrival in server.log] == ["/pay"] + ["/receipt"] * 3
+
+
+def test_a_body_is_rewound_or_not_resent(http, server):
+    file = io.BufferedReader(io.BytesIO(b"skip-body"))
+    file.read(5)
+    assert http.put(server.url("/file", status=500, times=1), data=file).result().json()["body"] == "body"
+    assert http.put(server.url("/once", status=500, times=1), data=iter([b"x"])).result().status_code == 500
+
+
+def test_an_attempt_timeout_is_both_kinds_and_resends_no_post(http, server):
+    error = http.post(server.url(fault="drip"), attempt_timeout=0.3, retry=ANYTHING).exception(PATIENCE)
+    assert isinstance(error, TaskTimeout) and isinstance(error, requests.Timeout) and "0.3 s" in str(error)
+    assert len(server.log) == 1
+    assert http.get(server.url(fault="drip", times=1), attempt_timeout=0.3).result(PATIENCE).ok
