@@ -14,9 +14,22 @@ EXAMPLES = {
 }
 
 
+@pytest.fixture
+def environment(serve, ca):
+    """A proxy that leads every host to a loopback server."""
+    proxy = serve(tunnel_to=serve(tls=True))
+    return {"HTTPS_PROXY": proxy.base, "HTTP_PROXY": proxy.base, "REQUESTS_CA_BUNDLE": ca.path}
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name, tmp_path):
-    run_script(EXAMPLES[name], prelude="", cwd=tmp_path)
+def test_an_example_runs(name, tmp_path, environment):
+    (tmp_path / "example.py").write_text(EXAMPLES[name])
+    run_script(
+        "import runpy; runpy.run_path('example.py', run_name='__main__')",
+        prelude="",
+        cwd=tmp_path,
+        env=environment,
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,7 @@ import requests
 from rich.console import Console
 from rich.table import Table
 
-from ..scheduler import Scheduler
+from ..http import RequestScheduler
 
 WORKERS, LATENCY = 4, 0.05
 KINDS = {"background": (60, 0), "urgent": (4, 10)}  # how many, and their priority
@@ -29,16 +29,18 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _waits(send: Callable[[int], Future[requests.Response]]) -> dict[str, list[float]]:
+def _waits(send: Callable[[str, int], Future[requests.Response]]) -> dict[str, list[float]]:
     """Queue each kind in turn. The lists fill with the time that each request takes to be answered."""
     waits = defaultdict(list)
 
-    def queue(kind: str, priority: int) -> Future[requests.Response]:
-        queued, future = time.monotonic(), send(priority)
+    def queue(kind: str, number: int, priority: int) -> Future[requests.Response]:
+        queued, future = time.monotonic(), send(f"/{kind}/{number}", priority)
         future.add_done_callback(lambda _: waits[kind].append(time.monotonic() - queued))
         return future
 
-    for future in [queue(kind, priority) for kind, (count, priority) in KINDS.items() for _ in range(count)]:
+    for future in [
+        queue(kind, n, priority) for kind, (count, priority) in KINDS.items() for n in range(count)
+    ]:
         future.result().raise_for_status()
     return waits
 
@@ -49,11 +51,11 @@ def demo() -> None:
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, requests.Session() as session:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         session.trust_env = False  # no proxy, for loopback
-        url = f"http://127.0.0.1:{server.server_port}/"
+        url = f"http://127.0.0.1:{server.server_port}"
         with ThreadPoolExecutor(WORKERS) as pool:
-            theirs = _waits(lambda priority: pool.submit(session.get, url))
-        with Scheduler(WORKERS) as sched:
-            ours = _waits(lambda priority: sched.schedule(session.get, priority, args=(url,)))
+            theirs = _waits(lambda path, priority: pool.submit(session.get, url + path))
+        with RequestScheduler(WORKERS, session=session) as http:
+            ours = _waits(lambda path, priority: http.get(url + path, priority=priority))
         server.shutdown()
 
     table = Table("Median wait", "ThreadPoolExecutor", "priosched")

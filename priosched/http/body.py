@@ -2,34 +2,44 @@
 
 import copy
 import errno
+import io
 import os
 import secrets
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
 
 from requests import Response
+from requests.exceptions import ChunkedEncodingError
 
 from .errors import ResponseTooLarge
-from .wire import Wire
+from .wire import Wire, ended_early
 
 _CHUNK = 1 << 17
 PARTIAL = ".priosched-*.part"
 
 
+def _chunks(response: Response) -> Iterator[bytes]:
+    if response._content is not False or response.raw is None:  # a hook or an adapter has supplied it
+        yield response.content or b""
+        return
+    yield from response.iter_content(_CHUNK)
+    if ended_early(response.raw):
+        raise ChunkedEncodingError("the connection closed in the middle of a compressed body")
+
+
 def read(response: Response, most: float) -> None:
-    size, chunks = 0, []
-    if "content-encoding" not in response.headers:
-        size = getattr(response.raw, "length_remaining", None) or 0
-    if size <= most and response.raw is not None:
-        size = 0
-        for chunk in response.iter_content(_CHUNK):
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > most:
+    encoded = "content-encoding" in response.headers
+    if encoded or (getattr(response.raw, "length_remaining", None) or 0) <= most:
+        content = io.BytesIO()
+        for chunk in _chunks(response):
+            if content.tell() + len(chunk) > most:
                 break
-        response._content = b"".join(chunks) if size <= most else b""
-    if size > most:
-        raise ResponseTooLarge(f"the body is larger than max_bytes, {most:,}: use to=", response=response)
+            content.write(chunk)
+        else:
+            response._content = content.getvalue()
+            return
+    raise ResponseTooLarge(f"the body is larger than max_bytes, {most:,}: use to=", response=response)
 
 
 class Download:
@@ -51,7 +61,7 @@ class Download:
                 self._check()
                 file = open(self._partial, "xb")  # noqa: SIM115
             with file:
-                for chunk in response.iter_content(_CHUNK):
+                for chunk in _chunks(response):
                     file.write(chunk)
                     self._check()
                 file.flush()

@@ -40,6 +40,12 @@ class RequestScheduler(Scheduler):
     ) -> None:
         if session is not None and not isinstance(session, Session):
             raise checks.wrong_type("session", "a requests.Session", session)
+        for name in ("request", "prepare_request", "send"):
+            if session is not None and getattr(type(session), name) is not getattr(Session, name):
+                raise TypeError(
+                    f"session overrides {name}(), which would be skipped: put that into an auth, "
+                    "a hook or an adapter, or schedule the session's own methods as callables"
+                )
         most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
         limits = {name: settings.pop(name, None) for name in ("limits", "default_limit")}
         super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)

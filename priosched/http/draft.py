@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from http.cookiejar import Cookie, CookieJar
 from typing import Any
@@ -26,20 +26,24 @@ class Draft:
 
     request: PreparedRequest
     origin: Origin
-    auth: Any
-    given_cookies: list[Cookie]  # by `cookies=`, rather than by the session or a server
     timeout: Any
     allow_redirects: bool
     stream: bool
     proxies: dict[str, Any]
     verify: Any
     cert: Any
+    auth: Any = None
+    url_auth: tuple[str, str] | None = None  # from the first URL; netrc outranks it
+    given_cookies: Sequence[Cookie] = ()  # by `cookies=`, rather than by the session or a server
 
     @property
     def can_rewind(self) -> bool:
         body = self.request.body
-        return isinstance(body, (type(None), str, bytes)) or (
-            isinstance(self.request._body_position, int) and hasattr(body, "seek")
+        if isinstance(body, (type(None), str, bytes)):
+            return True
+        seekable = getattr(body, "seekable", lambda: hasattr(body, "seek"))
+        return (
+            isinstance(self.request._body_position, int) and not getattr(body, "closed", False) and seekable()
         )
 
 
@@ -81,7 +85,7 @@ def prepare(
         request.prepare_cookies(jar)
     if isinstance(data, (bytearray, memoryview)):
         data = bytes(data)
-    elif type(data) is io.BytesIO:
+    elif type(data) in (io.BytesIO, io.StringIO):
         data = data.getvalue()[data.tell() :]
     request.prepare_body(data or {}, files, json)
     request.prepare_hooks(merge_hooks(hooks or {"response": []}, session.hooks))
@@ -90,6 +94,8 @@ def prepare(
         auth = (auth.username, auth.password)
     draft = adopt(session, request, **settings)
     draft.auth, draft.given_cookies = auth, given
+    if "@" in (request.url or "") and any(credentials := get_auth_from_url(request.url or "")):
+        draft.url_auth = credentials
     return draft
 
 
@@ -117,9 +123,7 @@ def adopt(
     stream = session.stream if stream is None else stream
     cert = session.cert if cert is None else cert
     cert = tuple(cert) if isinstance(cert, list) else cert
-    return Draft(
-        request, origin, None, [], timeout, allow_redirects, stream, dict(proxies or ()), verify, cert
-    )
+    return Draft(request, origin, timeout, allow_redirects, stream, dict(proxies or ()), verify, cert)
 
 
 def identity(draft: Draft, session: Session, stand_in: Hashable) -> Hashable:
@@ -134,7 +138,7 @@ def identity(draft: Draft, session: Session, stand_in: Hashable) -> Hashable:
         headers.pop("content-length", None)
         if str(headers.get("content-type")).startswith("multipart/form-data"):
             del headers["content-type"]  # it holds the body's random boundary
-        what: Hashable = (stand_in, get_auth_from_url(request.url or ""), None)
+        what: Hashable = (stand_in, draft.url_auth, None)
     elif isinstance(request.body, (type(None), str, bytes)):
         what = (request.url, request.body)
     else:

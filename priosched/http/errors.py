@@ -28,20 +28,32 @@ class BadStatus(requests.HTTPError, Provisional):
         self.result = response
 
 
-class Throttled(BadStatus, RetryAfter):
+class Refused(requests.HTTPError, RetryAfter):
+    """An answer that pauses its host, where a hook has raised or the body is broken."""
+
     def __init__(self, response: requests.Response, seconds: float) -> None:
-        BadStatus.__init__(self, response)
+        requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)
         self.seconds = seconds
 
     def __str__(self) -> str:
         return f"{self.args[0]}, {RetryAfter.__str__(self)}"
 
 
+class Throttled(Refused, Provisional):
+    """The same, where the response is fit for the caller."""
+
+    def __init__(self, response: requests.Response, seconds: float) -> None:
+        super().__init__(response, seconds)
+        self.result = response
+
+
 def may_pass(error: BaseException) -> bool:
     """What `Retry(on=None)` means for a request."""
+    if isinstance(error, requests.HTTPError):  # ours, or from a hook's raise_for_status()
+        return error.response is not None and error.response.status_code in RETRIED_STATUSES
     cause: BaseException | None = error
     for _ in range(8):  # requests and urllib3 wrap it a few times
         if isinstance(cause, ssl.SSLError):
             return isinstance(cause, _TLS_CUT_OFF)
         cause = cause and (cause.__cause__ or cause.__context__)
-    return isinstance(error, (BadStatus, *_PASSING)) and not isinstance(error, requests.exceptions.SSLError)
+    return isinstance(error, _PASSING) and not isinstance(error, requests.exceptions.SSLError)

@@ -7,11 +7,12 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from requests import PreparedRequest, Response, Session, TooManyRedirects
+from requests import PreparedRequest, RequestException, Response, Session, TooManyRedirects
+from requests.auth import HTTPDigestAuth
 from requests.cookies import extract_cookies_to_jar
-from requests.exceptions import UnrewindableBodyError
+from requests.exceptions import ChunkedEncodingError, ContentDecodingError, UnrewindableBodyError
 from requests.hooks import dispatch_hook
-from requests.utils import get_auth_from_url, rewind_body
+from requests.utils import rewind_body
 
 from ..errors import Requeue, RetryAfter
 from ..policy import LONGEST_RETRY_AFTER, Operation, Retry
@@ -20,9 +21,9 @@ from . import body
 from .domains import Domains
 from .draft import Draft
 from .environment import Environment
-from .errors import RETRIED_STATUSES, AttemptTimeout, BadStatus, Throttled, may_pass
+from .errors import RETRIED_STATUSES, AttemptTimeout, BadStatus, Refused, Throttled, may_pass
 from .redirects import next_hop
-from .throttle import Throttle, retry_after
+from .throttle import Sending, Throttle, retry_after
 from .transport import Transport, is_stock
 from .wire import Wire
 
@@ -67,6 +68,8 @@ class Exchange(Operation):
         self._past_pause = False  # this hop has waited under its `host:port`
         self._wire = Wire()
         self._handed_over = False  # this attempt has reached an adapter
+        self._body_used = False
+        self._unread: Response | None = None  # a streamed answer, which is the caller's if no retry follows
         self._status = 0  # of this attempt's answer
 
     @property
@@ -87,6 +90,8 @@ class Exchange(Operation):
         # Before `current_task`, so that `retry_policy` finds this wire or the task is signalled already.
         self._wire = wire = Wire()
         self._handed_over, self._status = False, 0
+        if self._unread is not None:
+            self._unread.close()
         task, draft = current_task(), self._draft
         assert task is not None
         self._past_pause |= task.key == draft.origin.with_port
@@ -96,17 +101,9 @@ class Exchange(Operation):
         download = None if self._to is None else body.Download(self._to, wire)
         if download is not None:
             task.on_cancel(download.discard)
-        response = None
         try:
             with wire:
-                response = self._send(draft, key)
-                self._receive(response, draft, download)
-            if wire.aborted:  # a body that ends with its connection would pass for whole
-                raise CancelledError
-        except BaseException:
-            if response is not None:
-                response.close()
-            raise
+                response = self._transfer(draft, key, download)
         finally:
             if draft.request.method not in READS:
                 self._shared.domains.note_write(draft.origin.host, key)
@@ -115,50 +112,71 @@ class Exchange(Operation):
         return self._conclude(response, draft)
 
     def _authorized(self, draft: Draft) -> PreparedRequest:
-        request = draft.request.copy()
-        request.hooks = {"response": list(request.hooks["response"])}  # Digest auth adds its own
-        if isinstance(request._body_position, int) and draft.can_rewind:
+        request, hooks = draft.request.copy(), draft.request.hooks["response"]
+        request.hooks = {"response": list(hooks)}  # an auth may add its own
+        if self._body_used and request._body_position is not None:
             rewind_body(request)
         auth = draft.auth
         if self._session.trust_env and (not auth or self._history):
             auth = self._shared.environment.netrc(draft.origin) or auth
-        if not auth and draft.origin.host == self._first.host and "@" in (request.url or ""):
-            auth = credentials if any(credentials := get_auth_from_url(request.url or "")) else None
-        if auth:
+        if auth := auth or draft.url_auth:
             request.prepare_auth(auth)
+        if len(request.hooks["response"]) > len(hooks) and type(auth) is not HTTPDigestAuth:
+            self._wire.owner = auth  # a handshake, such as NTLM's, may log the connection in
         return request
 
-    def _send(self, draft: Draft, key: Hashable) -> Response:
-        shared, session = self._shared, self._session
+    def _transfer(self, draft: Draft, key: Hashable, download: body.Download | None) -> Response:
+        shared, session, wire = self._shared, self._session, self._wire
         request, settings = self._authorized(draft), shared.environment.settings(draft, session)
         adapter = session.get_adapter(request.url or "")
-        with self._wire.lock:
-            if self._wire.aborted:
+        with wire.lock:
+            if wire.aborted:
                 raise CancelledError
             self._handed_over = True
         sending = shared.throttle.sending(key, monotonic())
-        response = (shared.transport if is_stock(adapter) else adapter).send(request, **settings)
+        try:
+            response = (shared.transport if is_stock(adapter) else adapter).send(request, **settings)
+        finally:
+            self._body_used |= wire.sent or not wire.connected
         response.elapsed = timedelta(seconds=monotonic() - sending.time)
         try:
-            response = dispatch_hook("response", request.hooks, response, **settings)
-        except BaseException:
+            try:
+                response = dispatch_hook("response", request.hooks, response, **settings)
+            finally:
+                self._take_note(response, sending)
+            self._receive(response, draft, download)
+            if wire.aborted:  # a body that ends with its connection would pass for whole
+                raise CancelledError
+        except BaseException as error:
             response.close()
+            if (pause := _pause(response)) is not None and isinstance(error, RequestException):
+                raise Refused(response, pause) from error
             raise
+        return response
+
+    def _take_note(self, response: Response, sending: Sending) -> None:
         self._status = response.status_code
         if self._status != 429:
-            shared.throttle.accepted(sending, monotonic())
+            self._shared.throttle.accepted(sending, monotonic())
         elif (pause := _pause(response) or 0) <= LONGEST_RETRY_AFTER:
-            shared.throttle.refused(sending, pause, monotonic())
+            self._shared.throttle.refused(sending, pause, monotonic())
         if self._keeps_cookies:
             for each in (*response.history, response):
                 if "set-cookie" in each.headers:
-                    extract_cookies_to_jar(session.cookies, each.request, each.raw)
-        return response
+                    extract_cookies_to_jar(self._session.cookies, each.request, each.raw)
 
     def _receive(self, response: Response, draft: Draft, download: body.Download | None) -> None:
         if download is not None and 200 <= response.status_code < 300:
             download.save(response)
-        elif not draft.stream or response.is_redirect or response.status_code in RETRIED_STATUSES:
+        elif response.is_redirect:
+            try:
+                body.read(response, self._shared.max_bytes)
+            except (ChunkedEncodingError, ContentDecodingError):  # only its Location matters
+                response.close()
+                response._content, response._content_consumed = b"", True
+        elif draft.stream:
+            self._unread = response if response.status_code in RETRIED_STATUSES else None
+        else:
             body.read(response, self._shared.max_bytes)
 
     def _conclude(self, response: Response, draft: Draft) -> Response:
@@ -168,7 +186,8 @@ class Exchange(Operation):
             response._next = next_hop(draft, response.request, response).request
         if self._history:
             response.history = list(self._history)
-        self.cacheable = response.status_code < 400
+        # A write to another host would not outdate it.
+        self.cacheable = response.status_code < 400 and draft.origin.host == self._first.host
         if (pause := _pause(response)) is not None:
             raise Throttled(response, pause)
         if response.status_code in RETRIED_STATUSES:

@@ -57,4 +57,4 @@ def next_hop(draft: Draft, request: PreparedRequest, response: Response) -> Draf
         if cookie.domain and _name(cookie) not in given:  # one with no domain goes to any host
             jar.set_cookie(cookie)
     hop.prepare_cookies(jar)
-    return replace(draft, request=hop, origin=origin, auth=None, cert=None)
+    return replace(draft, request=hop, origin=origin, auth=None, url_auth=None, cert=None)

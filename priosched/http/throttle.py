@@ -16,8 +16,9 @@ from ..policy import Limit
 
 _LOGGED = 4096
 _MARGIN = 0.95  # of the rate that was seen to pass
-_GUESS = 5  # requests in a window, when too few have passed to tell
-_PATIENCE = 18  # windows' worth of successes that double the rate
+_LEAST_GUESS = 5  # requests in a window
+_DOUBLING = 0.7  # added to the rate for each success, it doubles it each second
+_PATIENCE = 30.0  # seconds in which a confirmed rate doubles
 _IDLE = 60.0
 
 
@@ -52,9 +53,9 @@ class Pace:
     since: float
     window: float
     refused_rate: float  # infinite if there was no limit
+    confirmed: bool  # by a second refusal; one alone may be a fluke, and says little of the rate
     base: float = 0
     rate: float = 0
-    guessed: bool = False
     successes: int = 0
     used: float = 0
 
@@ -91,7 +92,7 @@ class Throttle:
         with self._lock:
             pace = self._paces.get(key)
             if pace is None or (sending.time > pace.since and pace.successes):
-                pace = self._paces[key] = Pace(now, max(pause, 1.0), self._rate(key))
+                pace = self._paces[key] = Pace(now, max(pause, 1.0), self._rate(key), pace is not None)
             pace.used = now
             if sending.time <= pace.since:
                 self._estimate(key, pace)
@@ -101,19 +102,21 @@ class Throttle:
             self._apply([key, *idle])
 
     def _estimate(self, key: Hashable, pace: Pace) -> None:
-        log = self._log.copy()
-        span = min(pace.window, max(pace.since - log[0].time, 1e-3)) if len(log) == _LOGGED else pace.window
-        passed = sum(each.key == key and not each.refused and each.time >= pace.since - span for each in log)
-        rate = passed / span * _MARGIN
-        pace.guessed = pace.refused_rate == math.inf and passed < _GUESS
-        if pace.guessed:
-            rate = _GUESS / pace.window
-        elif pace.refused_rate < math.inf:
-            rate = min(rate if passed > 1 else pace.refused_rate / 2, pace.refused_rate * 0.9)
+        log, span = self._log.copy(), pace.window
+        if len(log) == _LOGGED:
+            span = min(span, max(pace.since - log[0].time, 1e-3))
+        ages = [pace.since - each.time for each in log if each.key == key and not each.refused]
+        rate = sum(age <= span for age in ages) / span * _MARGIN
+        if pace.refused_rate < math.inf:
+            lately = sum(age <= 1 for age in ages) * _MARGIN
+            half = pace.refused_rate / 2 if lately < 1 else min(pace.refused_rate / 2, lately)
+            rate = min(max(rate, half), pace.refused_rate * 0.9)
+        else:
+            rate = max(rate, _LEAST_GUESS / pace.window)
         pace.base = pace.rate = max(rate, _MARGIN / pace.window)
 
     def accepted(self, sending: Sending, now: float) -> None:
-        """Probe upwards: at once from a guess; else slowly near the rate that passed, then ever faster."""
+        """Probe upwards: fast from a guess; from a confirmed rate slowly at first, then ever faster."""
         key = sending.key
         if key not in self._paces:
             return
@@ -122,13 +125,15 @@ class Throttle:
             if pace is None or sending.time <= pace.since:
                 return
             pace.successes += 1
-            windows = pace.successes / (pace.base * pace.window)
-            growth = 1.15**pace.successes if pace.guessed else 1 + (windows / _PATIENCE) ** 3
-            if growth > 50 or now - pace.used > _IDLE + pace.window:
+            if pace.confirmed:
+                rate = pace.base * (1 + (pace.successes / max(pace.base * _PATIENCE, _PATIENCE)) ** 3)
+            else:
+                rate = pace.base + pace.successes * _DOUBLING
+            if rate > max(10 * pace.base, 200) or now - pace.used > _IDLE + pace.window:
                 del self._paces[key]
                 self._apply([key])
-            elif pace.base * growth > pace.rate * 1.01:
-                pace.rate = pace.base * growth
+            elif rate > pace.rate * 1.01:
+                pace.rate = rate
                 self._apply([key])
             pace.used = now
 

@@ -18,7 +18,7 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
 from urllib3.util import create_urllib3_context, resolve_cert_reqs
 
-from .wire import AbortablePool, make_abortable
+from .wire import AbortablePool, current_owner, make_abortable
 
 _transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 
@@ -72,10 +72,11 @@ class Transport(HTTPAdapter):
     ) -> AbortablePool:
         url = request.url or ""
         proxy = select_proxy(url, proxies) if proxies else None
-        key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert))
+        owner = current_owner()
+        key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
             pool = self._pools.pop(key, None) or self._new_pool(request, verify, proxy, cert)
-            self._pools[key] = pool
+            self._pools[key], pool.owner = pool, owner  # which keeps its id from being reused
             return pool
 
     def _new_pool(self, request: PreparedRequest, verify: Any, proxy: str | None, cert: Any) -> AbortablePool:

@@ -1,4 +1,4 @@
-"""Connections that another thread can abort. This is the one file that uses urllib3's private methods.
+"""Connections that another thread can abort. This is the one file that uses urllib3's private names.
 
 Only `shutdown` on the raw descriptor wakes a thread in every phase. It is done on a duplicate, which
 cannot be closed and reused meanwhile, and which leaves the TLS layer alone.
@@ -35,6 +35,7 @@ class Wire:
         self.aborted = False
         self.connected = False  # it began a new connection
         self.sent = False  # a request may have left on one of our connections
+        self.owner: object = None  # if set, it shares connections only with wires of the same owner
         self._connection: object = None
         self._descriptor = -1
 
@@ -79,6 +80,21 @@ class _Local(threading.local):
 
 
 _local = _Local()
+
+
+def current_owner() -> object:
+    return _local.wire and _local.wire.owner
+
+
+def ended_early(raw: Any) -> bool:
+    """Whether a body that ends with its connection stopped in the middle of its compressed stream."""
+    stream = getattr(getattr(raw, "_decoder", None), "_obj", None)
+    return (
+        not getattr(stream, "eof", True)
+        and raw.length_remaining is None
+        and not raw.chunked
+        and raw.tell() > 0
+    )
 
 
 class _WholeLines:
@@ -174,6 +190,7 @@ class _Connection(HTTPConnection):
 
 class AbortablePool(HTTPConnectionPool):
     retired = False
+    owner: object = None
 
     def _put_conn(self, conn: Any) -> None:
         # It comes back at the body's last byte, and a later abort would kill the next request on it.

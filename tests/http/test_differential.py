@@ -57,6 +57,7 @@ KEYWORDS = {
     "basic object": lambda: {"auth": HTTPBasicAuth("u", "p")},
     "digest": lambda: {"auth": HTTPDigestAuth("u", "p"), "params": {"digest": 1}, "data": "x"},
     "cookies": lambda: {"cookies": {"a": "1", "b": "2"}},
+    "text file": lambda: {"data": io.StringIO("abc")},
     "stream": lambda: {"stream": True},
     "hooks": lambda: {"hooks": {"response": lambda r, **_: setattr(r, "reason", "hooked")}},
 }
@@ -78,6 +79,8 @@ def test_keywords(http, server, method, name):
         {"framing": "close"},
         {"size": 0},
         {"status": 302},
+        {"status": 302, "to": "/next", "h": "Content-Encoding:gzip"},
+        {"gzip": 1, "framing": "close"},
         {"h": ["Set-Cookie:a=1", "Set-Cookie:b=2"]},
         {"h": ["X-Twice:a", "X-Twice:b", "Content-Type:text/plain; charset=cp1252"]},
     ],
@@ -107,7 +110,9 @@ def test_credentials_in_the_url_and_in_netrc(http, server, serve, tmp_path, monk
     (tmp_path / "netrc").write_text("machine 127.0.0.2 login n password rc\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     known = serve("127.0.0.2")
-    assert_same(http, "GET", server.url(status=302, to="/next").replace("//", "//u:p%40@", 1), dict, server)
+    assert_same(
+        http, "GET", server.url(status=302, to=server.url()).replace("//", "//u:p%40@", 1), dict, server
+    )
     assert_same(http, "GET", known.url(), dict, known)
     assert_same(http, "GET", server.url(status=302, to=known.url()), KEYWORDS["basic"], server, known)
 

@@ -74,3 +74,42 @@ def test_an_attempt_timeout_is_both_kinds_and_resends_no_post(http, server):
     assert isinstance(error, TaskTimeout) and isinstance(error, requests.Timeout) and "0.3 s" in str(error)
     assert len(server.log) == 1
     assert http.get(server.url(fault="drip", times=1), attempt_timeout=0.3).result(PATIENCE).ok
+
+
+def test_a_hook_that_raises_for_status_stops_neither_retries_nor_the_pause(http, server):
+    hooks = {"response": lambda r, **_: r.raise_for_status()}
+    assert http.get(server.url(status=500, times=1), hooks=hooks).result().ok
+    assert http.post(server.url(status=429, times=1, h="Retry-After:0.2"), hooks=hooks).result().ok
+    assert server.log[3].time - server.log[2].time >= 0.2
+    assert http.get(server.url(status=404), hooks=hooks).exception().response.status_code == 404
+    assert len(server.log) == 5
+
+
+def test_a_stream_that_cannot_seek_is_sent_once(http, server):
+    source = http.get(server.url(size=100), stream=True).result().raw
+    assert http.put(server.url(status=500), data=source).result().status_code == 500
+    assert [len(arrival.body) for arrival in server.log] == [0, 100]
+
+
+def test_a_streamed_final_error_keeps_its_raw_body(http, server):
+    assert len(http.get(server.url(status=500, size=50), stream=True).result().raw.read()) == 50
+
+
+def test_an_auth_with_a_handshake_shares_its_connection_with_nobody(client, server):
+    def handshake(request):
+        request.register_hook("response", lambda r, **_: r)
+        return request
+
+    http = client(1)
+    for auth in (handshake, None, handshake, ("u", "p")):
+        http.get(server.url(), auth=auth).result()
+    assert server.connections == 2
+
+
+def test_a_session_whose_overrides_would_be_skipped_is_refused(client):
+    class Signing(requests.Session):
+        def request(self, *args, **kwargs):
+            pass
+
+    with pytest.raises(TypeError, match="overrides request"):
+        client(session=Signing())

@@ -104,3 +104,10 @@ def test_the_learned_rate_never_passes_a_configured_one():
         host.send(1, lambda _: False)
         assert host.rate <= 20
     assert host.limits["h"] is limit
+
+
+def test_one_stray_refusal_is_soon_forgotten():
+    host = Host()
+    host.send(1, lambda _: True)
+    host.send(500, lambda _: False)
+    assert host.limits["h"] is None and host.now < 8

@@ -77,7 +77,15 @@ def test_a_time_limit_ends_a_drip_and_is_never_a_short_200(http, server, limit):
     until(lambda: http.pending == 0)
 
 
-@pytest.mark.parametrize("plan", [{"fault": "cut-headers"}, {"fault": "cut", "framing": "chunked"}], ids=str)
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"fault": "cut-headers"},
+        {"fault": "cut", "framing": "chunked"},
+        {"fault": "cut", "framing": "close", "gzip": 1},
+    ],
+    ids=str,
+)
 def test_a_cut_off_answer_is_an_error(http, server, plan):
     assert isinstance(http.get(server.url(**plan), retry=0).exception(), requests.RequestException)
 
