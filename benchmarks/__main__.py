@@ -8,7 +8,7 @@ import sys
 
 from .harness import Report
 
-SUITES = ("executor", "policies", "transfers", "mixed")
+SUITES = ("executor", "policies", "transfers", "mixed", "batches")
 
 
 def main() -> None:

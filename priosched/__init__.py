@@ -11,22 +11,38 @@ from .pool.attempt import CurrentTask, current_task
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from .batch import (
+        BatchError,
+        BatchProgress,
+        BatchResult,
+        BatchStatus,
+        Job,
+        StoreError,
+        TierStatus,
+        batch_status,
+        run_batch,
+    )
     from .http import RequestScheduler, ResponseTooLarge
 else:
-    _WINGS = {"RequestScheduler": "http", "ResponseTooLarge": "http"}
 
     def __getattr__(name: str) -> object:
         """Import a wing on first use, and `requests` or `sqlite3` with it."""
-        if name not in _WINGS:
+        if name not in __all__:
             raise AttributeError(f"module 'priosched' has no attribute {name!r}")
-        return getattr(import_module(f"priosched.{_WINGS[name]}"), name)
+        wing = "http" if name in ("RequestScheduler", "ResponseTooLarge") else "batch"
+        return getattr(import_module(f"priosched.{wing}"), name)
 
 
 __all__ = [
+    "BatchError",
+    "BatchProgress",
+    "BatchResult",
+    "BatchStatus",
     "CurrentTask",
     "DeadlockError",
     "Event",
     "Histogram",
+    "Job",
     "KeyMetrics",
     "Limit",
     "Metrics",
@@ -39,6 +55,10 @@ __all__ = [
     "Retry",
     "RetryAfter",
     "Scheduler",
+    "StoreError",
     "TaskTimeout",
+    "TierStatus",
+    "batch_status",
     "current_task",
+    "run_batch",
 ]

@@ -72,7 +72,7 @@ class Flaky:
 
 PRELUDE = """\
 import os, signal, sys, threading, time
-from priosched import Limit, Retry, Scheduler, current_task
+from priosched import Job, Limit, Retry, Scheduler, StoreError, current_task, run_batch
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())

@@ -3,6 +3,7 @@
 import click
 
 from .demo import demo
+from .status import status
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -11,4 +12,5 @@ def priosched() -> None:
     """A priority scheduler for blocking Python code."""
 
 
-priosched.add_command(demo)
+for command in (demo, status):
+    priosched.add_command(command)

@@ -1,0 +1,16 @@
+"""Tiered batches that survive a crash."""
+
+from .run import batch_status, run_batch
+from .values import BatchError, BatchProgress, BatchResult, BatchStatus, Job, StoreError, TierStatus
+
+__all__ = [
+    "BatchError",
+    "BatchProgress",
+    "BatchResult",
+    "BatchStatus",
+    "Job",
+    "StoreError",
+    "TierStatus",
+    "batch_status",
+    "run_batch",
+]

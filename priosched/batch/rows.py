@@ -1,0 +1,107 @@
+"""Jobs and outcomes as every store keeps them: JSON text, never pickle."""
+
+import json
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, StoreError, TierStatus, priority_number
+
+PENDING, DONE, FAILED = range(3)
+
+encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+NOT_JSON = (TypeError, ValueError, RecursionError)
+_scan = json.JSONDecoder().raw_decode
+
+
+def decode(text: str) -> Any:
+    return _scan(text)[0]
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def decode_key(text: str) -> Hashable:
+    return None if text == "null" else _tuples(decode(text))
+
+
+class Row(NamedTuple):
+    id: str
+    data: str
+    key: str
+    rank: float  # the priority, negated, so that the line is in ascending order
+    named: bool  # whether the priority was given as a tier's name
+    position: int  # in the call's list of jobs
+
+    @classmethod
+    def of(cls, job: Job, position: int) -> "Row":
+        try:
+            data = "null" if job.data is None else encode(job.data)
+        except NOT_JSON as error:
+            raise ValueError(f"the data of job {job.id!r} is not JSON: {error}") from None
+        rank = 0.0 - priority_number("priority", job.priority)
+        key = "null" if job.key is None else encode(job.key)
+        return cls(encode(job.id), data, key, rank, isinstance(job.priority, str), position)
+
+    def job(self) -> Job:
+        priority = TIER_NAMES[-self.rank] if self.named else priority_of(self.rank)
+        return Job(decode(self.id), decode(self.data), priority=priority, key=decode_key(self.key))
+
+
+def priority_of(rank: float) -> float:
+    return -int(rank) if rank.is_integer() else -rank
+
+
+def check_same_data(id: str, recorded: str, given: str) -> None:
+    """Refuse new data for a job that is done. The order of an object's keys does not count."""
+    if json.dumps(decode(recorded), sort_keys=True) != json.dumps(decode(given), sort_keys=True):
+        raise StoreError(
+            f"job {decode(id)!r} is recorded with other data: give it a new id, or the batch a new name"
+        )
+
+
+def check_version(store: str, found: int, known: int) -> None:
+    if found > known:
+        raise StoreError(
+            f"{store} has a newer format ({found}) than this priosched reads ({known}): upgrade it"
+        )
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return type(error).__name__
+
+
+def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]) -> BatchResult:
+    """From each job's id, state, start number and value, in the order of their starts."""
+    order: list[JobId] = []
+    skipped: list[JobId] = []
+    values: dict[int, dict[JobId, Any]] = {DONE: {}, FAILED: {}}
+    for text, state, started, value in outcomes:
+        id = decode(text)
+        if started is not None:
+            order.append(id)
+        if state:
+            values[state][id] = decode(value or "null")
+        else:
+            skipped.append(id)
+    completed, failed = len(values[DONE]), len(values[FAILED])
+    return BatchResult(
+        completed + failed + len(skipped), completed, order, values[DONE], values[FAILED], skipped
+    )
+
+
+def status_of(
+    names: Iterable[str],
+    tiers: Iterable[tuple[str, float, int, int, int]],
+    errors: Iterable[tuple[str, str, str]],
+) -> list[BatchStatus]:
+    """From each tier's batch, rank and counts, and each failure's batch, id and error."""
+    batches = {name: BatchStatus(decode(name), [], {}) for name in names}
+    for name, rank, done, failed, total in tiers:
+        batches[name].tiers.append(TierStatus(priority_of(rank), done, failed, total - done - failed))
+    for name, id, error in errors:
+        batches[name].errors[decode(id)] = decode(error)
+    return list(batches.values())

@@ -1,0 +1,165 @@
+"""One batch's records in a SQLite file."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Self
+
+from ..intake import Intake, as_store_error
+from ..rows import DONE, FAILED, PENDING, Row, check_same_data, encode, result_of, status_of
+from ..values import BatchResult, BatchStatus, StoreError
+from . import file
+
+Place = tuple[float, int]  # in the line: rank and position
+Outcome = tuple[int, int, int | None, str]  # the job's number, state, start number and value
+
+_WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
+_THIS_RUN = "batch = :batch AND run = :run"
+_SMALL_DATA = 1000  # characters; more is read only when the job starts
+_MOST_AT_ONCE = 200  # outcomes in one statement
+
+
+class Records:
+    """Open it with `with`. Every method may raise `StoreError`, and any thread may call it."""
+
+    def __init__(self, path: str, name: str) -> None:
+        self._shown, self._path, self._name = path, os.path.realpath(path), name
+        self._run: dict[str, int] = {}
+        self._writing, self._reading = threading.Lock(), threading.Lock()
+        self._unsaved: list[list[Any]] = []  # each an outcome in a box, which is emptied once it is saved
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack, as_store_error(self._shown):
+            if os.path.exists(self._path):
+                file.read(self._path, lambda db: file.is_store(db, self._path))
+            elif not os.path.isdir(os.path.dirname(self._path)):
+                raise StoreError(f"the folder of {self._shown} does not exist")
+            stack.enter_context(file.locked(self._path, self._name))
+            self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
+            self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._writing, self._reading, as_store_error(self._shown):
+            self._close()
+
+    def enter(self, jobs: Intake) -> None:
+        """Make these the batch's jobs, and give the failed ones another chance. All of it, or nothing."""
+        db, refusals = self._writer, []
+
+        def same(id: str, recorded: str, given: str) -> str:
+            try:
+                check_same_data(id, recorded, given)
+            except StoreError as error:
+                refusals.append(error)
+            return given
+
+        with self._writing, as_store_error(self._shown):
+            db.create_function("same", 3, same)
+            file.prepare(db, self._path)
+            name = (encode(self._name),)
+            db.execute(
+                "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1", name
+            )
+            batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", name).fetchone()
+            self._run = {"batch": batch, "run": run}
+            db.executemany(
+                f"""INSERT INTO jobs VALUES (NULL, {batch}, {run}, ?, ?, ?, ?, ?, ?) ON CONFLICT (batch, id)
+                DO UPDATE SET run = excluded.run, key = excluded.key, rank = excluded.rank,
+                    named = excluded.named, position = excluded.position,
+                    data = CASE WHEN data != excluded.data
+                        AND (SELECT state FROM outcomes WHERE job = number) = {DONE}
+                        THEN same(id, data, excluded.data) ELSE excluded.data END""",
+                jobs.rows(),
+            )
+            if refusals:
+                raise refusals[0]
+            db.execute(
+                f"""UPDATE outcomes SET state = {PENDING}, value = NULL
+                WHERE state = {FAILED} AND (SELECT batch FROM jobs WHERE number = job) = {batch}"""
+            )
+            db.execute("COMMIT")
+
+    def record(self, outcome: Outcome) -> None:
+        """Return once it is on disk. Whoever has the lock commits for all who wait."""
+        box = [outcome]
+        self._unsaved.append(box)
+        with self._writing:
+            while box:
+                boxes = self._unsaved[:_MOST_AT_ONCE]
+                with as_store_error(self._shown):
+                    self._writer.execute(
+                        f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?)"] * len(boxes))}
+                        ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
+                            started = coalesce(started, excluded.started)""",
+                        [field for (each,) in boxes for field in each],
+                    )
+                del self._unsaved[: len(boxes)]
+                for saved in boxes:
+                    saved.clear()
+
+    @contextmanager
+    def _query(self, sql: str, **values: object) -> Iterator[sqlite3.Cursor]:
+        with self._reading, as_store_error(self._shown):
+            yield self._reader.execute(sql, self._run | values)
+
+    def counts(self) -> tuple[int, int, int]:
+        """How many jobs are done, how many keys there are, and the last start number used."""
+        sql = f"""SELECT (SELECT count(*) FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN} AND state = {DONE}),
+            (SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_RUN}),
+            coalesce(max(started), 0) FROM outcomes"""
+        with self._query(sql) as cursor:
+            return cursor.fetchall()[0]  # type: ignore[no-any-return]
+
+    def line(
+        self, after: Place, last_rank: float, most: int, key: str | None = None
+    ) -> Sequence[tuple[int, Row]]:
+        """The next jobs that are still to do, with their numbers. Large data is left out: see `whole`."""
+        select = f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
+                key, rank, named, position
+            FROM jobs INDEXED BY {"line" if key is None else "line_by_key"}
+                LEFT JOIN outcomes ON job = jobs.number
+            WHERE {_THIS_RUN} AND coalesce(state, {PENDING}) = {PENDING}
+                {"" if key is None else "AND key = :key"}"""
+        sql = f"""
+            SELECT * FROM ({select} AND rank = :rank AND position > :position ORDER BY position LIMIT :most)
+            UNION ALL
+            SELECT * FROM ({select} AND rank > :rank AND rank <= :last ORDER BY rank, position LIMIT :most)
+            LIMIT :most"""
+        with self._query(sql, rank=after[0], position=after[1], last=last_rank, most=most, key=key) as cursor:
+            return [(number, Row(*fields)) for number, *fields in cursor.fetchall()]
+
+    def whole(self, number: int, row: Row) -> Row:
+        if row.data:
+            return row
+        with self._query("SELECT data FROM jobs WHERE number = :number", number=number) as cursor:
+            return row._replace(data=cursor.fetchall()[0][0])
+
+    def result(self) -> BatchResult:
+        sql = f"""SELECT id, state, started, value FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN}
+            ORDER BY started, rank, position"""
+        with self._query(sql) as cursor:
+            return result_of(cursor)
+
+
+def status(place: str) -> list[BatchStatus]:
+    path = os.path.realpath(place)
+
+    def read(db: sqlite3.Connection) -> list[BatchStatus]:
+        if not file.is_store(db, path):
+            return []
+        jobs = f"{_WITH_OUTCOMES} JOIN batches ON batch = batches.number"
+        return status_of(
+            [name for (name,) in db.execute("SELECT name FROM batches ORDER BY number")],
+            db.execute(
+                f"""SELECT name, rank, sum(state IS {DONE}), sum(state IS {FAILED}), count(*) FROM {jobs}
+                WHERE jobs.run = batches.run OR state = {DONE} GROUP BY name, rank ORDER BY name, rank"""
+            ),
+            db.execute(f"SELECT name, id, value FROM {jobs} WHERE state = {FAILED} ORDER BY rank, position"),
+        )
+
+    with as_store_error(place):
+        return file.read(path, read)

@@ -1,0 +1,283 @@
+"""What a batch promises, on any store."""
+
+import asyncio
+import pickle
+import signal
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from priosched import (
+    BatchError,
+    BatchProgress,
+    BatchStatus,
+    Job,
+    Limit,
+    Requeue,
+    Retry,
+    RetryAfter,
+    StoreError,
+    TierStatus,
+    batch_status,
+    current_task,
+)  # fmt: skip
+
+from ..support import PATIENCE, Child, fail, until
+
+
+def jobs(*ids, **options):
+    return [Job(id, **options) for id in ids]
+
+
+def never(job):
+    pytest.fail(f"{job.id} ran")
+
+
+def failing(run, *args, **options):
+    with pytest.raises(BatchError) as caught:
+        run(*args, **options)
+    return caught.value
+
+
+class Meter:
+    """A handler that notes how many jobs of each priority ran at once, at most."""
+
+    def __init__(self, handler):
+        self.handler, self.now, self.most, self.lock = handler, Counter(), Counter(), threading.Lock()
+
+    def __call__(self, job):
+        with self.lock:
+            self.now[job.priority] += 1
+            self.most |= self.now
+        self.handler(job)
+        with self.lock:
+            self.now[job.priority] -= 1
+
+
+def test_tiers_run_in_order_and_ties_as_listed(run):
+    batch = [
+        Job("l", priority="low"),
+        Job("n1"),
+        Job("c", priority="critical"),
+        Job(5, priority=2.5),
+        Job("n2", priority=0),
+    ]
+    for strict in (True, False):
+        result = run(lambda job: job.priority, iter(batch), concurrency=1, strict=strict, name=str(strict))
+        assert result.order == ["c", 5, "n1", "n2", "l"] and (result.total, result.completed) == (5, 5)
+        assert result.results == {job.id: job.priority for job in batch}
+        assert (result.errors, result.skipped) == ({}, [])
+
+
+def test_strict_holds_a_tier_until_the_higher_one_is_recorded(run, store):
+    def handler(job):
+        time.sleep(0.05 * (job.id == "slow"))
+        return batch_status(store)[0].tiers[0].done
+
+    assert run(handler, [*jobs("slow", "quick", priority="high"), Job("next")]).results["next"] == 2
+
+
+def test_without_strict_tiers_run_together(run):
+    together = threading.Barrier(2, timeout=PATIENCE)
+    assert (
+        run(lambda job: together.wait(), [Job("a", priority="high"), Job("b")], strict=False).completed == 2
+    )
+
+
+def test_concurrency_may_differ_by_tier(run):
+    trio = threading.Barrier(3, timeout=PATIENCE)
+    meter = Meter(lambda job: trio.wait() if job.priority == "low" else time.sleep(0.005))
+    run(meter, jobs(*"abc", priority="high") + jobs(*range(9), priority="low"), concurrency={10: 1, "low": 3})
+    assert meter.most == {"high": 1, "low": 3}
+
+
+def test_a_slow_job_holds_one_slot_and_not_its_neighbours(run):
+    last = threading.Event()
+    result = run(
+        lambda job: last.wait(PATIENCE) if job.id == 0 else job.id == 9 and last.set(),
+        jobs(*range(10)),
+        concurrency=2,
+    )
+    assert result.results[0] is True
+
+
+def test_a_job_that_throws_is_retried_alone(run):
+    ran = []
+
+    def handler(job):
+        ran.append((current_task().id, current_task().attempt, job.data.pop()))
+        if job.id == "b" and current_task().attempt < 3:
+            raise OSError
+
+    assert run(handler, jobs(*"abc", data=[1]), concurrency=1).order == ["a", "b", "c"]
+    assert sorted(ran) == [("a", 1, 1), ("b", 1, 1), ("b", 2, 1), ("b", 3, 1), ("c", 1, 1)]
+
+
+@pytest.mark.parametrize(("strict", "skipped"), [(True, ["delete"]), (False, [])])
+def test_a_job_that_fails_for_good_stops_lower_tiers_only_under_strict(run, store, strict, skipped):
+    ran, batch = [], [*jobs("backup", "other", priority="high"), Job("delete")]
+
+    def handler(job):
+        ran.append(job.id)
+        return fail(OSError("disk\0")) if job.id == "backup" else 1
+
+    error = failing(run, handler, batch, strict=strict, concurrency=1)
+    result = pickle.loads(pickle.dumps(error)).result
+    assert "'backup': OSError: disk" in str(error) and ran.count("backup") == 4
+    assert (result.errors, result.skipped, result.completed) == (
+        {"backup": "OSError: disk\0"},
+        skipped,
+        2 - strict,
+    )
+    tiers = [TierStatus(10, 1, 1, 0), TierStatus(0, 1 - strict, 0, strict)]
+    assert batch_status(store) == [BatchStatus("test", tiers, result.errors)]
+
+    ran.clear()
+    result = run(
+        lambda job: ran.append(job.id), [*batch, Job("new", priority="low")], strict=strict, concurrency=1
+    )
+    assert ran == ["backup", *skipped, "new"] and result.results["other"] == 1
+    assert result.order == ["backup", "other", "delete", "new"]
+
+
+def test_retry_on_and_base_exceptions_are_not_retried(run):
+    ran, errors = [], {"a": KeyError("a"), "b": SystemExit(), "c": StoreError("the job's own")}
+    handler = lambda job: (ran.append(job.id), fail(errors[job.id]))  # noqa: E731
+    result = failing(run, handler, jobs(*errors), retry=Retry(1, base=0, on=KeyError)).result
+    assert sorted(ran) == ["a", "a", "b", "c"] and result.errors["b"] == "SystemExit"
+
+
+def test_a_recorded_job_never_runs_again_even_after_being_left_out(run):
+    run(lambda job: job.id, jobs("a", "b"))
+    assert run(never, jobs("b")).results == {"b": "b"} and run(never, []).total == 0
+    assert run(never, jobs("a", "b", priority="low")).completed == 2
+    assert run(lambda job: "again", jobs("a"), name="other").results == {"a": "again"}
+
+
+def test_a_failed_job_may_be_mended_or_left_out(run):
+    handler, rest = lambda job: 1 / job.data, [Job("later", 1, priority="low")]
+    failing(run, handler, jobs("mended", "dropped", data=0) + rest, retry=0)
+    assert run(handler, [Job("mended", 2), *rest]).results == {"mended": 0.5, "later": 1}
+
+
+def test_data_and_results_come_back_as_json_decodes_them(run):
+    odd = ["'; DROP TABLE jobs; --", "\0\ud800é", "1", 1, 10**30, "x" * 10_000]
+    batch = [Job(id, {"b": (1, 2), 3: id}, key=("k", id)) for id in odd]
+    for handler in (lambda job: (job.data, list(job.data), job.key == ("k", job.id)), never):
+        results = run(handler, batch, name="\0'%_").results
+        assert results == {id: [{"b": [1, 2], "3": id}, ["b", "3"], True] for id in odd}
+
+
+def test_an_async_handler_is_awaited(run):
+    assert run(lambda job: asyncio.sleep(0, job.id), jobs("a")).results == {"a": "a"}
+
+
+@pytest.mark.parametrize("value", [{1, 2}, float("nan")], ids=repr)
+def test_a_result_that_is_not_json_stops_new_starts_and_counts_as_completed(run, value):
+    error = failing(run, lambda job: value if job.id == "b" else 1, jobs(*"abc"), concurrency=1)
+    assert "'b' is not JSON" in str(error)
+    assert (error.result.results, error.result.skipped) == ({"a": 1, "b": None}, ["c"])
+    assert run(lambda job: 2, jobs(*"abc")).results == {"a": 1, "b": None, "c": 2}
+
+
+@pytest.mark.parametrize(
+    ("more", "options", "error", "named"),
+    [
+        ([Job("x", {1})], {}, ValueError, "'x' is not JSON"),
+        (jobs("x", "x"), {}, ValueError, "'x' is used twice"),
+        ([Job("done", {"a": True, "b": 2})], {}, StoreError, "'done' is recorded with other data"),
+        (["x"], {}, TypeError, "a Job"),
+        (jobs("x", priority="low"), {"concurrency": {"normal": 1}}, ValueError, "priority -10"),
+        ([], {"concurrency": {"normal": 1}, "strict": False}, ValueError, "strict"),
+        ([], {"concurrency": 0}, ValueError, "concurrency"),
+        ([], {"name": None}, TypeError, "name"),
+        ([], {"limits": {"k": 1}}, TypeError, "limits"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_changes_nothing(run, store, path, more, options, error, named):
+    run(lambda job: 1, [Job("done", {"a": 1, "b": 2})])
+    snapshot = lambda: (batch_status(store), {file: file.read_bytes() for file in path.parent.iterdir()})  # noqa: E731
+    before = snapshot()
+    with pytest.raises(error, match=named):
+        run(never, [Job("new"), *more], **options)
+    assert snapshot() == before
+    assert run(never, [Job("done", {"b": 2, "a": 1})]).completed == 1
+
+
+@pytest.mark.parametrize("options", [{"id": None}, {"priority": "urgent"}, {"key": object()}], ids=str)
+def test_a_bad_job_is_refused_where_it_is_made(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        Job(**{"id": 1, **options})
+
+
+def test_limits_hold_for_each_key_and_delay_no_other(run):
+    meter, began = Meter(lambda job: time.sleep(0.01)), time.monotonic()
+    limits = {("slow", 1): Limit(rate=10), "capped": Limit(concurrency=2)}
+    batch = (
+        jobs(*range(4), key=("slow", 1), priority=2)
+        + jobs(*"abcdef", key="capped", priority=1)
+        + jobs("free")
+    )
+    result = run(
+        lambda job: (meter(job), time.monotonic())[1], batch, limits=limits, strict=False, concurrency=4
+    )
+    assert all(at - began >= n / 10 for n, at in enumerate(sorted(result.results[n] for n in range(4))))
+    assert meter.most[1] <= 2 and result.order.index("free") < result.order.index(1)
+
+
+def test_retry_after_pauses_the_key_and_requeue_changes_it(run):
+    times = []
+
+    def handler(job):
+        times.append(time.monotonic())
+        if job.id == "a" and current_task().attempt < 3:
+            raise RetryAfter(0.2) if current_task().attempt == 1 else Requeue("other")
+        return current_task().key
+
+    assert run(handler, jobs("a", "b", key="k"), concurrency=1, retry=0).results == {"a": "other", "b": "k"}
+    assert times[1] - times[0] >= 0.2
+
+
+def test_a_long_retry_after_fails_the_keys_jobs_without_running_them(run):
+    ran = []
+    handler = lambda job: (ran.append(job.id), job.key and fail(RetryAfter(3600)))  # noqa: E731
+    result = failing(run, handler, jobs(*"abc", key="k") + jobs("free"), concurrency=1).result
+    assert ran == ["a", "free"] and set(result.errors) == set("abc") and "RetryAfter" in result.errors["c"]
+    assert run(lambda job: 1, jobs(*"abc", key="k")).completed == 3
+
+
+def test_progress_is_told_after_each_job_and_cannot_stop_the_batch(run, caplog):
+    run(lambda job: 1, [Job("old", 1)])
+    told = []
+    batch = [Job("old", 1), Job("good", 1), Job("bad", 0)]
+    failing(
+        run,
+        lambda job: 1 / job.data,
+        batch,
+        concurrency=1,
+        on_progress=lambda p: (told.append(p), fail(OSError("oops"))),
+    )
+    assert told == [BatchProgress(3, 2, 0), BatchProgress(3, 2, 1)] and "oops" in caplog.text
+
+
+def test_ctrl_c_records_what_finishes_and_starts_nothing(run, store):
+    script = """
+        def handler(job):
+            say("running")
+            while job.id == 0 and not current_task().cancelled:
+                time.sleep(0.01)
+            return current_task().sleep(100) if job.id else "finished"
+        run_batch(handler, map(Job, range(50)), store=sys.argv[1], name="test", concurrency=2)
+    """
+    child = Child(script, store)
+    child.expect("running")
+    child.expect("running")
+    until(lambda: batch_status(store))
+    child.send_signal(signal.SIGINT)
+    assert child.finish() == [] and "KeyboardInterrupt" in child.errors
+    assert batch_status(store)[0].tiers == [TierStatus(0, 1, 0, 49)]
+    assert run(lambda job: "resumed", map(Job, range(50))).results == {0: "finished"} | dict.fromkeys(
+        range(1, 50), "resumed"
+    )
