@@ -3,21 +3,20 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 
 from .. import checks
 from .rows import Row, decode
 from .values import Job, StoreError
 
-_CHUNK = 500
+_CHUNK = 100_000  # characters of data, where each job counts for 200 more
 
 
 @contextmanager
 def as_store_error(what: str) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError) as error:
-        raise StoreError(f"{what}: {error}") from error
+    except (sqlite3.Error, OSError, MemoryError) as error:
+        raise StoreError(f"{what}: {str(error) or 'out of memory'}") from error
 
 
 class Intake:
@@ -41,12 +40,6 @@ class Intake:
         return self._db.execute("SELECT * FROM jobs")
 
 
-def _row(job: Job, position: int) -> Row:
-    if not isinstance(job, Job):
-        raise checks.wrong_type("each of jobs", "a Job", job)
-    return Row.of(job, position)
-
-
 @contextmanager
 def take_in(jobs: Iterable[Job]) -> Iterator[Intake]:
     if not isinstance(jobs, Iterable):
@@ -57,7 +50,13 @@ def take_in(jobs: Iterable[Job]) -> Iterator[Intake]:
         with as_store_error("the temporary list of jobs"):
             db.execute("PRAGMA cache_size = -16000")
             db.execute("CREATE TABLE jobs (id UNIQUE, data, key, rank, named, position INTEGER PRIMARY KEY)")
-        intake, rows = Intake(db), (_row(job, position) for position, job in enumerate(jobs))
-        while chunk := list(islice(rows, _CHUNK)):
-            intake.add(chunk)
+        intake, chunk, size = Intake(db), [], 0
+        for position, job in enumerate(jobs):
+            if not isinstance(job, Job):
+                raise checks.wrong_type("each of jobs", "a Job", job)
+            chunk.append(row := Row.of(job, position))
+            if (size := size + len(row.data) + 200) > _CHUNK:
+                intake.add(chunk)
+                chunk, size = [], 0
+        intake.add(chunk)
         yield intake

@@ -1,6 +1,7 @@
 """How a batch is to run, and what both stores do for each job."""
 
 import logging
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from types import CoroutineType
@@ -83,5 +84,7 @@ def tell(on_progress: OnProgress | None, total: int, completed: int, failed: int
     if on_progress is not None:
         try:
             on_progress(BatchProgress(total, completed, failed))
-        except Exception:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise
             logger.exception("on_progress raised")

@@ -1,5 +1,6 @@
 """`run_batch` and `batch_status`: arguments checked, and calls handed to a store."""
 
+import inspect
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -51,6 +52,8 @@ def run_batch(
     """Call `handler(job)` for each job that `store` has no result for under `name`, the most urgent first."""
     if not callable(handler):
         raise checks.not_callable("handler", handler)
+    if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+        raise TypeError("handler must return its result: the body of a generator would never run")
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
     plan = Plan.checked(name, concurrency, strict, retry=retry, limits=limits, default_limit=default_limit)

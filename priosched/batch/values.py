@@ -14,7 +14,10 @@ JobId = str | int
 
 def priority_number(name: str, priority: object) -> float:
     if not isinstance(priority, str):
-        return checks.number(name, priority)
+        number = checks.number(name, priority)
+        if float(number) != number:
+            raise ValueError(f"{name} {number} is too large to be stored exactly")
+        return number
     if priority not in TIERS:
         raise ValueError(f"{name} must be a number or one of {', '.join(TIERS)}, not {priority!r}")
     return TIERS[priority]

@@ -192,6 +192,7 @@ def test_a_result_that_is_not_json_stops_new_starts_and_counts_as_completed(run,
         (jobs("x", priority="low"), {"concurrency": {"normal": 1}}, ValueError, "priority -10"),
         ([], {"concurrency": {"normal": 1}, "strict": False}, ValueError, "strict"),
         ([], {"concurrency": 0}, ValueError, "concurrency"),
+        ([], {"store": "mysql://u:p@h/db"}, ValueError, "store"),
         ([], {"name": None}, TypeError, "name"),
         ([], {"limits": {"k": 1}}, TypeError, "limits"),
     ],
@@ -257,7 +258,7 @@ def test_progress_is_told_after_each_job_and_cannot_stop_the_batch(run, caplog):
         lambda job: 1 / job.data,
         batch,
         concurrency=1,
-        on_progress=lambda p: (told.append(p), fail(OSError("oops"))),
+        on_progress=lambda p: (told.append(p), fail(SystemExit("oops"))),
     )
     assert told == [BatchProgress(3, 2, 0), BatchProgress(3, 2, 1)] and "oops" in caplog.text
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import signal
 import sqlite3
 import threading
 from collections import Counter
@@ -12,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from priosched import BatchError, Job, Limit, StoreError, TierStatus, batch_status, run_batch
+from priosched import BatchError, Job, Limit, Retry, StoreError, TierStatus, batch_status, run_batch
 from priosched.batch.sqlite import feeder
+from priosched.batch.sqlite.driver import Driver
 from priosched.batch.sqlite.store import Records
 
 from ..support import PATIENCE, Child, run_script, until
@@ -60,6 +62,8 @@ def test_a_refused_first_call_creates_nothing(run, path):
 def test_a_batch_runs_once_at_a_time_and_others_share_its_file(run, path, gate, make):
     running = make(1).submit(run, lambda job: gate(), jobs("a"))
     gate.reached()
+    for lock in path.parent.glob("*-lock-*"):
+        lock.read_bytes()  # as a backup would
     (path.parent / "alias?#").symlink_to(path)
     before = path.read_bytes(), batch_status(path)
     with pytest.raises(StoreError, match="'test' is already running"):
@@ -104,7 +108,7 @@ def test_a_version_1_store_opens_whole(run, path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_batch_larger_than_its_window_runs_each_job_once_and_in_order(run, monkeypatch, seed):
-    monkeypatch.setattr(feeder, "WINDOW", 20)
+    monkeypatch.setattr(Driver, "window", 20)
     monkeypatch.setattr(feeder, "_PAGE", 7)
     rng, ran = random.Random(seed), []
     batch = [Job(n, priority=rng.randrange(4), key=rng.randrange([1, 3, 50][seed % 3])) for n in range(400)]
@@ -117,7 +121,7 @@ def test_a_batch_larger_than_its_window_runs_each_job_once_and_in_order(run, mon
 
 
 def test_a_full_key_does_not_fill_the_window(run, monkeypatch):
-    monkeypatch.setattr(feeder, "WINDOW", 20)
+    monkeypatch.setattr(Driver, "window", 20)
     free = threading.Event()
     handler = lambda job: free.wait(PATIENCE) if job.key else free.set()  # noqa: E731
     result = run(handler, jobs(*range(200), key="k") + jobs("last"), limits={"k": Limit(concurrency=1)})
@@ -138,14 +142,15 @@ def done_ids(path):
         return set()
 
 
+@pytest.mark.parametrize("kind", [sqlite3.OperationalError, MemoryError])
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "from then on"])
-def test_a_fault_at_any_operation_is_a_store_error_and_loses_nothing(tmp_path, monkeypatch, lasting):
+def test_a_fault_at_any_operation_is_a_store_error_and_loses_nothing(tmp_path, monkeypatch, lasting, kind):
     connect = sqlite3.connect
 
     def step():
         if (count := next(operations)) == nth or (lasting and count > nth):
             fired.append(count)
-            raise sqlite3.OperationalError("disk I/O error")
+            raise kind("disk I/O error")
 
     class Faulty(sqlite3.Connection):
         def execute(self, *args):
@@ -164,9 +169,8 @@ def test_a_fault_at_any_operation_is_a_store_error_and_loses_nothing(tmp_path, m
             except StoreError as error:
                 assert "disk I/O error" in str(error)
             else:
-                if not fired:
-                    break
-                assert "lock" in "".join(os.listdir(tmp_path)) or len(ran) == 6  # taking the lock tries again
+                assert not fired
+                break
         recorded = done_ids(path)
         assert len(ran) == len(set(ran)) <= len(recorded) + 2 and len(recorded) >= len(told)
         assert not any(progress.failed for progress in told)
@@ -270,3 +274,41 @@ def test_a_forked_child_of_a_killed_batch_holds_no_lock(run, path):
     with pytest.raises(BatchError):
         run(lambda job: 1 / 0, jobs("a"), retry=0)
     child.finish()
+
+
+def test_jobs_in_backoff_leave_the_window_to_others(run, monkeypatch):
+    monkeypatch.setattr(Driver, "window", 20)
+    healthy = threading.Event()
+
+    def handler(job):
+        if job.id == 15:
+            healthy.set()
+        elif job.id < 15 and not healthy.is_set():
+            raise OSError
+
+    batch = jobs(*range(16), priority=1) + [Job(n, key=n) for n in range(16, 60)]
+    result = run(handler, batch, strict=False, concurrency=1, retry=Retry(base=0.3))
+    assert result.order[:16] == list(range(16))
+
+
+def test_many_capped_keys_all_get_a_place_in_the_window(run, monkeypatch):
+    monkeypatch.setattr(Driver, "window", 40)
+    together = threading.Barrier(16, timeout=PATIENCE)
+    batch = [Job(n, key=n // 50) for n in range(800)]
+    options = {"concurrency": 16, "default_limit": Limit(concurrency=1), "retry": 0}
+    assert run(lambda job: job.id % 50 or together.wait(), batch, **options).completed == 800
+
+
+def test_ctrl_c_is_heard_while_another_writer_holds_the_file(run, path):
+    run(never, [])
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        child = Child("run_batch(print, [], store=sys.argv[1], name='test')", path)
+        until(lambda: list(path.parent.glob("*-lock-*")))
+        child.send_signal(signal.SIGINT)
+        assert child.finish(10) == [] and "KeyboardInterrupt" in child.errors
+
+
+def test_a_generator_is_no_handler(run):
+    with pytest.raises(TypeError, match="generator"):
+        run(lambda job: (yield), jobs("a"))

@@ -6,80 +6,80 @@ Each key has a share of the window. Else a throttled key's jobs would fill it, a
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import lru_cache
 
 from ..rows import Row
 from .store import Place, Records
 
-WINDOW = 10_000
 _PAGE = 500
 
 
 class Feeder:
-    """Passes the jobs of ranks `first` to `last` to `submit`, in order within each key, as others finish."""
+    """Passes the jobs of a span of ranks to `submit`, in order within each key, as others finish."""
 
     def __init__(
-        self, records: Records, first: float, last: float, share: int, submit: Callable[[int, Row], None]
+        self,
+        records: Records,
+        ranks: tuple[float, float],
+        most: int,
+        share: Callable[[str], int],
+        submit: Callable[[int, Row], None],
     ) -> None:
-        self._records, self._last, self._share, self._submit = records, last, share, submit
-        self._scanned: Place | None = (first, -1)  # None once the scan has reached the end
+        self._records, self._last, self._most, self._submit = records, ranks[1], most, submit
+        self._share = lru_cache(most)(share)
+        self._scanned: Place | None = (ranks[0], -1)  # None once the scan has reached the end
         self._behind: dict[str, Place] = {}  # the keys that the scan passes over, and since where
         self._live: Counter[str] = Counter()
         self._total = 0
         self._finished: deque[str] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._feeding = False
 
-    @staticmethod
-    def share(jobs: int, keys: int, concurrency: int) -> int:
-        return jobs if jobs <= WINDOW else max(4 * concurrency, WINDOW // keys)
-
-    def start(self) -> None:
+    def feed(self, finished: Row | None = None) -> None:
+        """Fill the window, in which `finished` has left a place. It may be called from `submit`."""
         with self._lock:
-            self._scan()
-        self._catch_up()
-
-    def finished(self, row: Row) -> None:
-        """It never waits for another thread, and may be called from `submit`."""
-        self._finished.append(row.key)
-        self._catch_up()
-
-    def _catch_up(self) -> None:
-        while self._finished and self._lock.acquire(False):
+            if finished is not None:
+                self._finished.append(finished.key)
+            if self._feeding:
+                return
+            self._feeding = True
             try:
+                self._scan()
                 while self._finished:
                     self._count_off(self._finished.popleft())
-                self._scan()
+                    self._scan()
             finally:
-                self._lock.release()
+                self._feeding = False
 
     def _count_off(self, key: str) -> None:
         self._total -= 1
         self._live[key] -= 1
-        room = self._share - self._live[key]
-        if key in self._behind and room >= min(_PAGE, (self._share + 1) // 2):
+        room = self._share(key) - self._live[key]
+        if key in self._behind and room >= min(_PAGE, (self._share(key) + 1) // 2):
             rows = self._records.line(self._behind[key], self._last, room, key)
             if self._scanned is not None:
                 rows = [(number, row) for number, row in rows if (row.rank, row.position) <= self._scanned]
             for number, row in rows:
                 self._behind[key] = (row.rank, row.position)
-                self._feed(number, row)
+                self._pass_on(number, row)
             if len(rows) < room:
                 del self._behind[key]
         if not self._live[key]:
             del self._live[key]
 
     def _scan(self) -> None:
-        while self._scanned is not None and self._total < 2 * max(WINDOW, self._share):
+        while self._scanned is not None and self._total < self._most:
             rows = self._records.line(self._scanned, self._last, _PAGE)
             for number, row in rows:
                 if row.key in self._behind:
                     continue
-                if self._live[row.key] < self._share:
-                    self._feed(number, row)
+                if self._live[row.key] < self._share(row.key):
+                    self._pass_on(number, row)
                 else:
                     self._behind[row.key] = (row.rank, row.position - 1)
             self._scanned = (rows[-1][1].rank, rows[-1][1].position) if len(rows) == _PAGE else None
 
-    def _feed(self, number: int, row: Row) -> None:
+    def _pass_on(self, number: int, row: Row) -> None:
         self._live[row.key] += 1
         self._total += 1
         self._submit(number, row)

@@ -1,13 +1,12 @@
-"""The store as a file: its format, how to look at it without writing, and the lock on a batch."""
+"""The store as a file: its format, and how to open it, with or without writing."""
 
-import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..rows import check_version
 from ..values import StoreError
@@ -36,15 +35,31 @@ _SCHEMA = (
 
 def connect(path: str, mode: str) -> sqlite3.Connection:
     uri = f"{Path(path).as_uri()}?{mode}"
-    return sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+    return sqlite3.connect(uri, 0.1, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def execute(
+    db: sqlite3.Connection, sql: str, values: Any = (), stop: Callable[[], bool] = bool
+) -> sqlite3.Cursor:
+    """Wait for other connections here, and not inside SQLite, which is deaf to Ctrl-C."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return db.execute(sql, values)
+        except sqlite3.OperationalError as error:
+            busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+            if not busy or stop() or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)
 
 
 def is_store(db: sqlite3.Connection, path: str) -> bool:
     """False for an empty database. Anything else that is not ours is refused."""
     refusal = StoreError(f"{path} is not a priosched store")
     try:
-        owner, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        owner, version, tables = execute(
+            db,
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version",
         ).fetchone()
     except sqlite3.DatabaseError as error:
         raise refusal if getattr(error, "sqlite_errorname", "") == "SQLITE_NOTADB" else error from None
@@ -76,52 +91,9 @@ def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
 
 def prepare(db: sqlite3.Connection, path: str) -> None:
     """Make a connection durable, begin a transaction, and create the tables if there are none."""
-    for tries_left in reversed(range(500)):
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:  # this one statement does not wait for a lock
-            if not tries_left or getattr(error, "sqlite_errorname", "") != "SQLITE_BUSY":
-                raise
-            time.sleep(0.01)
-    for setting in ("synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
-        db.execute(f"PRAGMA {setting}")
-    db.execute("BEGIN IMMEDIATE")
+    for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
+        execute(db, f"PRAGMA {setting}")
+    execute(db, "BEGIN IMMEDIATE")
     if not is_store(db, path):
         for statement in _SCHEMA:
             db.execute(statement)
-
-
-def _inode(path: str) -> int | None:
-    with suppress(FileNotFoundError):
-        return os.stat(path).st_ino
-    return None
-
-
-@contextmanager
-def locked(path: str, name: str) -> Iterator[None]:
-    """Hold the right to run one batch.
-
-    The lock is SQLite's own, on an empty file beside the store. So it holds between threads too, no
-    forked child inherits it, and it ends with the process.
-    """
-    lock = f"{path}-lock-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
-    while True:
-        before = _inode(lock)
-        with closing(sqlite3.connect(lock, 0.1, isolation_level=None)) as db:
-            try:
-                db.execute("PRAGMA journal_mode = OFF")
-                db.execute("BEGIN EXCLUSIVE")
-            except sqlite3.OperationalError as error:
-                if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
-                    raise StoreError(f"the batch {name!r} is already running on {path}") from None
-                if _inode(lock) == before:
-                    raise
-                continue
-            if before is not None and _inode(lock) == before:  # else its last holder has just deleted it
-                try:
-                    yield
-                finally:
-                    with suppress(OSError):
-                        os.unlink(lock)
-                return

@@ -1,17 +1,18 @@
-"""Running a batch on a `Scheduler`, tier by tier."""
+"""Running a handler over a batch, tier by tier."""
 
 import itertools
-import math
-import threading
+from collections.abc import Hashable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
+from ...policy import Limit
 from ...scheduler import Scheduler
 from ..intake import Intake
-from ..plan import Handler, OnProgress, Plan, call, tell
+from ..plan import Handler, OnProgress, Plan, call
 from ..rows import DONE, FAILED, Row, decode, decode_key, encode, error_text
-from ..values import BatchResult, StoreError
-from .feeder import Feeder
+from ..values import BatchResult
+from .driver import Driver
 from .store import Records
 
 
@@ -20,66 +21,44 @@ def run(
 ) -> tuple[BatchResult, str | None]:
     with Records(place, plan.name) as records:
         records.enter(jobs)
-        runner = _Runner(records, plan, jobs.count, handler, on_progress)
-        with runner.sched:
-            spans = [(rank, rank) for rank in sorted(jobs.ranks)] if plan.strict else [(-math.inf, math.inf)]
-            for first, last in spans:
+        with Scheduler(
+            1, "batch", limits=plan.limits, default_limit=plan.default_limit, retry=plan.retry
+        ) as sched:
+            runner = _Runner(plan, handler, records, sched, jobs.count, on_progress)
+            tiers: list[float | None] = [*sorted(jobs.ranks)] if plan.strict else [None]
+            for rank in tiers:
                 if not (runner.failed or runner.stopped):
-                    runner.run_tiers(first, last)
-        if runner.fault is not None:
-            raise runner.fault
+                    runner.run(rank)
         return records.result(), runner.complaint
 
 
-class _Runner:
-    def __init__(
-        self, records: Records, plan: Plan, total: int, handler: Handler, on_progress: OnProgress | None
-    ) -> None:
-        self.records, self.plan, self.total = records, plan, total
-        self.handler, self.on_progress = handler, on_progress
-        self.completed, self.keys, last_start = records.counts()
-        self.failed = 0
-        self.counting = threading.Lock()
-        self.starts = itertools.count(last_start + 1)
+class _Runner(Driver):
+    def __init__(self, plan: Plan, handler: Handler, *args: Any) -> None:
+        super().__init__(*args)
+        self.plan, self.handler = plan, handler
+        self.starts = itertools.count(self.last_start + 1)
         self.started: dict[int, int] = {}  # by job number, until its outcome is recorded
-        self.stopped = False
-        self.fault: StoreError | None = None
         self.complaint: str | None = None
-        self.sched = Scheduler(
-            1, "batch", limits=plan.limits, default_limit=plan.default_limit, retry=plan.retry
-        )
 
-    def run_tiers(self, first: float, last: float) -> None:
-        slots = self.plan.slots(first)
-        self.feeder = Feeder(
-            self.records, first, last, Feeder.share(self.total, self.keys, slots), self.submit
-        )
-        self.sched.configure(concurrency=slots)
-        self.sched.pause()  # so that the first picks see the whole window
-        try:
-            self.feeder.start()
-        except StoreError as error:
-            self.stop(error)
-        self.sched.resume()
-        self.sched.join()
+    def run(self, rank: float | None = None) -> None:
+        self.slots = self.plan.slots(rank)
+        self.sched.configure(concurrency=self.slots)
+        super().run(rank)
 
-    def submit(self, number: int, row: Row) -> None:
-        try:
-            future = self.sched.schedule(
-                self.attempt, -row.rank, args=(number, row), id=decode(row.id), key=decode_key(row.key)
-            )
-        except RuntimeError:
-            return  # it has been stopped
-        future.add_done_callback(partial(self.settled, number, row))
+    def at_once(self, key: Hashable) -> int:
+        limit = self.plan.limits.get(key, self.plan.default_limit) or Limit()
+        return min(self.slots, limit.concurrency or self.slots, limit.burst if limit.rate else self.slots)
+
+    def schedule(self, number: int, row: Row) -> Future[Any]:
+        return self.sched.schedule(
+            self.attempt, -row.rank, args=(number, row), id=decode(row.id), key=decode_key(row.key)
+        )
 
     def attempt(self, number: int, row: Row) -> object:
         """The result is recorded in here, so that it is on disk before the slot is free."""
-        if self.stopped:
-            return None
-        try:
+        with self.guard:
             row = self.records.whole(number, row)
-        except StoreError as error:
-            self.stop(error)
+        if self.stopped:
             return None
         if number not in self.started:
             self.started[number] = next(self.starts)
@@ -89,27 +68,10 @@ class _Runner:
         if complaint is not None:
             self.complaint = self.complaint or complaint
             self.stop()
-        try:
+        with self.guard:
             self.records.record((number, state, self.started.pop(number, None), value))
-        except StoreError as error:
-            return self.stop(error)
-        with self.counting:
-            self.completed += state == DONE
-            self.failed += state == FAILED
-            tell(self.on_progress, self.total, self.completed, self.failed)
+            self.count(state)
 
-    def settled(self, number: int, row: Row, future: Future[object]) -> None:
-        if future.cancelled():
-            return
+    def settled(self, number: int, row: Row, future: Future[Any]) -> None:
         if (error := future.exception()) is not None:
             self.record(number, FAILED, encode(error_text(error)))
-        try:
-            if not self.stopped:
-                self.feeder.finished(row)
-        except StoreError as error:
-            self.stop(error)
-
-    def stop(self, fault: StoreError | None = None) -> None:
-        """Start no more jobs. A store's fault is kept from the scheduler, which would retry the job."""
-        self.stopped, self.fault = True, self.fault or fault
-        self.sched.shutdown(wait=False, cancel_futures=True)

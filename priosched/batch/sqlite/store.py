@@ -3,14 +3,15 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 
 from ..intake import Intake, as_store_error
-from ..rows import DONE, FAILED, PENDING, Row, check_same_data, encode, result_of, status_of
+from ..rows import DONE, FAILED, PENDING, Row, check_same_data, decode, encode, result_of, status_of
 from ..values import BatchResult, BatchStatus, StoreError
 from . import file
+from .lock import inode, locked
 
 Place = tuple[float, int]  # in the line: rank and position
 Outcome = tuple[int, int, int | None, str]  # the job's number, state, start number and value
@@ -27,6 +28,7 @@ class Records:
     def __init__(self, path: str, name: str) -> None:
         self._shown, self._path, self._name = path, os.path.realpath(path), name
         self._run: dict[str, int] = {}
+        self._closing = False
         self._writing, self._reading = threading.Lock(), threading.Lock()
         self._unsaved: list[list[Any]] = []  # each an outcome in a box, which is emptied once it is saved
 
@@ -36,29 +38,23 @@ class Records:
                 file.read(self._path, lambda db: file.is_store(db, self._path))
             elif not os.path.isdir(os.path.dirname(self._path)):
                 raise StoreError(f"the folder of {self._shown} does not exist")
-            stack.enter_context(file.locked(self._path, self._name))
+            stack.enter_context(locked(self._path, self._name))
             self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
             self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
             self._close = stack.pop_all().close
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        self._closing = True
         with self._writing, self._reading, as_store_error(self._shown):
             self._close()
 
     def enter(self, jobs: Intake) -> None:
         """Make these the batch's jobs, and give the failed ones another chance. All of it, or nothing."""
-        db, refusals = self._writer, []
-
-        def same(id: str, recorded: str, given: str) -> str:
-            try:
-                check_same_data(id, recorded, given)
-            except StoreError as error:
-                refusals.append(error)
-            return given
-
+        db = self._writer
+        changed: list[str] = []
         with self._writing, as_store_error(self._shown):
-            db.create_function("same", 3, same)
+            db.create_function("changed", 1, changed.append)  # in C, so that Ctrl-C cannot land inside it
             file.prepare(db, self._path)
             name = (encode(self._name),)
             db.execute(
@@ -72,16 +68,29 @@ class Records:
                     named = excluded.named, position = excluded.position,
                     data = CASE WHEN data != excluded.data
                         AND (SELECT state FROM outcomes WHERE job = number) = {DONE}
-                        THEN same(id, data, excluded.data) ELSE excluded.data END""",
+                        THEN coalesce(changed(id || char(10) || data || char(10) || excluded.data), data)
+                        ELSE excluded.data END""",
                 jobs.rows(),
             )
-            if refusals:
-                raise refusals[0]
+            for lines in changed:
+                check_same_data(*lines.split("\n"))
             db.execute(
                 f"""UPDATE outcomes SET state = {PENDING}, value = NULL
-                WHERE state = {FAILED} AND (SELECT batch FROM jobs WHERE number = job) = {batch}"""
+                WHERE state = {FAILED} AND (SELECT {_THIS_RUN} FROM jobs WHERE number = job)""",
+                self._run,
             )
             db.execute("COMMIT")
+            self._log = inode(f"{self._path}-wal")
+
+    def forget(self, is_void: Callable[[str], bool]) -> None:
+        """Have the completed jobs whose ids `is_void` selects run again."""
+        sql = f"SELECT job, id FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN} AND state = {DONE}"
+        with self._query(sql) as cursor:
+            void = [(number,) for number, id in cursor if is_void(decode(id))]
+        with self._writing, as_store_error(self._shown):
+            file.execute(self._writer, "BEGIN IMMEDIATE")
+            self._writer.executemany("DELETE FROM outcomes WHERE job = ?", void)
+            self._writer.execute("COMMIT")
 
     def record(self, outcome: Outcome) -> None:
         """Return once it is on disk. Whoever has the lock commits for all who wait."""
@@ -91,12 +100,16 @@ class Records:
             while box:
                 boxes = self._unsaved[:_MOST_AT_ONCE]
                 with as_store_error(self._shown):
-                    self._writer.execute(
+                    file.execute(
+                        self._writer,
                         f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?)"] * len(boxes))}
                         ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
                             started = coalesce(started, excluded.started)""",
                         [field for (each,) in boxes for field in each],
+                        lambda: self._closing,
                     )
+                    if inode(f"{self._path}-wal") != self._log:
+                        raise StoreError(f"{self._shown}: its -wal file was removed while the batch ran")
                 del self._unsaved[: len(boxes)]
                 for saved in boxes:
                     saved.clear()
@@ -104,7 +117,7 @@ class Records:
     @contextmanager
     def _query(self, sql: str, **values: object) -> Iterator[sqlite3.Cursor]:
         with self._reading, as_store_error(self._shown):
-            yield self._reader.execute(sql, self._run | values)
+            yield file.execute(self._reader, sql, self._run | values)
 
     def counts(self) -> tuple[int, int, int]:
         """How many jobs are done, how many keys there are, and the last start number used."""
@@ -158,7 +171,10 @@ def status(place: str) -> list[BatchStatus]:
                 f"""SELECT name, rank, sum(state IS {DONE}), sum(state IS {FAILED}), count(*) FROM {jobs}
                 WHERE jobs.run = batches.run OR state = {DONE} GROUP BY name, rank ORDER BY name, rank"""
             ),
-            db.execute(f"SELECT name, id, value FROM {jobs} WHERE state = {FAILED} ORDER BY rank, position"),
+            db.execute(
+                f"SELECT name, id, value FROM {jobs} WHERE state = {FAILED} AND jobs.run = batches.run "
+                "ORDER BY rank, position"
+            ),
         )
 
     with as_store_error(place):
