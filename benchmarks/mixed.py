@@ -62,7 +62,7 @@ def plain_pool(servers: Hosts) -> tuple[ThreadPoolExecutor, Get]:
 
 def limited_pool(servers: Hosts) -> tuple[FuturesSession, Get]:
     session = FuturesSession(max_workers=WORKERS, adapter_kwargs=adapter_options())
-    session.mount(servers.bases[0], LimiterAdapter(per_second=RATE, burst=1 / RATE, **adapter_options()))
+    session.mount(servers.bases[0], LimiterAdapter(per_second=int(RATE), **adapter_options()))
     return session, lambda url, priority: session.get(url, timeout=TIMEOUT)
 
 

@@ -21,6 +21,7 @@ class Event:
     error: BaseException | None  # for `retry` and `error`
     delay: float | None  # for `retry`, and for `queued` with a delay
     serial: int  # the same in every event of one task, whichever caller it is for
+    worker: str | None  # for `sent`: the name of the thread
 
 
 def task_name(task: object) -> str:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from .support import ROOT, run_script
+from .support import ROOT, Child
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -24,12 +24,10 @@ def environment(serve, ca):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name, tmp_path, environment):
     (tmp_path / "example.py").write_text(EXAMPLES[name])
-    run_script(
-        "import runpy; runpy.run_path('example.py', run_name='__main__')",
-        prelude="",
-        cwd=tmp_path,
-        env=environment,
-    )
+    main = "import runpy; runpy.run_path('example.py', run_name='__main__')"
+    child = Child(main, prelude="", cwd=tmp_path, env=environment)
+    child.finish()
+    assert child.returncode == 0 and "Traceback" not in child.errors, child.errors
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

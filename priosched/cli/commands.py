@@ -3,6 +3,7 @@
 import click
 
 from .demo import demo
+from .fetch import fetch
 from .status import status
 
 
@@ -12,5 +13,5 @@ def priosched() -> None:
     """A priority scheduler for blocking Python code."""
 
 
-for command in (demo, status):
+for command in (demo, fetch, status):
     priosched.add_command(command)

@@ -111,6 +111,7 @@ class Ledger:
         caller: Caller | None = None,
         error: BaseException | None = None,
         delay: float | None = None,
+        worker: str | None = None,
     ) -> None:
         if name not in self.hooked:
             return
@@ -119,6 +120,18 @@ class Ledger:
         if extra.events is None:
             extra.events = deque() if extra.dedupe_key is not None else []  # a deque is large
         extra.events.append(
-            Event(name, id, task.fn, extra.key, task.priority, task.attempt, now, error, delay, task.serial)
+            Event(
+                name,
+                id,
+                task.fn,
+                extra.key,
+                task.priority,
+                task.attempt,
+                now,
+                error,
+                delay,
+                task.serial,
+                worker,
+            )
         )
         self.later().outboxes.append(extra.events)

@@ -198,7 +198,7 @@ class Machine(Ledger):
         while self.occupied and self.starting and self.pending + self.occupied > self.settings.concurrency:
             self._unpick(self.starting[-1], now)
 
-    def begin(self, task: Task, now: float) -> None:
+    def begin(self, task: Task, now: float, worker: str = "") -> None:
         """A thread has taken a task from `starting`, or from its loan."""
         task.state = RUNNING
         task.attempt += 1
@@ -212,7 +212,7 @@ class Machine(Ledger):
         if extra is not None and extra.attempt_timeout is not None:
             extra.alarm = self.arm(task, now + extra.attempt_timeout)
         if self.hooked:
-            self.emit("sent", task, now)
+            self.emit("sent", task, now, worker=worker)
 
     def lend(self, lender: Task, caller: Caller) -> Loan:
         """Offer a running task's slot to the task of `caller`. The lender removes it from `loans`."""

@@ -83,6 +83,7 @@ class Worker:
     def __init__(self, pool: Pool, name: str) -> None:
         self.pool = pool
         self.thread = OwnThread(self._main, name)
+        self.name = name
         self.started = False
         self.fresh = True
         self.task: Task | None = None  # the innermost, if it has lent its slot
@@ -142,7 +143,7 @@ class Worker:
                     pass
                 elif starting:
                     task = starting.popleft()
-                    core.begin(task, now)
+                    core.begin(task, now, self.name)
                 elif core.effects is not None and has_user_code(core.effects):
                     core.occupied += 1
                     occupied = True
@@ -222,7 +223,7 @@ class Worker:
         def begin(_: None, now: float) -> Task | None:
             task = take(None, now)
             if task is not None:
-                pool.core.begin(task, now)
+                pool.core.begin(task, now, self.name)
                 self.task = task
             return task
 

@@ -1,0 +1,110 @@
+"""`priosched fetch`."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
+
+import click
+
+from .. import fetch as library
+from ..batch import BatchProgress, StoreError
+from ..observe import Progress, trace
+from ..policy import Limit
+from ..scheduler import Scheduler
+
+_UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_LIMIT = re.compile(rf"(.+)=\s*(\d*\.?\d+)(?:\s*/\s*(\d*\.?\d+)?\s*({'|'.join(_UNITS)})s?)?")
+_COUNT, _SECONDS = click.IntRange(1), click.FloatRange(0, min_open=True)
+
+
+def _limits(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Limit]:
+    limits = {}
+    for value in values:
+        match = _LIMIT.fullmatch(value.strip().lower())
+        if not match or not float(match[2]) or not float(match[3] or 1):
+            raise click.BadParameter("write HOST=RATE, such as api.example.com=10/s or example.com=100/min")
+        limits[match[1]] = Limit(rate=float(match[2]), per=float(match[3] or 1) * _UNITS[match[4] or "s"])
+    return limits
+
+
+def _headers(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    if not all(":" in value for value in values):
+        raise click.BadParameter('write "Name: value"')
+    return {name.strip(): text.strip() for name, _, text in (value.partition(":") for value in values)}
+
+
+@click.command()
+@click.argument("source", metavar="LIST", type=click.File("rb"))
+@click.option("-o", "--out", default=".", type=click.Path(file_okay=False), help="The output folder.")
+@click.option(
+    "-j", "--jobs", "concurrency", default=16, type=_COUNT, show_default=True, help="Transfers at once."
+)
+@click.option(
+    "--per-host", default=6, type=_COUNT, show_default=True, help="Transfers at once from one host."
+)
+@click.option(
+    "--limit", "limits", multiple=True, callback=_limits, metavar="HOST=10/s", help="A host's rate."
+)
+@click.option(
+    "--retries", "retry", default=3, type=click.IntRange(0), show_default=True, help="More attempts."
+)
+@click.option(
+    "--timeout", type=_SECONDS, metavar="SECONDS", help="Silence that ends an attempt.  [default: 60]"
+)
+@click.option("--max-time", type=_SECONDS, metavar="SECONDS", help="The longest that one attempt may take.")
+@click.option(
+    "-H", "--header", "headers", multiple=True, callback=_headers, help='"Name: value", for every URL.'
+)
+@click.option("--trace", "timeline", type=click.Path(dir_okay=False), help="Write a timeline for Perfetto.")
+def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> None:
+    """Fetch the URLs in LIST (plain text, CSV, TSV or JSON Lines; - for standard input).
+
+    Run it again to resume. It exits with 0 if every file is there, 1 if not, and 2 for a bad list or option.
+    """
+    began = time.monotonic()
+    latest, display = BatchProgress(0, 0, 0), None
+
+    def on_progress(progress: BatchProgress) -> None:
+        nonlocal latest
+        latest = progress
+        if display is not None:
+            display(progress)
+
+    @contextmanager
+    def observe(sched: Scheduler) -> Iterator[None]:
+        nonlocal display
+        with ExitStack() as stack:
+            if timeline is not None:
+                stack.enter_context(trace(sched, timeline))
+            display = Progress(sched)
+            display(latest)
+            stack.enter_context(display)
+            yield
+
+    try:
+        result = library.fetch(
+            library.read_list(source), out, on_progress=on_progress, observe=observe, **options
+        )
+    except library.ListError as error:
+        click.echo(f"Nothing was fetched, as the list has bad rows:\n{error}", err=True)
+        sys.exit(2)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    except (StoreError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    except KeyboardInterrupt:
+        click.echo(
+            f"Interrupted with {latest.completed:,} of {latest.total:,} files there: run it again to resume"
+        )
+        sys.exit(130)
+    summary = f"{len(result.files):,} of {result.total:,} files in {out}, {result.fetched:,} fetched"
+    failures = (
+        f"; {len(result.errors):,} failed, see {click.format_filename(result.report)}"
+        if result.report
+        else ""
+    )
+    click.echo(f"{summary} in {time.monotonic() - began:.1f} s{failures}")
+    sys.exit(1 if result.errors else 0)

@@ -1,0 +1,105 @@
+"""The rows of a list, checked against each other, and each URL once."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from urllib.parse import urldefrag, urlsplit
+
+from requests import PreparedRequest
+
+from .. import checks
+from ..batch.values import priority_number
+from . import names
+
+_MOST_SHOWN = 20
+_LONGEST_URL = 32_768
+
+
+class ListError(ValueError):
+    """A list has bad rows. `problems` has each one's line and cause."""
+
+    def __init__(self, problems: list[tuple[int, str]]) -> None:
+        super().__init__(sorted(problems))
+        self.problems: list[tuple[int, str]] = self.args[0]
+
+    def __str__(self) -> str:
+        lines = [f"line {line}: {cause}" for line, cause in self.problems[:_MOST_SHOWN]]
+        more = len(self.problems) - _MOST_SHOWN
+        return "\n".join([*lines, f"and {more:,} more"] if more > 0 else lines)
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One URL to fetch. `path` is relative to the output folder; without it, the URL gives the name."""
+
+    url: str
+    _: KW_ONLY
+    priority: float | str = 0
+    path: str | None = None
+    line: int | None = None  # for messages; by default, its place in the list
+
+
+@dataclass(slots=True)
+class Wanted:
+    url: str
+    priority: float
+    path: str
+    line: int
+
+
+def _normal_url(url: str) -> str:
+    """The messages quote nothing, as a URL may hold a password."""
+    if not isinstance(url, str):
+        raise checks.wrong_type("a URL", "text", url)
+    if not url.lower().startswith(("http://", "https://")):
+        raise ValueError("a URL must begin with http:// or https://" if url else "the URL is missing")
+    if len(url) > _LONGEST_URL:
+        raise ValueError(f"the URL is longer than {_LONGEST_URL:,} characters")
+    if not url.isprintable():
+        raise ValueError("the URL has a control character or an invisible one")
+    request = PreparedRequest()
+    try:
+        request.prepare_url(url, None)
+        urlsplit(request.url or "")
+    except ValueError:
+        raise ValueError("the URL's host or port is not valid") from None
+    return urldefrag(request.url or "").url
+
+
+def resolve(items: Iterable[Item | str]) -> list[Wanted]:
+    """Raises ListError, with any problems that `items` itself raises at its end."""
+    wanted: dict[str, Wanted] = {}
+    problems = []
+    try:
+        for number, entry in enumerate(items, 1):
+            item = entry if isinstance(entry, Item) else Item(entry)
+            try:
+                _add(wanted, item, item.line or number)
+            except (TypeError, ValueError) as error:
+                problems.append((item.line or number, str(error)))
+    except ListError as error:
+        problems += error.problems
+    files: dict[str, int] = {}
+    for each in wanted.values():
+        each.path = each.path or names.name_for(each.url)
+        if not each.path.isascii() and sys.getfilesystemencoding() == "ascii":
+            problems.append((each.line, "this locale cannot spell the file's name: set PYTHONUTF8=1"))
+        if (other := files.get(folded := names.folded(each.path))) is not None:
+            problems.append((each.line, f"line {other} has the same path, or one that differs only in case"))
+        files.setdefault(folded, each.line)
+    for folder, line in files.items():
+        while folder := folder.rpartition("/")[0]:
+            if folder in files:
+                problems.append((line, f"a folder in its path is the file of line {files[folder]}"))
+    if problems:
+        raise ListError(problems)
+    return list(wanted.values())
+
+
+def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
+    url, priority = _normal_url(item.url), priority_number("priority", item.priority)
+    path = names.checked(str(item.path)) if item.path else ""
+    first = wanted.setdefault(url, Wanted(url, priority, path, line))
+    if path and first.path and path != first.path:
+        raise ValueError(f"line {first.line} has the same URL with another path: keep one")
+    first.priority, first.path = max(first.priority, priority), first.path or path

@@ -1,0 +1,58 @@
+"""Metrics for Prometheus."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+from prometheus_client import Metric, registry
+
+from ..metrics import KeyMetrics
+from ..scheduler import Scheduler
+
+_VALUES = {
+    "size": ("tasks_waiting", "gauge", "Tasks that wait, delayed or in backoff too."),
+    "pending": ("tasks_running", "gauge", "Tasks that run."),
+    "scheduled": ("tasks_scheduled", "counter", "Calls that were accepted."),
+    "deduped": ("tasks_deduped", "counter", "Calls that joined a task or got a kept result."),
+    "retried": ("task_retries", "counter", "Times that a task was set to run again."),
+}
+_DURATIONS = {
+    "queue_time": ("queue_duration_seconds", "Time from an attempt's being due to its start."),
+    "run_time": ("run_duration_seconds", "Time that an attempt ran."),
+    "total_time": ("task_duration_seconds", "Time from a call to its outcome."),
+}
+_IDLE = KeyMetrics(0, 0, None)
+
+
+class Collector(registry.Collector):
+    """Reports one scheduler, or several by name. Only the `keys` that you list become labels."""
+
+    def __init__(
+        self, schedulers: Scheduler | Mapping[str, Scheduler], keys: Iterable[Hashable] = ()
+    ) -> None:
+        self._schedulers = dict(schedulers) if isinstance(schedulers, Mapping) else {"default": schedulers}
+        self._keys = [keys] if isinstance(keys, str) else list(dict.fromkeys(keys))
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+
+        def add(name: str, kind: str, help: str, value: float, suffix: str = "", **labels: str) -> None:
+            name = f"priosched_{name}"
+            family = families.setdefault(name, Metric(name, help, kind))
+            family.add_sample(name + ("_total" if kind == "counter" else suffix), labels | whose, value)
+
+        for scheduler, sched in self._schedulers.items():
+            m, whose = sched.metrics(), {"scheduler": scheduler}
+            for field, (name, kind, help) in _VALUES.items():
+                add(name, kind, help, getattr(m, field))
+            for outcome in ("completed", "failed", "cancelled"):
+                add("tasks_finished", "counter", "Calls that settled.", getattr(m, outcome), outcome=outcome)
+            for field, (name, help) in _DURATIONS.items():
+                times = getattr(m, field)
+                for quantile, value in (("0.5", times.p50), ("0.95", times.p95), ("0.99", times.p99)):
+                    add(name, "summary", help, value, quantile=quantile)
+                add(name, "summary", help, times.count, "_count")
+                add(name, "summary", help, times.mean * times.count, "_sum")
+            for key in self._keys:
+                its = m.keys.get(key, _IDLE)
+                add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", its.size, key=str(key))
+                add("key_tasks_running", "gauge", "Tasks of one key that run.", its.pending, key=str(key))
+        yield from families.values()

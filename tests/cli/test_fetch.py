@@ -1,0 +1,95 @@
+import json
+import os
+import signal
+
+import pytest
+from click.testing import CliRunner
+
+from priosched import Limit
+from priosched.cli.commands import priosched
+from priosched.cli.fetch import _limits
+from priosched.fetch.names import name_for
+
+from ..fetch.test_run import files
+from ..server import content
+from ..support import Child, until
+
+
+def command(*args, input=""):
+    return CliRunner().invoke(priosched, ["fetch", *map(str, args)], input=input)
+
+
+def test_it_reads_standard_input_and_ends_with_one_line(server, tmp_path):
+    url = server.url("/SECRET", token="SECRET")
+    result = command(
+        "-", "-o", tmp_path / "out", "-H", "X-Key: a:b", "--trace", tmp_path / "t.json", input=url
+    )
+    assert (
+        result.exit_code == 0 and result.stdout.startswith("1 of 1 files") and result.stdout.count("\n") == 1
+    )
+    assert (
+        "1/1 done" in result.stderr
+        and "\x1b" not in result.output
+        and server.log[0].headers["x-key"] == "a:b"
+    )
+    trace = (tmp_path / "t.json").read_text()
+    assert (
+        "GET http://127.0.0.1" in [e["name"] for e in json.loads(trace)["traceEvents"]]
+        and "SECRET" not in trace
+    )
+
+
+def test_failures_exit_with_1(server, tmp_path):
+    result = command("-", "-o", tmp_path, "--retries", 0, "--timeout", 0.1, input=server.url(fault="hang"))
+    assert result.exit_code == 1 and "1 failed, see" in result.stdout and len(server.log) == 1
+    assert "ReadTimeout" in (tmp_path / "failed.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ("no-such-list",),
+        ("-",),
+        ("-", "-j", 0),
+        ("-", "--limit", "h=fast"),
+        ("-", "--limit", "h.example/v1=1/s"),
+        ("-", "-H", "x"),
+        ("-", "-H", "X: €"),
+    ],
+    ids=str,
+)
+def test_bad_usage_exits_with_2(tmp_path, args):
+    result = command(*args, "-o", tmp_path / "out", input="nonsense" if args == ("-",) else "")
+    assert result.exit_code == 2 and not os.listdir(tmp_path)
+
+
+def test_rates_are_read_as_people_write_them():
+    assert _limits(None, None, ("a=10/s", "B=100 / min", "c=.5", "d=3/2h")) == {
+        "a": Limit(rate=10),
+        "b": Limit(rate=100, per=60),
+        "c": Limit(rate=0.5),
+        "d": Limit(rate=3, per=7200),
+    }
+
+
+def test_killed_then_interrupted_then_finished_it_has_every_file(serve, tmp_path):
+    plans = [{"status": 503, "times": 1}, {"fault": "cut", "times": 1}, {"bps": 500_000}, {}, {}, {}]
+    servers, out, expected = [serve(f"127.0.0.{n}") for n in range(1, 7)], tmp_path / "out", {}
+    urls = [
+        s.url(f"/{n % 75}", size=9000, wait=0.02, **plan)
+        for s, plan in zip(servers, plans, strict=True)
+        for n in range(100)
+    ]
+    for url in urls:
+        expected[name_for(url)] = content("/" + url.split("/")[-1].split("?")[0], 9000)
+    (tmp_path / "list").write_text("\n".join(urls))
+    for stop, after, status in ((signal.SIGKILL, 60, -9), (signal.SIGINT, 150, 130), (None, 0, 0)):
+        child = Child("from priosched.cli import main; main()", "fetch", tmp_path / "list", "-o", out)
+        if stop:
+            until(lambda after=after: len(list(out.glob("127*/*"))) > after)
+            child.send_signal(stop)
+        child.finish()
+        assert child.returncode == status and "Traceback" not in child.errors
+        assert files(out).items() <= expected.items()
+    assert files(out) == expected and len(expected) == 450 and os.listdir(out / ".priosched") == ["jobs.db"]
+    assert sum(len(server.log) for server in servers[3:]) <= 3 * 75 + 2 * 16

@@ -1,0 +1,130 @@
+import io
+import json
+
+import pytest
+
+from priosched.fetch import ListError, read_list
+from priosched.fetch.items import resolve
+from priosched.fetch.names import name_for
+
+ROWS = [
+    ("http://h.example/a?x=1,2", "high", "año/ação €.txt"),
+    ("https://h.example/b", "-2.5", ""),
+    ("http://h.example/c", "", ""),
+]
+CLEAN = [
+    (ROWS[0][0], 10, ROWS[0][2]),
+    (ROWS[1][0], -2.5, name_for(ROWS[1][0])),
+    (ROWS[2][0], 0, name_for(ROWS[2][0])),
+]
+
+
+def read(text, encoding="utf-8"):
+    return [(w.url, w.priority, w.path) for w in resolve(read_list(io.BytesIO(text.encode(encoding))))]
+
+
+def table(delimiter=",", header=("url", "priority", "path"), cell='"{}"'):
+    return "".join(delimiter.join(map(cell.format, row)) + "\n" for row in (header, *ROWS))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(encoding, newline):
+    assert read(table().replace("\n", newline), encoding) == CLEAN
+
+
+VARIANTS = {
+    "semicolons": table(";", cell="{}").replace("2.5", "2,5"),
+    "tabs": table("\t", cell="{}"),
+    "titles": "sep=,\nLinks from https://h.example,,\n,,\n\n" + table(),
+    "case": table(header=("URL", "Priority", "PATH")).replace("high", "High"),
+    "spaces": table(";", cell="  {}\xa0 "),
+    "spaces before quotes": table(", "),
+    "comments and blanks": table().replace("\n", '\n# a "note, http://h.example/no\n,,\n\n', 2),
+    "more columns": table().replace("\n", ',"a\nnote"\n').replace('"a\nnote"', "note", 1),
+    "pasted twice": table() * 2,
+    "no last newline": table().rstrip(),
+    "json lines": "\n\n".join(
+        json.dumps({"URL": u, "priority": p or None, "path": f, "x": {}}) for u, p, f in ROWS
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_list_as_people_save_it_gives_the_clean_result(name):
+    assert read(VARIANTS[name]) == CLEAN
+
+
+def test_plain_text_and_repeats():
+    text = (
+        '# mine\n\n  http://h.example/a?x=1,2  # note\nHTTP://H.example/a?x=1,2#part\n"https://h.example/b"\n'
+    )
+    assert [row[0] for row in read(text)] == [ROWS[0][0], ROWS[1][0]] and read("") == read("url\n") == []
+    assert read("url\nhttp://h.example/1,2 b\n")[0][0] == "http://h.example/1,2%20b"
+    assert read("url,priority,path\nhttp://h/,1\nhttp://h/,7,p\nhttp://h/,low") == [("http://h/", 7, "p")]
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("http://h/\n\nh.example/SECRET", 3, "http://"),
+        ("http://u:SECRET@h:port/", 1, "host or port"),
+        ("http://h/\u200b", 1, "invisible"),
+        ("http://h/a,5", 1, "header"),
+        ("http://h/a?x=1;high", 1, "header"),
+        ("http://h/a\tname", 1, "header"),
+        ("link,priority\nhttp://h/", 1, "http://"),
+        ("PK\3\4\0\0", 1, "not text"),
+        ("url,priority\nhttp://h/?x=1,2,5", 2, "more cells"),
+        ('url,path\nhttp://h/a,"a\nhttp://h/b,b', 2, "quote"),
+        ("url,URL\nhttp://h/,http://i/", 2, "twice"),
+        ("url,priority\n,5", 2, "missing"),
+        ("url,priority\nhttp://h/,urgent", 2, "critical"),
+        ("url,priority\nhttp://h/,nan", 2, "priority"),
+        ("url;priority\nhttp://h/;1,000", 2, "thousands"),
+        ('{"url": "http://h/"}\n{"url": ', 2, "one object"),
+        ('[{"url": "http://h/"}]', 1, "one object"),
+        ('{"url": 5}', 1, "text"),
+        ("url,path\nhttp://h/,a\nhttp://h/,b", 3, "another path"),
+        ("url,path\nhttp://h/a,É\nhttp://h/b,e\u0301", 3, "same path"),
+        ("url,path\nhttp://h/a,a/b\nhttp://h/b,A", 2, "folder"),
+        *[
+            (f"url,path\nhttp://h/,{path}", 2, "inside")
+            for path in ("../a", "a\\..\\..\\b", "/etc/a", "C:\\a", "~/a")
+        ],
+        *[(f"url,path\nhttp://h/,{path}", 2, "own") for path in ("Failed.csv", "./.priosched/jobs.db")],
+        ("url,path\nhttp://h/,a/", 2, "file's name"),
+        (f"url,path\nhttp://h/,{'é' * 200}", 2, "too long"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(text, line, cause):
+    with pytest.raises(ListError, match=f"^line {line}: .*{cause}") as caught:
+        read(text)
+    assert "SECRET" not in str(caught.value)
+
+
+def test_every_bad_row_is_named_at_once():
+    with pytest.raises(ListError, match="and 10 more") as caught:
+        read("url,priority\n" + "nonsense\nhttp://h/,1,2\n" * 15)
+    assert [line for line, _ in caught.value.problems] == list(range(2, 32))
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://Example.com/docs/My%20Report.pdf?token=x", "example.com/My_Report-HASH.pdf"),
+        ("http://h/", "h/index-HASH"),
+        ("http://h/a/b.tar.gz", "h/b-HASH.tar.gz"),
+        ("http://h/..%2F..%2F.bashrc", "h/index-HASH.bashrc"),
+        ("http://con/-rf%00%5Cx", "con_/rf_x-HASH"),
+        ("http://[::1]:8/caf%C3%A9", "1/café-HASH"),
+        ("http://h/" + "x" * 999, f"h/{'x' * 100}-HASH"),
+    ],
+)
+def test_a_name_is_readable_and_harmless(url, name):
+    before, _, after = name.partition("HASH")
+    assert name_for(url)[: len(before)] + name_for(url)[len(before) + 12 :] == before + after
+
+
+def test_names_differ_for_urls_that_differ_only_in_case_or_query():
+    assert len({name_for(f"http://h/{tail}").lower() for tail in ("a", "A", "a?1", "a/", "b/a")}) == 5

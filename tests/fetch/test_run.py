@@ -1,0 +1,113 @@
+import csv
+import os
+import threading
+
+import pytest
+
+from priosched import Limit, StoreError
+from priosched.fetch import Item, ListError, fetch, read_list
+
+from ..server import content
+from ..support import PATIENCE, until
+
+
+def files(out):
+    found = (path for path in out.rglob("*") if path.is_file() and ".priosched" not in path.parts)
+    return {str(path.relative_to(out)): path.read_bytes() for path in found}
+
+
+def test_again_it_fetches_what_is_new_failed_or_gone(server, tmp_path):
+    urls = [server.url(f"/{name}", size=50) for name in ("kept", "gone")] + [
+        server.url("/flaky", size=50, status=404, times=1)
+    ]
+    first = fetch(urls, tmp_path)
+    assert first.errors == {urls[2]: "HTTP 404"} and first.report == tmp_path / "failed.csv"
+    (tmp_path / first.files[urls[1]]).unlink()
+    server.log.clear()
+    second = fetch([server.url("/new", size=50), *urls], tmp_path)
+    assert sorted(arrival.path for arrival in server.log) == ["/flaky", "/gone", "/new"]
+    assert (second.total, second.fetched, second.report) == (4, 3, None)
+    assert files(tmp_path) == {
+        path: content("/" + url.split("/")[-1][:-8].split("?")[0], 50) for url, path in second.files.items()
+    }
+
+
+def test_priorities_order_the_line_and_a_failure_bars_nothing(server, tmp_path):
+    items = [
+        Item(server.url("/low"), priority="low"),
+        Item(server.url("/top", status=404), priority=99),
+        server.url("/mid"),
+    ]
+    assert fetch(items, tmp_path, concurrency=1).fetched == 2
+    assert [arrival.path for arrival in server.log] == ["/top", "/mid", "/low"]
+
+
+def test_a_bad_list_sends_and_creates_nothing(server, tmp_path):
+    with pytest.raises(ListError, match="line 2"):
+        fetch([server.url(), "nonsense"], tmp_path / "out")
+    assert not server.log and not os.listdir(tmp_path)
+
+
+def test_a_file_that_we_did_not_write_is_never_overwritten(serve, tmp_path):
+    out, outside = tmp_path / "out", tmp_path / "outside"
+    out.mkdir(), outside.mkdir()
+    server = serve(rule=lambda arrival: (out / "meanwhile").write_text("mine") and {})
+    for name in ("before", "file", "failed.csv"):
+        (out / name).write_text("mine")
+    (out / "link").symlink_to(outside)
+    (out / "dangling").symlink_to(outside / "target")
+    paths = ["before", "meanwhile", "link/a", "dangling", "file/a"]
+    for _ in range(2):
+        result = fetch([Item(server.url(f"/{n}"), path=path) for n, path in enumerate(paths)], out)
+        assert len(result.errors) == 5 and result.report.name == "failed-2.csv" and not os.listdir(outside)
+    assert [name for name, data in files(out).items() if data != b"mine"] == ["failed-2.csv"]
+
+
+def test_the_list_of_failures_is_safe_in_a_spreadsheet_and_is_a_list(server, tmp_path):
+    rows = [("=cmd()", "low"), ("@a;b", 1.125), ("-é", 3), (None, 0)]
+    items = [
+        Item(server.url(f"/{n}", status=500, times=1), path=path, priority=p)
+        for n, (path, p) in enumerate(rows)
+    ]
+    report = fetch(items, tmp_path, retry=0).report
+    with report.open(encoding="utf-8-sig", newline="") as file:
+        assert not any(cell.startswith(tuple("=+-@\t\r")) for row in csv.reader(file) for cell in row)
+    assert [item.priority for item in read_list(report)] == ["low", 1.125, 3, "normal"]
+    assert fetch(read_list(report), tmp_path).fetched == 4 and fetch(items, tmp_path).fetched == 0
+    assert not report.exists() and "=cmd()" in files(tmp_path)
+
+
+def test_a_host_at_its_cap_or_rate_blocks_no_other(serve, tmp_path, make):
+    full, slow, healthy = (serve(f"127.0.0.{n}") for n in (1, 2, 3))
+    urls = [full.url(f"/{n}", fault="hang") for n in range(9)] + [slow.url(f"/{n}") for n in range(4000)]
+    schedulers = []
+
+    def observe(sched):
+        schedulers.append(sched)
+        return threading.Lock()
+
+    options = {
+        "per_host": 2,
+        "concurrency": 4,
+        "limits": {slow.host: Limit(rate=1, per=3600)},
+        "observe": observe,
+    }
+    running = make(1).submit(fetch, [*urls, healthy.url()], tmp_path, **options)
+    until(lambda: healthy.log and len(full.log) == 2 and slow.log)
+    with pytest.raises(StoreError, match="already running"):
+        fetch([], tmp_path)
+    schedulers[0].shutdown(wait=False, cancel_futures=True)
+    for future in schedulers[0]._pool.core.running.copy():
+        [schedulers[0].cancel(caller) for caller in future.callers()]
+    assert running.result(PATIENCE).errors and (len(full.log), len(slow.log)) == (2, 1)
+
+
+def test_errors_are_short_and_quote_no_url(server, serve, tmp_path):
+    closed = serve()
+    closed.server_close()
+    urls = [closed.url("/SECRET"), server.url(fault="drip", size=999), server.url(status=404, size=2_000_000)]
+    assert list(fetch(urls, tmp_path, retry=0, max_time=0.5).errors.values()) == [
+        "ConnectionError: Connection refused",
+        "it took longer than the time limit",
+        "HTTP 404",
+    ]

@@ -1,0 +1,28 @@
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from priosched.observe import Collector
+
+from ..support import Child
+
+
+def test_the_output_parses_and_has_only_the_listed_keys(make, blocked):
+    busy, done, registry = blocked(), make(1), CollectorRegistry(auto_describe=True)
+    for n in range(100):
+        busy.schedule(int, key='a"\n' if n < 3 else n)
+    done.submit(divmod, 1, 0).exception()
+    registry.register(Collector({"busy": busy, "done": done}, keys=['a"\n']))
+    families = list(text_string_to_metric_families(generate_latest(registry).decode()))
+    values = {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
+    assert values["priosched_tasks_waiting", "busy"] == 100 and values["priosched_tasks_running", "busy"] == 1
+    assert values["priosched_key_tasks_waiting", 'a"\n', "busy"] == 3
+    assert values["priosched_tasks_finished_total", "done", "failed"] == 1
+    assert values["priosched_run_duration_seconds_sum", "done"] == pytest.approx(done.metrics().run_time.max)
+    assert len(values) == 2 * 25 and {family.type for family in families} == {"gauge", "counter", "summary"}
+
+
+def test_without_the_extra_the_error_says_what_to_install():
+    child = Child("sys.modules['prometheus_client'] = None; from priosched.observe import trace, Collector")
+    child.finish()
+    assert '".[prometheus]"' in child.errors
