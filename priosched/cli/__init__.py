@@ -9,6 +9,8 @@ def main() -> None:
         sys.exit(
             'The priosched command needs the "cli" extra. In the project\'s folder: pip install ".[cli]"'
         )
-    from .commands import priosched
-
+    try:
+        from .commands import priosched
+    except KeyboardInterrupt:
+        sys.exit(130)
     priosched(prog_name="priosched")

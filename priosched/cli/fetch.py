@@ -1,5 +1,6 @@
 """`priosched fetch`."""
 
+import os
 import re
 import sys
 import time
@@ -33,7 +34,18 @@ def _limits(context: click.Context, option: click.Parameter, values: tuple[str, 
 def _headers(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     if not all(":" in value for value in values):
         raise click.BadParameter('write "Name: value"')
-    return {name.strip(): text.strip() for name, _, text in (value.partition(":") for value in values)}
+    pairs = [(name.strip(), text.strip()) for name, _, text in (value.partition(":") for value in values)]
+    if len({name.lower() for name, _ in pairs}) < len(pairs):
+        raise click.BadParameter("one name is given twice: join its values")
+    return dict(pairs)
+
+
+def _timeline(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    if path is not None and os.path.isfile(path):
+        with open(path, "rb") as file:
+            if not b'{"traceEvents"'.startswith(file.read(14)):
+                raise click.BadParameter("that file exists, and is not a trace")
+    return path
 
 
 @click.command()
@@ -58,7 +70,13 @@ def _headers(context: click.Context, option: click.Parameter, values: tuple[str,
 @click.option(
     "-H", "--header", "headers", multiple=True, callback=_headers, help='"Name: value", for every URL.'
 )
-@click.option("--trace", "timeline", type=click.Path(dir_okay=False), help="Write a timeline for Perfetto.")
+@click.option(
+    "--trace",
+    "timeline",
+    type=click.Path(dir_okay=False),
+    callback=_timeline,
+    help="Write a timeline for Perfetto.",
+)
 def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> None:
     """Fetch the URLs in LIST (plain text, CSV, TSV or JSON Lines; - for standard input).
 
@@ -106,5 +124,7 @@ def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> N
         if result.report
         else ""
     )
+    if not result.total:
+        click.echo("The list has no URLs.", err=True)
     click.echo(f"{summary} in {time.monotonic() - began:.1f} s{failures}")
     sys.exit(1 if result.errors else 0)

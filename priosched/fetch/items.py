@@ -1,5 +1,7 @@
 """The rows of a list, checked against each other, and each URL once."""
 
+import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -63,7 +65,7 @@ def _normal_url(url: str) -> str:
         urlsplit(request.url or "")
     except ValueError:
         raise ValueError("the URL's host or port is not valid") from None
-    return urldefrag(request.url or "").url
+    return re.sub(r"^(http://[^/]*):80/|^(https://[^/]*):443/", r"\1\2/", urldefrag(request.url or "").url)
 
 
 def resolve(items: Iterable[Item | str]) -> list[Wanted]:
@@ -98,7 +100,9 @@ def resolve(items: Iterable[Item | str]) -> list[Wanted]:
 
 def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
     url, priority = _normal_url(item.url), priority_number("priority", item.priority)
-    path = names.checked(str(item.path)) if item.path else ""
+    if not isinstance(item.path, (str, os.PathLike, type(None))):
+        raise checks.wrong_type("the path", "text", item.path)
+    path = names.checked(os.fspath(item.path)) if item.path else ""
     first = wanted.setdefault(url, Wanted(url, priority, path, line))
     if path and first.path and path != first.path:
         raise ValueError(f"line {first.line} has the same URL with another path: keep one")

@@ -6,7 +6,6 @@ import locale
 import os
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,7 +16,7 @@ from .items import Item, ListError
 
 _COLUMNS = ("url", "priority", "path")
 _DELIMITERS = ",;\t|"
-_MOST_TITLES = 30
+_URL = re.compile(r'[\s"]*https?://', re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf")
 # On a line with no header: a space, or a delimiter before a tier, a second URL or (outside a query) a number.
 _HAS_CELLS = re.compile(
@@ -59,18 +58,19 @@ def _json_rows(lines: list[str]) -> Rows:
                 yield number, 'JSON Lines has one object on each line, such as {"url": "https://..."}'
 
 
+def _less_comment(url: str) -> str:
+    return re.split(r"\s#", url)[0].strip()
+
+
 def _plain_rows(lines: list[str]) -> Rows:
-    for number, line in enumerate(lines, 1):
-        if not _is_skipped(line):
-            url = re.split(r"\s#", line)[0].strip()
-            url = url[1:-1] if url[0] == url[-1] == '"' else url
-            if "://" in url and _HAS_CELLS.search(url):
-                yield (
-                    number,
-                    'more than a URL? Add a header line such as "url,priority", or "url" if it is all URL',
-                )
-            else:
-                yield number, {"url": url}
+    urls = {number: _less_comment(line) for number, line in enumerate(lines, 1) if not _is_skipped(line)}
+    all_have_a_tail = all(re.search(r"[,;|][^=&?,;|]+$", url) for url in urls.values())
+    for number, url in urls.items():
+        url = url[1:-1] if url[0] == url[-1] == '"' else url
+        if "://" in url and (all_have_a_tail or _HAS_CELLS.search(url)):
+            yield number, 'more than a URL? Add a header such as "url,priority", or "url" if it is all URL'
+        else:
+            yield number, {"url": url}
 
 
 def _fields(names: list[str], values: list[Any]) -> Fields | str:
@@ -84,46 +84,56 @@ def _fields(names: list[str], values: list[Any]) -> Fields | str:
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """The header's line, its delimiter and its names, if a line above the first URL has a `url` cell."""
-    for number, line in islice(((n, line) for n, line in enumerate(lines, 1) if line.strip()), _MOST_TITLES):
-        if line.lstrip(' \t"').lower().startswith(("http://", "https://")):
-            break
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            names = [name.strip().strip('"').strip().lower() for name in line.split(delimiter)]
-            if "url" in names and not _is_skipped(line):
-                return (
-                    number,
-                    delimiter,
-                    next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)),
+    """The line, delimiter and names of the last line above the first URL that has a `url` cell."""
+    header = None
+    for number, line in enumerate(lines, 1):
+        if not _is_skipped(line) and re.search(r'(^|[,;|\t])[\s"]*https?://', line, re.IGNORECASE):
+            if header or _URL.match(line):
+                break
+        elif "url" in line.lower():
+            line = line.lstrip()[:10_000]
+            for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                names = [cell.strip().lower().removeprefix("#").strip() for cell in cells]
+                is_comment = (
+                    line[0] == "#" and names[0] and not (len(names) > 1 and set(names) <= set(_COLUMNS))
                 )
-    return None
+                if "url" in names and not is_comment:
+                    header = number, delimiter, names
+                    break
+    return header
 
 
 def _table_rows(lines: list[str], start: int, delimiter: str, names: list[str]) -> Rows:
-    first_is_url = names[0].strip().lower() == "url"  # else a row may begin with a label such as "#12"
-    source = (
-        "\n"
-        if _is_skipped(line) and (first_is_url or "://" not in line.partition(delimiter)[2])
-        else f"{line}\n"
-        for line in islice(lines, start, None)
-    )
-    reader = csv.reader(source, delimiter=delimiter if len(names) > 1 else "\t", skipinitialspace=True)
-    number = start + 1
+    delimiter, column = delimiter if len(names) > 1 else "\t", names.index("url")
+    record: list[tuple[int, str]] = []  # the lines of the row that is being read
+
+    def source() -> Iterator[str]:
+        for number, line in enumerate(lines[start:], start + 1):
+            is_label = column and re.match(rf"\s*#\S*{re.escape(delimiter)}", line)  # such as "#12"
+            if record or is_label or not _is_skipped(line):
+                record.append((number, line))
+                yield f"{line}\n"
+
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                yield (
-                    number,
-                    "it has more cells than the header: put quotes around a cell that has a "
-                    + repr(delimiter),
-                )
-            elif any("\n" in cell and "://" in cell.partition("\n")[2] for cell in cells):
+        for cells in csv.reader(source(), delimiter=delimiter, skipinitialspace=True):
+            number, more = record[0][0], [line.split(delimiter)[column:] for _, line in record[1:]]
+            record.clear()
+            if any(rest and _URL.match(rest[0]) for rest in more):
                 yield number, "a quote is not closed on this line, and takes in the rows below"
-            elif "".join(cells).strip() and cells != names:
+            elif any(cell.strip() for cell in cells[len(names) :]):
+                yield number, f"it has more cells than the header: put quotes around one with a {delimiter!r}"
+            elif (
+                len(cells) == 1 < len(names)
+                and _URL.match(cells[0])
+                and _HAS_CELLS.search(_less_comment(cells[0]))
+            ):
+                yield number, f"more than a URL? Divide its cells by {delimiter!r}, or end it with one"
+            elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
+                cells[column : column + 1] = map(_less_comment, cells[column : column + 1])
                 yield number, _fields(names, cells)
-            number = start + reader.line_num + 1
     except csv.Error as error:
-        yield number, f"this is not CSV: {error}"
+        yield record[0][0], f"this is not CSV: {error}"
 
 
 def _priority(value: Any) -> Any:
@@ -140,7 +150,7 @@ def _priority(value: Any) -> Any:
 def read_list(source: str | os.PathLike[str] | BinaryIO) -> Iterator[Item]:
     """The rows of a list in a path or a binary file. At its end, it raises `ListError` if any was bad."""
     data = Path(source).read_bytes() if isinstance(source, (str, os.PathLike)) else source.read()
-    lines = re.split(r"\r*\n|\r", _text(data))
+    lines = re.split(r"(?:\r*\n|\r)\ufeff?", _text(data))  # files that were joined have a BOM each
     first = next((line.lstrip() for line in lines if not _is_skipped(line)), "")
     if first.startswith(("{", "[")) and re.match(r'[{\[\s]*("|$)', first):
         rows = _json_rows(lines)

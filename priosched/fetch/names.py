@@ -47,6 +47,8 @@ def checked(path: str) -> str:
         raise ValueError("the path must end in a file's name")
     if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", path):
         raise ValueError("the path has a control character")
+    if re.search(r";[\s\"]*[=+@-]", path):
+        raise ValueError("a spreadsheet would take what follows the path's ; for a formula")
     if len(path) > 1000 or any(len(part.encode()) > 255 for part in parts):
         raise ValueError("the path is too long")
     if sys.platform == "win32" and any(re.search(r'[<>:"|?*]|[. ]$', p) or _DEVICE.match(p) for p in parts):

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -14,14 +15,14 @@ from requests.structures import CaseInsensitiveDict
 
 from .. import checks
 from ..batch.intake import take_in
-from ..batch.plan import OnProgress, tell
+from ..batch.plan import OnProgress, logger, tell
 from ..batch.rows import DONE, FAILED, Row, decode, encode
 from ..batch.sqlite.driver import Driver
 from ..batch.sqlite.store import Records
 from ..batch.values import Job
 from ..errors import RetryAfter, TaskTimeout
 from ..http import RequestScheduler
-from ..http.domains import Origin
+from ..http.domains import Domains, Origin, normal_limits
 from ..policy import Limit, Retry, check_changes
 from ..scheduler import Scheduler
 from .folder import Folder
@@ -76,11 +77,9 @@ def fetch(
     wanted = {_job_id(each): each for each in resolve(urls)}
     folder = Folder(out)
     with Records(folder.store, "fetch") as records:
-        with take_in(
-            Job(id, priority=w.priority, key=Origin.of(w.url).host) for id, w in wanted.items()
-        ) as jobs:
+        with take_in(_jobs(wanted, normal_limits(capped))) as jobs:
             records.enter(jobs)
-        records.forget(lambda id: not folder.has(wanted[id].path))
+        records.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
         folder.clear_staging()
         try:
             folder.staging.mkdir(exist_ok=True)
@@ -89,10 +88,10 @@ def fetch(
             tell(on_progress, len(wanted), before, 0)
             with observe(http), http:
                 fetcher.run()
-            result = records.result()
-            errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
-            failures = [(each, errors[id]) for id, each in wanted.items() if id in errors]
-            report = folder.report(failures)
+                result = records.result()
+                errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
+                failures = [(each, errors[id]) for id, each in wanted.items() if id in errors]
+                report = folder.report(failures) if wanted else None
         finally:
             folder.clear_staging()
     files = {each.url: each.path for id, each in wanted.items() if id not in errors}
@@ -100,12 +99,22 @@ def fetch(
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:
-    for name, value in headers.items():
-        try:
-            requests.PreparedRequest().prepare_headers({name: value})
-            name.encode("ascii"), value.encode("latin-1")
-        except ValueError:
-            raise ValueError(f"the header {name!r} has a character that HTTP does not allow") from None
+    for number, (name, value) in enumerate(headers.items(), 1):  # by number, as either half may be a secret
+        if not (
+            re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
+            and re.fullmatch(r"(?!\s)[\t -~\x80-\xff]*", value)
+        ):
+            raise ValueError(f"header {number} has a character that HTTP does not allow")
+
+
+def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
+    """Each under the key that its request will have."""
+    domains, unused = Domains(limited), set(limited)
+    for id, each in wanted.items():
+        unused.discard(key := domains.key(Origin.of(each.url), past_pause=True))
+        yield Job(id, priority=each.priority, key=key)
+    for name in unused:
+        logger.warning("no URL in the list has the host %s, so its limit can apply only to redirects", name)
 
 
 def _job_id(wanted: Wanted) -> str:
@@ -176,7 +185,8 @@ class _Fetcher(Driver):
         self.count(DONE if why is None else FAILED)
 
     def _keep(self, number: int, row: Row, response: requests.Response) -> str | None:
-        if not 200 <= response.status_code < 300:
+        unfinished = (202,) if "Range" in self.options["headers"] else (202, 206)  # not ready; only a part
+        if not 200 <= response.status_code < 300 or response.status_code in unfinished:
             return f"HTTP {response.status_code}"
         try:
             full = self.folder.check_free(self.wanted[decode(row.id)].path)

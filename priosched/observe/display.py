@@ -17,7 +17,7 @@ from ..errors import RetryAfter
 from ..events import Event
 from ..scheduler import Scheduler
 
-_TICK, _PLAIN_EVERY, _RATE_SPAN = 0.2, 2.0, 10.0  # seconds
+_TICK, _PLAIN_EVERY, _RATE_SPAN = 0.2, 2.0, 2.0  # seconds
 _MOST_KEYS = 3
 
 
@@ -52,6 +52,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._stop.clear()
+        self._before = self._sched.metrics() if self._sched else None
         self._unsubscribe = self._sched.on("retry", self._note) if self._sched else lambda: None
         self._live = None
         if self._console.is_terminal and not self._console.is_dumb_terminal:
@@ -92,9 +93,11 @@ class Progress:
     def _read(self) -> tuple[float, str, str]:
         """The share that is done, the figures, and which keys are throttled."""
         now, total, done, failed, waiting = time.monotonic(), 0, 0, 0, []
-        if self._sched is not None:
+        if self._sched is not None and (before := self._before) is not None:
             m = self._sched.metrics()
-            total, done, failed = (self._total or m.scheduled) - m.cancelled, m.completed, m.failed
+            done, failed = m.completed - before.completed, m.failed - before.failed
+            calls = m.scheduled - before.completed - before.failed - before.cancelled
+            total = (self._total or calls) - (m.cancelled - before.cancelled)
             for key, until in list(self._paused.items()):
                 if until <= now:
                     del self._paused[key]
@@ -107,7 +110,10 @@ class Progress:
 
         history, settled = self._history, done + failed
         history.append((now, settled))
-        while len(history) > 2 and now - history[1][0] > _RATE_SPAN:
+        # The rate is that of the last few seconds, or of the last few tasks if they are slow.
+        while len(history) > 2 and now - history[1][0] > (
+            _RATE_SPAN if settled - history[1][1] >= 10 else 600
+        ):
             history.popleft()
         rate = (settled - history[0][1]) / max(now - history[0][0], 1e-3)
         figures = f"{done:,}/{total:,} done, {failed:,} failed, {rate:,.{int(rate < 100)}f}/s"

@@ -150,7 +150,7 @@ class _Timeline:
         with self._lock:
             self._closed = True
             if self._fault is not None:
-                raise self._fault
+                raise OSError(self._fault.errno, self._fault.strerror, self._file.name)
             now = self._clock(time.monotonic())
             for serial, task in self._tasks.items():
                 self._end(serial, task, now)

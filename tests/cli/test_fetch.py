@@ -93,3 +93,9 @@ def test_killed_then_interrupted_then_finished_it_has_every_file(serve, tmp_path
         assert files(out).items() <= expected.items()
     assert files(out) == expected and len(expected) == 450 and os.listdir(out / ".priosched") == ["jobs.db"]
     assert sum(len(server.log) for server in servers[3:]) <= 3 * 75 + 2 * 16
+
+
+def test_a_trace_replaces_no_other_file(tmp_path):
+    (tmp_path / "list").write_text("# mine")
+    assert command(tmp_path / "list", "-o", tmp_path, "--trace", tmp_path / "list").exit_code == 2
+    assert (tmp_path / "list").read_text() == "# mine"

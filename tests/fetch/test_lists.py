@@ -42,7 +42,14 @@ VARIANTS = {
     "spaces before quotes": table(", "),
     "comments and blanks": table().replace("\n", '\n# a "note, http://h.example/no\n,,\n\n', 2),
     "more columns": table().replace("\n", ',"a\nnote"\n').replace('"a\nnote"', "note", 1),
-    "pasted twice": table() * 2,
+    "pasted twice": table() + "\ufeff" + table(),
+    "a numbered column": "#\turl\tpriority\tpath\n"
+    + "".join("\t".join((f"#{n}", *r)) + "\n" for n, r in enumerate(ROWS)),
+    "a commented header": "# notes\n" * 50 + "# url,priority,path\n" + table().partition("\n")[2],
+    "a title that looks like a header": "Files: name, URL, size\n" + table(),
+    "a note with a # line and a link": table()
+    .replace("\n", ',"a\n#tag\nsee http://h/"\n')
+    .replace('"a\n#tag\nsee http://h/"', "note", 1),
     "no last newline": table().rstrip(),
     "json lines": "\n\n".join(
         json.dumps({"URL": u, "priority": p or None, "path": f, "x": {}}) for u, p, f in ROWS
@@ -56,9 +63,7 @@ def test_a_list_as_people_save_it_gives_the_clean_result(name):
 
 
 def test_plain_text_and_repeats():
-    text = (
-        '# mine\n\n  http://h.example/a?x=1,2  # note\nHTTP://H.example/a?x=1,2#part\n"https://h.example/b"\n'
-    )
+    text = '# mine\n\n  http://h.example/a?x=1,2  # note\nHTTP://H.example:80/a?x=1,2#part\n"https://h.example/b"\n'
     assert [row[0] for row in read(text)] == [ROWS[0][0], ROWS[1][0]] and read("") == read("url\n") == []
     assert read("url\nhttp://h.example/1,2 b\n")[0][0] == "http://h.example/1,2%20b"
     assert read("url,priority,path\nhttp://h/,1\nhttp://h/,7,p\nhttp://h/,low") == [("http://h/", 7, "p")]
@@ -71,6 +76,11 @@ def test_plain_text_and_repeats():
         ("http://u:SECRET@h:port/", 1, "host or port"),
         ("http://h/\u200b", 1, "invisible"),
         ("http://h/a,5", 1, "header"),
+        ("http://h/a?x=1,a.pdf\nhttp://h/b,b.pdf", 1, "header"),
+        ("url,priority\nhttp://h/a;high", 2, "Divide"),
+        ('title\turl\n"Heroes\thttp://h/1\n12" single\thttp://h/2', 2, "quote"),
+        ('{"url": "http://h/", "path": true}', 1, "text"),
+        ("url,path\nhttp://h/,a;=2+2", 2, "formula"),
         ("http://h/a?x=1;high", 1, "header"),
         ("http://h/a\tname", 1, "header"),
         ("link,priority\nhttp://h/", 1, "http://"),

@@ -111,3 +111,17 @@ def test_errors_are_short_and_quote_no_url(server, serve, tmp_path):
         "it took longer than the time limit",
         "HTTP 404",
     ]
+
+
+def test_a_path_that_another_url_has_since_filled_is_not_taken_for_done(server, tmp_path):
+    first, second = (Item(server.url(f"/{n}"), path="data") for n in "ab")
+    fetch([first], tmp_path)
+    (tmp_path / "data").unlink()
+    assert fetch([second], tmp_path).fetched == 1
+    assert "in the way" in fetch([first], tmp_path).errors[first.url]
+
+
+def test_a_part_of_a_file_is_a_failure_and_an_unused_limit_a_warning(server, tmp_path, caplog):
+    result = fetch([server.url(status=206)], tmp_path, limits={"typo.example": Limit(rate=1)})
+    assert list(result.errors.values()) == ["HTTP 206"] and "typo.example" in caplog.text
+    assert fetch([], tmp_path).total == 0 and result.report.exists()

@@ -83,8 +83,8 @@ class Records:
             self._log = inode(f"{self._path}-wal")
 
     def forget(self, is_void: Callable[[str], bool]) -> None:
-        """Have the completed jobs whose ids `is_void` selects run again."""
-        sql = f"SELECT job, id FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN} AND state = {DONE}"
+        """Drop the results of the jobs, of this call or an earlier one, whose ids `is_void` selects."""
+        sql = f"SELECT job, id FROM {_WITH_OUTCOMES} WHERE batch = :batch AND state = {DONE}"
         with self._query(sql) as cursor:
             void = [(number,) for number, id in cursor if is_void(decode(id))]
         with self._writing, as_store_error(self._shown):
