@@ -8,7 +8,7 @@ import sys
 
 from .harness import Report
 
-SUITES = ("executor", "policies", "transfers", "mixed", "batches", "fetching")
+SUITES = ("executor", "policies", "transfers", "mixed", "batches", "fetching", "cluster")
 
 
 def main() -> None:

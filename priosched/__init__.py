@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         TierStatus,
         batch_status,
         run_batch,
+        run_worker,
     )
     from .http import RequestScheduler, ResponseTooLarge
 else:
@@ -61,4 +62,5 @@ __all__ = [
     "batch_status",
     "current_task",
     "run_batch",
+    "run_worker",
 ]

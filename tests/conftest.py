@@ -6,6 +6,7 @@ import pytest
 
 from priosched import RequestScheduler, Retry, Scheduler
 
+from .postgres import Postgres, Unavailable, new_database
 from .server import Authority, Server
 from .support import Gate
 
@@ -92,3 +93,22 @@ def client(make):
 @pytest.fixture
 def http(client):
     return client()
+
+
+@pytest.fixture(scope="session")
+def own_postgres():
+    with ExitStack() as stack:
+        try:
+            server = stack.enter_context(Postgres())
+        except Unavailable as reason:
+            (pytest.fail if os.environ.get("PRIOSCHED_TEST_NO_SKIP") else pytest.skip)(str(reason))
+        yield server
+
+
+@pytest.fixture
+def database(request):
+    """The URL of a new, empty database."""
+    with new_database(
+        os.environ.get("PRIOSCHED_TEST_POSTGRES") or request.getfixturevalue("own_postgres").url
+    ) as url:
+        yield url

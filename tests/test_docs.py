@@ -22,7 +22,9 @@ def environment(serve, ca):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name, tmp_path, environment):
+def test_an_example_runs(name, tmp_path, environment, request):
+    if "PRIOSCHED_STORE" in EXAMPLES[name]:
+        environment["PRIOSCHED_STORE"] = request.getfixturevalue("database")
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     main = "import runpy; runpy.run_path('example.py', run_name='__main__')"
     child = Child(main, prelude="", cwd=tmp_path, env=environment)

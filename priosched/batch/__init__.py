@@ -1,6 +1,6 @@
 """Tiered batches that survive a crash."""
 
-from .run import batch_status, run_batch
+from .run import batch_status, run_batch, run_worker
 from .values import BatchError, BatchProgress, BatchResult, BatchStatus, Job, StoreError, TierStatus
 
 __all__ = [
@@ -13,4 +13,5 @@ __all__ = [
     "TierStatus",
     "batch_status",
     "run_batch",
+    "run_worker",
 ]

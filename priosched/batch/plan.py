@@ -60,24 +60,22 @@ class Plan:
         return self.concurrency if isinstance(self.concurrency, int) else self.concurrency.get(rank or 0.0, 1)
 
 
+def as_json(row: Row, result: object) -> tuple[str, str | None]:
+    """A job's result as JSON, with a complaint if it had to be left out."""
+    try:
+        return encode(result), None
+    except NOT_JSON as error:
+        return "null", f"the result of job {decode(row.id)!r} is not JSON, and was not kept: {error}"
+
+
 def call(handler: Handler, row: Row, then: Callable[[str, str | None], object]) -> object:
-    """Run one job, and pass on its result as JSON, with a complaint if it had to be left out."""
+    """Run one job, and pass its result through `as_json` to `then`; or return a coroutine that will."""
 
-    def finish(value: object) -> object:
-        try:
-            text, complaint = encode(value), None
-        except NOT_JSON as error:
-            text, complaint = (
-                "null",
-                f"the result of job {decode(row.id)!r} is not JSON, and was not kept: {error}",
-            )
-        return then(text, complaint)
+    async def later(coroutine: Any) -> object:
+        return then(*as_json(row, await coroutine))
 
-    async def finish_later(coroutine: Any) -> object:
-        return finish(await coroutine)
-
-    value = handler(row.job())
-    return finish_later(value) if isinstance(value, CoroutineType) else finish(value)
+    result = handler(row.job())
+    return later(result) if isinstance(result, CoroutineType) else then(*as_json(row, result))
 
 
 def tell(on_progress: OnProgress | None, total: int, completed: int, failed: int) -> None:

@@ -5,6 +5,7 @@ import click
 from .demo import demo
 from .fetch import fetch
 from .status import status
+from .worker import worker
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,5 +14,5 @@ def priosched() -> None:
     """A priority scheduler for blocking Python code."""
 
 
-for command in (demo, fetch, status):
+for command in (demo, fetch, status, worker):
     priosched.add_command(command)

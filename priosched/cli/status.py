@@ -31,7 +31,7 @@ def _as_json(batch: BatchStatus) -> dict[str, object]:
 @click.argument("store", envvar="PRIOSCHED_STORE")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every error.")
 def status(store: str, as_json: bool) -> None:
-    """Show each batch in STORE, by tier. It works while they run, and never writes."""
+    """Show each batch in STORE: a file or a URL, by default $PRIOSCHED_STORE. It never writes."""
     try:
         batches = batch_status(store)
     except (StoreError, ValueError) as error:

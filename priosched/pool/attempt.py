@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING
 
 from .. import checks
+from ..policy import Operation
 from .log import guarded
 
 if TYPE_CHECKING:
@@ -80,7 +81,8 @@ def current_task() -> CurrentTask | None:
     if task.extra is None or task.extra.handle is None:
         with worker.pool.lock:
             extra = task.more()
-            extra.handle = CurrentTask(extra.id, extra.key, task.attempt)
+            earlier = task.fn.earlier_attempts if isinstance(task.fn, Operation) else 0
+            extra.handle = CurrentTask(extra.id, extra.key, earlier + task.attempt)
             if extra.signalled_at is not None:
                 extra.handle._wake()
     handle: CurrentTask = task.more().handle

@@ -8,9 +8,9 @@ def path(tmp_path):
     return tmp_path / "jobs.db"
 
 
-@pytest.fixture
-def store(path):
-    return path
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, path):
+    return path if request.param == "sqlite" else request.getfixturevalue("database")
 
 
 @pytest.fixture

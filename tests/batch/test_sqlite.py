@@ -22,6 +22,11 @@ from ..support import PATIENCE, Child, run_script, until
 from .test_contract import jobs, never
 
 
+@pytest.fixture
+def store(path):
+    return path
+
+
 def files(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 

@@ -9,7 +9,7 @@ from typing import Any
 from ...policy import Limit
 from ...scheduler import Scheduler
 from ..intake import Intake
-from ..plan import Handler, OnProgress, Plan, call
+from ..plan import Handler, OnProgress, Plan, as_json, call
 from ..rows import DONE, FAILED, Row, decode, decode_key, encode, error_text
 from ..values import BatchResult
 from .driver import Driver
@@ -75,3 +75,5 @@ class _Runner(Driver):
     def settled(self, number: int, row: Row, future: Future[Any]) -> None:
         if (error := future.exception()) is not None:
             self.record(number, FAILED, encode(error_text(error)))
+        elif number in self.started and not self.stopped:  # it settled for a `Provisional` result
+            self.record(number, DONE, *as_json(row, future.result()))

@@ -1,0 +1,47 @@
+"""A store's URL, and errors that do not show its password."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+import asyncpg
+
+from ... import checks
+from ..values import StoreError
+
+FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+
+
+class Address:
+    def __init__(self, url: str) -> None:
+        login = url.partition("://")[2].rpartition("@")[0]
+        if re.search(r"[/?#@\[\]]", login):
+            raise ValueError("in the store's URL, percent-encode any / ? # @ [ ] in the user or the password")
+        base, _, query = url.partition("?")
+        options = dict(parse_qsl(query))
+        try:
+            self.takeover = checks.positive("takeover", float(options.pop("takeover", 10)))
+        except ValueError:
+            raise ValueError("takeover, in the store's URL, must be a number of seconds") from None
+        self.dsn = f"{base}?{urlencode(options)}" if options else base
+        password = login.partition(":")[2]
+        self._secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
+        parts = urlsplit(base)
+        self._shown = f"PostgreSQL at {parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    def describe(self, error: BaseException) -> str:
+        text = str(error) or type(error).__name__
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "***")
+        return f"{self._shown}: {text}"
+
+    @contextmanager
+    def as_store_error(self) -> Iterator[None]:
+        try:
+            yield
+        except FAULTS as error:
+            raise StoreError(self.describe(error)) from None
+
+    def __repr__(self) -> str:
+        return self._shown

@@ -1,0 +1,96 @@
+"""A call of `run_batch` arrives: it starts the batch, takes it up again, or joins it."""
+
+import hashlib
+from datetime import timedelta
+
+from ..intake import Intake
+from ..plan import Plan
+from ..rows import DONE, FAILED, PENDING, check_same_data, encode
+from ..values import StoreError
+from .database import Database, lock_number
+from .tiers import Batch, encode_plan, open_tier, touch_keys
+
+_FRESH = f"state = {PENDING}, value = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
+
+
+def digest(jobs: Intake) -> str:
+    """The same for the same jobs in any order."""
+    hashes = (int.from_bytes(hashlib.sha256(repr(row[:4]).encode()).digest()) for row in jobs.rows())
+    return f"{sum(hashes):x}"
+
+
+async def attend(db: Database, name: str) -> None:
+    """Show, for as long as the connection lasts, that a call waits for this batch."""
+    await db.sql.execute("SELECT pg_advisory_lock_shared($1)", lock_number("callers", name))
+
+
+async def enter(db: Database, plan: Plan, jobs: Intake, jobs_digest: str) -> None:
+    """All of it, or nothing."""
+    async with db.locked(lock_number("batch", plan.name), 30):
+        await db.sql.execute("SET LOCAL enable_seqscan = on; SET LOCAL plan_cache_mode = auto")
+        await db.sql.execute(
+            "INSERT INTO batches (name) VALUES ($1) ON CONFLICT DO NOTHING", encode(plan.name)
+        )
+        batch, _ = await Batch.read(db, plan.name)
+        assert batch is not None
+        alone = await db.sql.fetchval(
+            "SELECT pg_try_advisory_xact_lock($1)", lock_number("callers", plan.name)
+        )
+        same_jobs = batch.digest == jobs_digest
+        if not (alone or same_jobs):
+            raise StoreError(f"the batch {plan.name!r} is already running, with other jobs")
+        on_course = same_jobs and batch.rules.strict == plan.strict and not (batch.failed or batch.complaint)
+        old_plan, batch.plan, batch.takeover = batch.plan, encode_plan(plan), db.address.takeover
+        if not same_jobs:
+            batch.run, batch.digest, batch.total = batch.run + 1, jobs_digest, jobs.count
+            await _replace_jobs(db, batch, jobs)
+        if not on_course:
+            await _requeue(db, batch)
+        if not on_course or old_plan != batch.plan:
+            keys = await db.sql.fetch("SELECT key FROM keys WHERE batch = $1", batch.number)
+            await touch_keys(db, batch, [key for (key,) in keys])
+        if alone:
+            await db.sql.execute("UPDATE keys SET refused_until = 0 WHERE batch = $1", batch.number)
+        await batch.write(db)
+        await attend(db, plan.name)
+
+
+async def _replace_jobs(db: Database, batch: Batch, jobs: Intake) -> None:
+    await db.sql.execute(
+        """CREATE TEMPORARY TABLE given (
+            id text, data text, key text, rank float8, named int, position bigint) ON COMMIT DROP"""
+    )
+    await db.sql.copy_records_to_table("given", records=jobs.rows())
+    await db.sql.execute("ANALYZE given")
+    # A job that is running may yet be recorded, so its data must stay too.
+    changed = f"""SELECT id, jobs.data, given.data FROM given JOIN jobs USING (id)
+        WHERE batch = $1 AND md5(jobs.id) = md5(given.id) AND jobs.data != given.data
+        AND (state = {DONE} OR number::text IN (
+            SELECT dedupe_key FROM queue WHERE status = 'picked' AND heartbeat > now() - $2::interval))"""
+    async for id, recorded, given in db.sql.cursor(changed, batch.number, timedelta(seconds=batch.takeover)):
+        check_same_data(id, recorded, given)
+    await db.sql.execute(
+        """INSERT INTO jobs (batch, run, id, data, key, rank, named, position, tier)
+        SELECT $1, $2, *, dense_rank() OVER (ORDER BY rank DESC) FROM given ORDER BY rank, position
+        ON CONFLICT (batch, md5(id)) DO UPDATE SET run = excluded.run, data = excluded.data,
+            key = excluded.key, rank = excluded.rank, named = excluded.named, position = excluded.position,
+            tier = excluded.tier""",
+        *(batch.number, batch.run),
+    )
+    if jobs.count > 500:
+        await db.sql.execute("ANALYZE (SKIP_LOCKED) jobs")
+
+
+async def _requeue(db: Database, batch: Batch) -> None:
+    """Give failed jobs another chance, and build the line again. Jobs that are running go on."""
+    ours, these = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)", "batch = $1 AND run = $2"
+    await db.sql.execute(f"DELETE FROM queue WHERE status = 'queued' AND {ours}", batch.number)
+    await db.sql.execute(
+        f"UPDATE jobs SET {_FRESH} WHERE {these} AND state = {FAILED}", batch.number, batch.run
+    )
+    batch.outstanding = await db.sql.fetchval(f"SELECT count(*) FROM queue WHERE {ours}", batch.number)
+    batch.completed = await db.sql.fetchval(
+        f"SELECT count(*) FROM jobs WHERE {these} AND state = {DONE}", batch.number, batch.run
+    )
+    batch.failed, batch.complaint, batch.rank = 0, None, None
+    await open_tier(db, batch, None)

@@ -1,0 +1,282 @@
+"""A process that works on a batch: a call of `run_batch`, or a worker.
+
+One thread has an event loop and the connection, and takes turns. Jobs run on a `Scheduler`.
+"""
+
+import asyncio
+import threading
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import asyncpg
+
+from ...scheduler import Scheduler
+from ..intake import Intake
+from ..plan import Handler, OnProgress, Plan, logger, tell
+from ..rows import PENDING, decode, decode_key
+from ..values import BatchResult, StoreError, check_key
+from . import entering, reading
+from .address import FAULTS, Address
+from .claim import Claim
+from .database import Database, lock_number
+from .tiers import Batch
+from .turn import SUSPECT, Turn
+
+_SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
+_LONGEST_TURN = 600  # seconds; after that, the connection is taken for lost
+_LAST_WORDS = 5  # seconds to record what has finished, after Ctrl-C
+_NEVER = 1e9
+_PASSING = (
+    "08",
+    "57",
+    "40",
+    "25P03",
+    "25006",
+    "53300",
+)  # connection, shutdown, rollback, frozen, failover, full
+
+
+def run(
+    place: str, plan: Plan, jobs: Intake, handler: Handler, on_progress: OnProgress | None
+) -> tuple[BatchResult, str | None]:
+    for key in plan.limits:
+        check_key(key)
+    with Scheduler(1, "batch-progress") as teller:
+        caller = _Caller(Address(place), handler, plan, jobs, teller, on_progress)
+        caller.serve()
+    assert caller.outcome is not None
+    return caller.outcome
+
+
+def work(place: str, name: str, handler: Handler, concurrency: int | None, stop: threading.Event) -> None:
+    _Member(Address(place), handler, name, concurrency, stop).serve()
+
+
+class _Member:
+    def __init__(
+        self, address: Address, handler: Handler, name: str, concurrency: int | None, stop: threading.Event
+    ) -> None:
+        self.address, self.handler, self.name, self.concurrency = address, handler, name, concurrency
+        self.asked_to_stop = stop.is_set  # never set here, as a signal handler may be setting it
+        self.leaving = False
+        self.me = uuid.uuid4()
+        self.lock = lock_number("batch", name)
+        self.takeover = address.takeover
+        self.running: set[Claim] = set()
+        self.held: list[Claim] = []  # suspects, until each can run alone
+        self.ended: list[Claim] = []  # until they are recorded
+        self.beaten = 0.0
+        self.wary_until = (
+            0.0  # others were kept from their heartbeats as we were, so take over nothing till then
+        )
+        self.slots = 1
+        self.sched = Scheduler(self.slots, "batch")
+
+    def serve(self) -> None:
+        # Ctrl-C leaves the inner block first, so the loop is there to record the jobs that finish.
+        with self.address.as_store_error(), Scheduler(1, "batch-store") as loop, self.sched:
+            try:
+                loop.schedule(self._main).result()
+            finally:
+                self.leaving = True
+
+    def stopping(self) -> bool:
+        return self.leaving or self.asked_to_stop()
+
+    async def arrive(self) -> None:
+        await self.db.install()
+
+    async def _main(self) -> None:
+        self.wake = asyncio.Event()
+        self.db = await Database.connect(self.address)
+        try:
+            await self.arrive()
+            turns = asyncio.create_task(self._take_turns())
+            try:
+                await asyncio.shield(turns)
+            except asyncio.CancelledError:
+                self.wake.set()
+                await asyncio.wait([turns], timeout=_LAST_WORDS)
+                raise
+        finally:
+            self.db.sql.terminate()
+
+    def _claims(self) -> list[Claim]:
+        return [*self.running, *self.held, *self.ended]
+
+    async def _take_turns(self) -> None:
+        poll, lost = _SHORTEST_POLL, False
+        while not self.stopping() or self._claims():
+            self.wake.clear()
+            try:
+                async with asyncio.timeout(_LONGEST_TURN):
+                    if lost:
+                        await self.reconnect()
+                    busy, soonest = await self._turn()
+                lost = False
+            except FAULTS as error:
+                if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(
+                    _PASSING
+                ):
+                    raise
+                if not lost:
+                    logger.warning("%s; trying again until it is back", self.address.describe(error))
+                lost, busy, soonest = True, False, _LONGEST_POLL
+            poll = _SHORTEST_POLL if busy else min(poll * 2, _LONGEST_POLL, self.takeover / 8)
+            if lost or not (self.ended or (self.stopping() and not self._claims())):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(poll, soonest)):
+                        await self.wake.wait()
+
+    async def reconnect(self) -> None:
+        self.db.sql.terminate()
+        self.db = await Database.connect(self.address)
+        self.wary_until = time.monotonic() + self.takeover / 2
+
+    async def _turn(self) -> tuple[bool, float]:
+        """Whether anything happened, and the seconds until something will."""
+        db, began, soonest = self.db, time.monotonic(), None
+        if self.stopping():
+            self.ended, self.held = self.ended + self.held, []
+        if began - self.beaten > self.takeover / 5 and (claims := self._claims()):
+            await db.queue.update_heartbeat([claim.queued.id for claim in claims])
+            self.beaten = began
+        async with db.locked(self.lock, self.takeover / 2):
+            if time.monotonic() - began > self.takeover / 5:
+                self.wary_until = time.monotonic() + self.takeover / 2
+            batch, now = await Batch.read(db, self.name)
+            if batch is None:
+                return self.missing()
+            plan, before, ended = self.plan(batch), replace(batch), list(self.ended)
+            turn, new, alone = Turn(db, self.me, batch, now), [], None
+            if ended:
+                await turn.record(ended)
+            if batch.outstanding:
+                await turn.refresh()
+            free = self._free_slots(batch, plan, len(self.ended) - len(ended))
+            if self.held and not self.running:
+                await turn.strike(alone := self.held[0])
+            elif free:
+                stale_after = batch.takeover if time.monotonic() > self.wary_until else _NEVER
+                mine = {claim.queued.id for claim in (*self.running, *self.ended[len(ended) :])}
+                new = await turn.claim(free, stale_after, mine)
+                if len(new) < free and (plan.limits or plan.default_limit):
+                    soonest = await turn.next_token()
+            if batch != before:
+                await batch.write(db)
+            await self.look(batch, unrecorded=len(self._claims()) - len(ended) + len(new))
+        self.takeover = batch.takeover
+        del self.ended[: len(ended)]
+        self.report(batch, turn.counts)
+        if alone is not None:
+            self._start(self.held.pop(0), plan)
+        for claim in new:
+            if claim.state != PENDING:
+                self.ended.append(claim)
+            elif claim.strikes >= SUSPECT:
+                self.held.append(claim)
+            else:
+                self._start(claim, plan)
+        return bool(ended or new), _NEVER if soonest is None else soonest - (time.monotonic() - began)
+
+    def _free_slots(self, batch: Batch, plan: Plan, unrecorded: int) -> int:
+        if not batch.outstanding or batch.complaint or self.stopping() or self.held:
+            return 0
+        if any(claim.strikes >= SUSPECT for claim in self.running):
+            return 0
+        if self.slots != (slots := self.concurrency or plan.slots(batch.rank)):
+            self.slots = slots
+            self.sched.configure(concurrency=slots)
+        return max(0, self.slots - len(self.running) - unrecorded)
+
+    def _start(self, claim: Claim, plan: Plan) -> None:
+        loop = asyncio.get_running_loop()
+
+        def end() -> None:
+            self.running.remove(claim)
+            self.ended.append(claim)
+            self.wake.set()
+
+        def on_done(_: Any) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(end)
+
+        self.running.add(claim)
+        options = {"id": decode(claim.row.id), "key": decode_key(claim.key), "delay": claim.delay}
+        try:
+            self.sched.schedule(claim, args=(self.handler, plan.retry), **options).add_done_callback(on_done)
+        except (RuntimeError, ValueError):  # Ctrl-C; or an earlier claim of the same job still runs here
+            claim.delay = 0
+            end()
+
+    # What differs for a caller
+
+    def plan(self, batch: Batch) -> Plan:
+        if batch.rules.retry.on is not None:
+            raise StoreError(
+                f"the batch {self.name!r} has Retry(on=...), which is code and so not in the store: "
+                "join it by running its script"
+            )
+        return batch.rules
+
+    def missing(self) -> tuple[bool, float]:
+        self.ended.clear()
+        return False, _NEVER
+
+    async def look(self, batch: Batch, unrecorded: int) -> None:
+        pass
+
+    def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
+        pass
+
+
+class _Caller(_Member):
+    """It brings the jobs, and stays for the result."""
+
+    def __init__(
+        self,
+        address: Address,
+        handler: Handler,
+        plan: Plan,
+        jobs: Intake,
+        teller: Scheduler,
+        on_progress: OnProgress | None,
+    ) -> None:
+        super().__init__(address, handler, plan.name, None, threading.Event())
+        self.own_plan, self.jobs, self.digest = plan, jobs, entering.digest(jobs)
+        self.teller, self.on_progress = teller, on_progress
+        self.told: tuple[int, int] | None = None
+        self.outcome: tuple[BatchResult, str | None] | None = None
+
+    async def arrive(self) -> None:
+        await super().arrive()
+        await entering.enter(self.db, self.own_plan, self.jobs, self.digest)
+
+    async def reconnect(self) -> None:
+        await super().reconnect()
+        await entering.attend(self.db, self.name)
+
+    def plan(self, batch: Batch) -> Plan:
+        if batch.digest != self.digest:
+            self.missing()
+        return self.own_plan
+
+    def missing(self) -> tuple[bool, float]:
+        raise StoreError(f"the batch {self.name!r} was deleted, or given other jobs, while it ran")
+
+    async def look(self, batch: Batch, unrecorded: int) -> None:
+        self.outcome = None
+        if not batch.outstanding or (batch.complaint and not unrecorded):
+            self.outcome = await reading.result(self.db, batch), batch.complaint
+
+    def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
+        latest = (batch.completed, batch.failed)
+        if self.on_progress is not None:
+            for each in counts or [latest] * (self.told not in (None, latest)):
+                self.teller.submit(tell, self.on_progress, batch.total, *each)
+        self.told = latest
+        if self.outcome is not None:
+            self.leaving = True

@@ -1,0 +1,278 @@
+"""One batch over several real processes."""
+
+import itertools
+import json
+import signal
+import time
+import traceback
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+
+from priosched import BatchError, Job, Retry, StoreError, batch_status, run_batch, run_worker
+from priosched.cli.commands import priosched
+
+from ..postgres import PASSWORD, new_database, query
+from ..support import PATIENCE, ROOT, Child, until
+from . import cluster_jobs
+from .test_contract import jobs, never
+
+SCRIPT = """
+    import json
+    from tests.batch.cluster_jobs import handler
+    jobs, options = json.loads(sys.stdin.readline())
+    options["limits"] = {key: Limit(**limit) for key, limit in options.get("limits", {}).items()}
+    jobs = [Job(id, data, priority=priority, key=key) for id, data, priority, key in jobs]
+    say(json.dumps(run_batch(handler, jobs, store=sys.argv[1], name="test", **options).results))
+"""
+
+
+class Cluster:
+    def __init__(self, url, folder):
+        self.url, self.log, self.go, self.children = url, folder / "log", folder / "go", []
+        self.waiting = {"until": str(self.go)}
+
+    def child(self, script, *args, **options):
+        env = {"JOB_LOG": str(self.log), "PRIOSCHED_STORE": self.url}
+        self.children.append(Child(script, *args, env=env, **options))
+        return self.children[-1]
+
+    def worker(self, *args):
+        words = ("worker", "cluster_jobs:handler", "--name", "test", *args)
+        return self.child("from priosched.cli import main; main()", *words, cwd=ROOT / "tests/batch")
+
+    def workers(self, count, *args):
+        """Returns once they are connected."""
+        started = [self.worker(*args) for _ in range(count)]
+        sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT'"
+        until(lambda: query(self.url, sql)[0][0] >= count)
+        return started
+
+    def submit(self, batch, **options):
+        script = self.child(SCRIPT, self.url)
+        rows = [(job.id, job.data, job.priority, job.key) for job in batch]
+        script.stdin.write(json.dumps([rows, options]).encode() + b"\n")
+        return script
+
+    def result(self, script):
+        lines = script.finish()
+        assert script.returncode == 0, script.errors
+        return json.loads(lines[0])
+
+    def events(self, kind):
+        """The time, process and job of each start or end."""
+        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        return sorted((at, pid, id) for at, pid, name, id in map(json.loads, lines) if name == kind)
+
+    def orphan(self, batch, **options):
+        """Submit a batch, and kill the script before it has recorded any job that waits for `go`."""
+        script = self.submit(batch, **options)
+        until(lambda: self.events("start"))
+        script.kill()
+
+    def done(self):
+        return sum(tier.done for batch in batch_status(self.url) for tier in batch.tiers)
+
+
+@pytest.fixture
+def cluster(database, tmp_path):
+    cluster = Cluster(f"{database}?takeover=1.5", tmp_path)
+    yield cluster
+    for child in cluster.children:
+        child.kill()
+        child.wait()
+
+
+@pytest.fixture
+def store(database):
+    return database
+
+
+def test_tiers_caps_and_rates_hold_over_all_processes(cluster):
+    cluster.url = cluster.url.replace("1.5", "10")
+    workers = cluster.workers(3, "-j", 2)
+    keys = ["capped", "rated", None]
+    batch = [Job(f"{keys[n % 3]}/{n}", {"sleep": 0.05}, priority=n % 4, key=keys[n % 3]) for n in range(96)]
+    limits = {"capped": {"concurrency": 2}, "rated": {"rate": 20, "burst": 2}}
+    results = cluster.result(cluster.submit(batch, concurrency=1, limits=limits))
+    starts, ends = ({id: at for at, _, id in cluster.events(kind)} for kind in ("start", "end"))
+    assert len(cluster.events("start")) == 96 and set(results.values()) >= {worker.pid for worker in workers}
+    assert all(ends[a.id] <= starts[b.id] for a in batch for b in batch if a.priority > b.priority)
+    capped = [id for id in starts if id.startswith("capped")]
+    assert max(sum(starts[other] <= starts[id] < ends[other] for other in capped) for id in capped) <= 2
+    began = min(starts.values()) - 0.3  # a token is spent at the claim, a little before the start
+    assert all(
+        n <= 2 + (at - began) * 20 for n, at in enumerate((starts[id] for id in starts if "rated" in id), 1)
+    )
+    for worker in workers:
+        worker.terminate()
+        assert (worker.finish(), worker.returncode, worker.errors) == ([], 0, "")
+
+
+def test_priority_holds_across_keys_and_processes(cluster, run):
+    cluster.url = cluster.url.replace("1.5", "10")
+    cluster.workers(3, "-j", 2)
+    batch = [Job(str(n), {"sleep": 0.01}, priority=n * 7 % 10, key=str(n % 30)) for n in range(150)]
+    cluster.result(cluster.submit(batch, concurrency=1, strict=False))
+    order = run(never, batch, strict=False).order
+    assert order == [job.id for job in sorted(batch, key=lambda job: -job.priority)]
+    assert len({pid for _, pid, _ in cluster.events("start")}) > 2
+
+
+def test_twenty_throttled_keys_do_not_delay_an_idle_one(cluster):
+    cluster.workers(3)
+    batch = [Job(str(n), priority=1, key=str(n % 20)) for n in range(400)] + jobs(*"abcdefghij", key="idle")
+    cluster.submit(batch, strict=False, limits={str(n): {"rate": 1, "per": 3600} for n in range(20)})
+    until(lambda: cluster.done() == 30)
+    assert len(cluster.events("start")) == 30
+
+
+def test_scripts_that_start_together_create_one_schema_and_share_the_work(cluster, run):
+    cluster.url = cluster.url.replace("1.5", "10")
+    batch = jobs(*"abcdef", data=cluster.waiting)
+    scripts = [cluster.submit(batch, concurrency=2) for _ in range(3)]
+    until(lambda: len(cluster.events("start")) == 6)
+    with pytest.raises(StoreError, match="already running, with other jobs"):
+        run(never, jobs("other"))
+    cluster.go.touch()
+    results = [cluster.result(script) for script in scripts]
+    assert results[0] == results[1] == results[2] and sorted(Counter(results[0].values()).values()) == [
+        2,
+        2,
+        2,
+    ]
+
+
+def test_by_default_a_killed_submitters_jobs_are_taken_over_and_every_tier_finishes(cluster, database):
+    cluster.url = database
+    cluster.orphan([Job(str(n), cluster.waiting, priority=-(n // 2)) for n in range(8)])
+    cluster.go.touch()
+    cluster.workers(2)
+    until(lambda: cluster.done() == 8)
+    assert query(database, "SELECT takeover FROM priosched.batches") == [(10,)]
+    assert [int(id) // 2 for _, _, id in cluster.events("end")] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert query(database, "SELECT count(*) FROM priosched.queue_log") == [(0,)]
+
+
+def test_a_live_job_is_not_taken_over_and_sigterm_finishes_it(cluster):
+    cluster.orphan(jobs("a", "b", data=cluster.waiting), concurrency=1)
+    first = cluster.worker("-j", 2)
+    until(lambda: len(cluster.events("start")) == 3)
+    cluster.worker()
+    first.terminate()
+    time.sleep(3)  # twice the time for a take-over
+    cluster.go.touch()
+    assert first.finish() == [] and first.returncode == 0
+    assert cluster.done() == 2 and len(cluster.events("start")) == 3
+
+
+def test_a_frozen_process_cannot_overwrite_a_result(cluster):
+    script = cluster.submit(jobs("a", data=cluster.waiting))
+    until(lambda: cluster.events("start"))
+    script.send_signal(signal.SIGSTOP)
+    cluster.go.touch()
+    worker = cluster.worker()
+    until(lambda: cluster.done())
+    script.send_signal(signal.SIGCONT)
+    assert cluster.result(script) == {"a": worker.pid} and len(cluster.events("end")) == 2
+
+
+def test_a_job_that_kills_its_process_fails_and_its_neighbours_do_not(cluster):
+    batch = [Job("deadly", {"deadly": True, "sleep": 0.1}), *jobs("a", "b", data={"sleep": 0.3})]
+    cluster.submit(batch).finish()
+    worker = cluster.worker()
+    while not batch_status(cluster.url)[0].errors or cluster.done() < 2:
+        worker = worker if worker.poll() is None else cluster.worker()
+        time.sleep(0.05)
+    (status,) = batch_status(cluster.url)
+    assert list(status.errors) == ["deadly"] and "3 times" in status.errors["deadly"]
+    assert sum(id == "deadly" for _, _, id in cluster.events("start")) == 3
+
+
+@pytest.mark.parametrize("mode", ["fast", "immediate"])
+def test_a_restart_of_the_server_loses_nothing_and_ends_no_worker(own_postgres, tmp_path, mode):
+    with new_database(own_postgres.url) as url:
+        cluster = Cluster(f"{url}?takeover=4", tmp_path)
+        workers = cluster.workers(2, "-j", 2)
+        try:
+            script = cluster.submit(
+                [Job(str(n), {"sleep": 0.03}, priority=n % 2) for n in range(150)], concurrency=2
+            )
+            until(lambda: len(cluster.events("end")) > 30)
+            own_postgres.stop(mode)
+            own_postgres.start()
+            assert len(cluster.result(script)) == 150 and len(cluster.events("start")) <= 150 + 6
+            assert all(worker.poll() is None for worker in workers)
+        finally:
+            for child in cluster.children:
+                child.kill()
+        assert PASSWORD not in script.errors and "trying again" in script.errors
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"postgresql://u:{PASSWORD}@127.0.0.1:PORT/db",
+        f"postgresql://127.0.0.1:PORT/db?password={PASSWORD}",
+        f"postgresql://u:{PASSWORD}/x@127.0.0.1:PORT/db",
+        f"postgresql://u:{PASSWORD}@127.0.0.1:port/db",
+        f"postgresql:/u:{PASSWORD}@127.0.0.1:PORT/db",
+        f"host=127.0.0.1 password={PASSWORD}",
+    ],
+    ids=itertools.count(),
+)
+def test_an_unreachable_or_mistyped_store_is_a_clear_error_with_no_password(url, server):
+    server.server_close()
+    url = url.replace("PORT", str(server.port))
+    with pytest.raises((StoreError, ValueError), match=r"PostgreSQL|URL") as caught:
+        run_batch(never, [], store=url, name="test")
+    shown = CliRunner().invoke(priosched, ["status"], env={"PRIOSCHED_STORE": url})
+    assert shown.exit_code == 1 and PASSWORD not in shown.output + "".join(
+        traceback.format_exception(caught.value)
+    )
+
+
+def test_a_users_own_pgqueuer_is_not_disturbed(run, database, monkeypatch):
+    theirs = Child("from pgqueuer.__main__ import main; main()", "install", env={"PGQUEUER_DSN": database})
+    theirs.finish()
+    query(database, "INSERT INTO pgqueuer (priority, status, entrypoint) VALUES (0, 'queued', 'theirs')")
+    before = query(database, "SELECT * FROM pgqueuer")
+    for name, value in {"QUEUE_TABLE": "pgqueuer", "SCHEMA": "public", "PREFIX": "my_"}.items():
+        monkeypatch.setenv(f"PGQUEUER_{name}", value)
+    assert batch_status(database) == [] and not query(
+        database, "SELECT FROM pg_tables WHERE schemaname = 'priosched'"
+    )
+    assert run(lambda job: 1, jobs("a")).completed == 1
+    assert query(database, "SELECT * FROM pgqueuer") == before and not query(
+        database, "SELECT FROM pgqueuer_log"
+    )
+
+
+def test_a_newer_format_is_refused(run, database):
+    run(never, [])
+    query(database, "UPDATE priosched.format SET version = 2")
+    for call in (lambda: run(never, []), lambda: batch_status(database)):
+        with pytest.raises(StoreError, match="newer format"):
+            call()
+
+
+def test_a_database_error_stops_the_batch_and_is_no_jobs_failure(run, database):
+    run(never, [])
+    query(database, "ALTER TABLE priosched.jobs ADD CONSTRAINT no_room CHECK (value != '2')")
+    with pytest.raises(StoreError, match="no_room"):
+        run(lambda job: job.id, jobs(1, 2, 3), concurrency=1, store=f"{database}?takeover=0.5")
+    query(database, "ALTER TABLE priosched.jobs DROP CONSTRAINT no_room")
+    assert run(lambda job: 0, jobs(1, 2, 3), store=f"{database}?takeover=0.5").results == {1: 1, 2: 0, 3: 0}
+
+
+def test_a_worker_refuses_what_it_cannot_do_right(run, database, tmp_path, make):
+    with pytest.raises(BatchError):
+        run(lambda job: 1 / 0, jobs("a"), retry=Retry(on=OSError))
+    refusal = (
+        make(1).submit(run_worker, cluster_jobs.handler, store=database, name="test").exception(PATIENCE)
+    )
+    assert isinstance(refusal, StoreError) and "running its script" in str(refusal)
+    for args in (("no.such:thing", "--store", database), ("json:dumps", "--store", tmp_path / "jobs.db")):
+        child = Child("from priosched.cli import main; main()", "worker", "--name", "n", *args)
+        assert child.finish() == [] and child.returncode == 2
