@@ -169,9 +169,7 @@ class Machine(Ledger):
             if task.state == QUEUED and not self.line.paused and task.lane.opens_at() <= now:
                 self._pick(task, now)
                 loan.borrower, task.more().loan = task, loan
-            elif (
-                not timed_too and self.occupied and task in self.starting
-            ):  # its thread may be long in coming
+            elif not timed_too and self.occupied and task in self.starting:  # its thread may be slow to come
                 self.starting.remove(task)
                 self.pending -= 1
                 loan.borrower, task.more().loan = task, loan
@@ -234,7 +232,7 @@ class Machine(Ledger):
         lane, state, extra = task.lane, task.state, task.extra
         signalled = extra is not None and extra.signalled_at is not None
         self._vacate(task)
-        if isinstance(error, RetryAfter) and lane is not self.line.keyless:
+        if error is not None and isinstance(error, RetryAfter) and lane is not self.line.keyless:
             self._throttle(lane, error.seconds, now)
         if state == ABANDONED:
             self.abandoned -= 1

@@ -16,6 +16,8 @@ from ..values import StoreError
 from .feeder import Feeder
 from .store import Records
 
+_LARGEST_SHARE = 500  # more gives a key nothing, and the garbage collector more to do
+
 
 class _Guard:
     """Stops the batch at any fault of our own. Raised, it would pass for a job's, or be only logged."""
@@ -73,7 +75,7 @@ class Driver(ABC):
         def share(key: str) -> int:
             if self.total <= self.window:
                 return self.total
-            return max(4 * self.at_once(decode_key(key)), self.window // self.keys)
+            return max(4 * self.at_once(decode_key(key)), min(self.window // self.keys, _LARGEST_SHARE))
 
         ranks = (-math.inf, math.inf) if rank is None else (rank, rank)
         self._feeder = Feeder(self.records, ranks, 2 * self.window, share, self._submit)

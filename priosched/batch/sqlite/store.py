@@ -5,12 +5,14 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Self
+from itertools import chain
+from typing import Self
 
 from ..intake import Intake, as_store_error
 from ..rows import DONE, FAILED, PENDING, Row, check_same_data, decode, encode, result_of, status_of
 from ..values import BatchResult, BatchStatus, StoreError
 from . import file
+from .commits import SharedCommits
 from .lock import inode, locked
 
 Place = tuple[float, int]  # in the line: rank and position
@@ -19,7 +21,6 @@ Outcome = tuple[int, int, int | None, str]  # the job's number, state, start num
 _WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
 _THIS_RUN = "batch = :batch AND run = :run"
 _SMALL_DATA = 1000  # characters; more is read only when the job starts
-_MOST_AT_ONCE = 200  # outcomes in one statement
 
 
 class Records:
@@ -30,7 +31,7 @@ class Records:
         self._run: dict[str, int] = {}
         self._closing = False
         self._writing, self._reading = threading.Lock(), threading.Lock()
-        self._unsaved: list[list[Any]] = []  # each an outcome in a box, which is emptied once it is saved
+        self._commits = SharedCommits(self._write)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack, as_store_error(self._shown):
@@ -93,26 +94,17 @@ class Records:
             self._writer.execute("COMMIT")
 
     def record(self, outcome: Outcome) -> None:
-        """Return once it is on disk. Whoever has the lock commits for all who wait."""
-        box = [outcome]
-        self._unsaved.append(box)
-        with self._writing:
-            while box:
-                boxes = self._unsaved[:_MOST_AT_ONCE]
-                with as_store_error(self._shown):
-                    file.execute(
-                        self._writer,
-                        f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?)"] * len(boxes))}
-                        ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
-                            started = coalesce(started, excluded.started)""",
-                        [field for (each,) in boxes for field in each],
-                        lambda: self._closing,
-                    )
-                    if inode(f"{self._path}-wal") != self._log:
-                        raise StoreError(f"{self._shown}: its -wal file was removed while the batch ran")
-                del self._unsaved[: len(boxes)]
-                for saved in boxes:
-                    saved.clear()
+        """Return once it is on disk."""
+        self._commits.save(outcome)
+
+    def _write(self, outcomes: list[Outcome]) -> None:
+        sql = f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?)"] * len(outcomes))}
+            ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
+                started = coalesce(started, excluded.started)"""
+        with self._writing, as_store_error(self._shown):
+            file.execute(self._writer, sql, [*chain(*outcomes)], lambda: self._closing)
+            if inode(f"{self._path}-wal") != self._log:
+                raise StoreError(f"{self._shown}: its -wal file was removed while the batch ran")
 
     @contextmanager
     def _query(self, sql: str, **values: object) -> Iterator[sqlite3.Cursor]:
