@@ -217,6 +217,9 @@ def test_a_restart_of_the_server_loses_nothing_and_ends_no_worker(own_postgres, 
         f"postgresql://127.0.0.1:PORT/db?password={PASSWORD}",
         f"postgresql://u:{PASSWORD}/x@127.0.0.1:PORT/db",
         f"postgresql://u:{PASSWORD}@127.0.0.1:port/db",
+        f"postgresql://u:{PASSWORD}\N{FULLWIDTH QUESTION MARK}@127.0.0.1:PORT/db",
+        f"postgresql://u:{PASSWORD}?@127.0.0.1:PORT/db",
+        f"postgresql://127.0.0.1:PORT/db&password={PASSWORD}",
         f"postgresql:/u:{PASSWORD}@127.0.0.1:PORT/db",
         f"host=127.0.0.1 password={PASSWORD}",
     ],
@@ -276,3 +279,48 @@ def test_a_worker_refuses_what_it_cannot_do_right(run, database, tmp_path, make)
     for args in (("no.such:thing", "--store", database), ("json:dumps", "--store", tmp_path / "jobs.db")):
         child = Child("from priosched.cli import main; main()", "worker", "--name", "n", *args)
         assert child.finish() == [] and child.returncode == 2
+
+
+def test_a_process_that_freezes_inside_a_statement_loses_the_lock(cluster, run):
+    script = """
+        import asyncio, asyncpg
+        from priosched.batch.postgres.database import lock_number
+        async def frozen():
+            say("frozen")
+            await asyncio.sleep(100)
+            yield b""
+        async def main():
+            db = await asyncpg.connect(sys.argv[1], server_settings={"application_name": "priosched"})
+            await db.execute("CREATE TEMPORARY TABLE t (x int)")
+            await db.execute(f"BEGIN; SELECT pg_advisory_xact_lock({lock_number('batch', 'test')})")
+            await db.copy_to_table("t", source=frozen())
+        asyncio.run(main())
+    """
+    submitter = cluster.submit(jobs("a", data=cluster.waiting))
+    until(lambda: cluster.events("start"))
+    cluster.child(script, cluster.url.partition("?")[0]).expect("frozen")
+    cluster.go.touch()
+    assert list(cluster.result(submitter)) == ["a"]
+
+
+def test_jobs_that_are_taken_over_together_keep_to_their_rate(cluster):
+    cluster.submit(jobs(*"abc", data=cluster.waiting, key="k"), limits={"k": {"rate": 5}})
+    until(lambda: len(cluster.events("start")) == 3)
+    cluster.children[0].kill()
+    cluster.go.touch()
+    until(
+        lambda: (
+            not query(cluster.url, "SELECT FROM priosched.queue WHERE heartbeat > now() - interval '1.5 s'")
+        )
+    )
+    began = time.monotonic()
+    cluster.worker()
+    until(lambda: cluster.done() == 3)
+    again = [at for at, _, _ in cluster.events("start")[3:]]
+    assert len(again) == 3 and again[2] - max(began, again[0] - 0.2) >= 0.4
+
+
+def test_a_job_that_was_running_at_a_crash_may_be_given_other_data(cluster, run):
+    cluster.orphan(jobs("a", data=cluster.waiting))
+    until(lambda: not query(cluster.url, "SELECT FROM pg_locks WHERE locktype = 'advisory'"))
+    assert run(lambda job: job.data, jobs("a", data="mended")).results == {"a": "mended"}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode
 
 import asyncpg
 
@@ -15,10 +15,15 @@ FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientE
 
 class Address:
     def __init__(self, url: str) -> None:
-        login = url.partition("://")[2].rpartition("@")[0]
-        if re.search(r"[/?#@\[\]]", login):
-            raise ValueError("in the store's URL, percent-encode any / ? # @ [ ] in the user or the password")
         base, _, query = url.partition("?")
+        login, _, place = base.partition("://")[2].rpartition("@")
+        spills = "@" in query and not login and "/" not in place  # a ? in the password
+        if spills or re.search(r"[/#@\[\]]|[^ -~]", login):
+            raise ValueError(
+                "in the store's URL, percent-encode the special characters of the user and password"
+            )
+        if "=" in place:
+            raise ValueError("in the store's URL, options come after a ?")
         options = dict(parse_qsl(query))
         try:
             self.takeover = checks.positive("takeover", float(options.pop("takeover", 10)))
@@ -27,8 +32,7 @@ class Address:
         self.dsn = f"{base}?{urlencode(options)}" if options else base
         password = login.partition(":")[2]
         self._secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
-        parts = urlsplit(base)
-        self._shown = f"PostgreSQL at {parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._shown = f"PostgreSQL at {place}"
 
     def describe(self, error: BaseException) -> str:
         text = str(error) or type(error).__name__

@@ -18,6 +18,8 @@ from ..plan import Handler, as_json, call, logger
 from ..rows import DONE, FAILED, PENDING, Row, encode, error_text
 from ..values import check_key
 
+SUSPECT, GUILTY = 2, 3  # strikes: after so many a job runs alone in its process, and after so many it fails
+
 
 @dataclass(eq=False)
 class Claim(Operation):
@@ -29,12 +31,12 @@ class Claim(Operation):
     failures: int = 0
     retry_afters: int = 0
     strikes: int = 0
-    delay: float = 0  # before it may start; and afterwards, before it may start again
     # What is to be recorded. As it stands, the job goes back into the queue untried.
     tried: bool = False
     state: int = PENDING
     value: str | None = None
     complaint: str | None = None
+    delay: float = 0  # before it may start again
     pause: float | None = None  # for its key
     new_key: str | None = None
 
@@ -47,13 +49,26 @@ class Claim(Operation):
             except BaseException as error:
                 self._judge(error, retry)
 
-        self.delay, self.tried = 0, True
+        self.tried = True
         try:
             rest = call(handler, self.row, self._succeed)
         except BaseException as error:
             self._judge(error, retry)
             return None
         return guarded(rest) if isinstance(rest, CoroutineType) else None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.strikes >= SUSPECT and self.state == PENDING
+
+    def counts(self) -> tuple[int, int, int, int]:
+        """Attempts, failures, RetryAfters and strikes, as they are to be recorded."""
+        return (
+            self.earlier_attempts + self.tried,
+            self.failures,
+            self.retry_afters,
+            0 if self.tried else self.strikes,
+        )
 
     def _succeed(self, value: str, complaint: str | None) -> None:
         self.state, self.value, self.complaint = DONE, value, complaint

@@ -39,6 +39,7 @@ CREATE TABLE format (version int NOT NULL);
 INSERT INTO format VALUES ({VERSION});
 CREATE TABLE batches (
     number serial PRIMARY KEY, name text NOT NULL, plan text NOT NULL DEFAULT '', takeover float8,
+    revision int NOT NULL DEFAULT 0,        -- of the plan
     run int NOT NULL DEFAULT 0,             -- counts the lists of jobs; a job belongs to its latest
     digest text,                            -- of that list
     total bigint NOT NULL DEFAULT 0, completed bigint NOT NULL DEFAULT 0, failed bigint NOT NULL DEFAULT 0,
@@ -71,6 +72,20 @@ CREATE INDEX ON keys (batch, refresh_at);
 """
 
 
+_SESSION = """
+SET application_name = priosched; SET search_path = priosched; SET synchronous_commit = on;
+SET default_transaction_isolation = 'read committed';
+-- The queue's statistics are always out of date, and planning a claim costs more than running it.
+SET enable_seqscan = off; SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan; SET jit = off
+"""
+_END_FROZEN = """
+SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND granted AND (classid::bigint << 32) + objid::bigint = $1
+    AND datname = current_database() AND usename = current_user AND application_name = 'priosched'
+    AND wait_event_type = 'Client' AND state_change < clock_timestamp() - $2::int * interval '1 ms'
+"""
+
+
 def lock_number(*words: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(("priosched", *words)).encode()).digest()[:7])
 
@@ -87,32 +102,36 @@ class Database:
 
     @classmethod
     async def connect(cls, address: Address) -> "Database":
-        settings = {
-            "application_name": "priosched",
-            "search_path": "priosched",
-            "synchronous_commit": "on",
-            "default_transaction_isolation": "read committed",
-            # The queue's statistics are always out of date, and planning a claim costs more than running it.
-            "enable_seqscan": "off",
-            "enable_bitmapscan": "off",
-            "plan_cache_mode": "force_generic_plan",
-            "jit": "off",
-        }
         try:
-            return cls(address, await asyncpg.connect(address.dsn, timeout=10, server_settings=settings))
+            connection = await asyncpg.connect(address.dsn, timeout=10)
         except (ValueError, OverflowError):
             raise StoreError("the store's URL is not a valid PostgreSQL URL") from None
+        await connection.execute(_SESSION)
+        return cls(address, connection)
+
+    async def try_to_begin(self, lock: int, takeover: float) -> bool:
+        """Begin a transaction that holds a lock, or give up soon, so that heartbeats can go on.
+
+        A holder that has frozen for half of `takeover` is ended: by the server if it is between statements,
+        else by whoever waits. After an error in the transaction, the connection is of no more use.
+        """
+        patience, wait = min(round(takeover * 500), 10**9) + 1, min(round(takeover * 100), 1000) + 1
+        try:
+            await self.sql.execute(
+                f"""BEGIN; SET LOCAL idle_in_transaction_session_timeout = {patience};
+                SET LOCAL lock_timeout = {wait}; SELECT pg_advisory_xact_lock({lock});
+                SET LOCAL lock_timeout = 0"""
+            )
+        except asyncpg.LockNotAvailableError:
+            await self.sql.execute("ROLLBACK")
+            await self.sql.execute(_END_FROZEN, lock, patience)
+            return False
+        return True
 
     @asynccontextmanager
-    async def locked(self, number: int, patience: float) -> AsyncIterator[None]:
-        """A transaction with a lock. If this process freezes in it, the server ends it after `patience`.
-
-        After an error, the connection is of no more use.
-        """
-        await self.sql.execute(
-            f"""BEGIN; SET LOCAL idle_in_transaction_session_timeout = {min(round(patience * 1000), 10**9)};
-            SELECT pg_advisory_xact_lock({number})"""
-        )
+    async def locked(self, lock: int) -> AsyncIterator[None]:
+        while not await self.try_to_begin(lock, max(self.address.takeover, 10)):
+            pass
         yield
         await self.sql.execute("COMMIT")
 
@@ -126,7 +145,7 @@ class Database:
         return bool(names)
 
     async def install(self) -> None:
-        async with self.locked(lock_number("schema"), 30):
+        async with self.locked(lock_number("schema")):
             if not await self.is_store():
                 exists = await self.sql.fetchval(
                     "SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'"

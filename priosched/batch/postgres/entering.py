@@ -1,7 +1,6 @@
 """A call of `run_batch` arrives: it starts the batch, takes it up again, or joins it."""
 
 import hashlib
-from datetime import timedelta
 
 from ..intake import Intake
 from ..plan import Plan
@@ -26,7 +25,12 @@ async def attend(db: Database, name: str) -> None:
 
 async def enter(db: Database, plan: Plan, jobs: Intake, jobs_digest: str) -> None:
     """All of it, or nothing."""
-    async with db.locked(lock_number("batch", plan.name), 30):
+    await db.sql.execute(
+        "CREATE TEMPORARY TABLE given (id text, data text, key text, rank float8, named int, position bigint)"
+    )
+    await db.sql.copy_records_to_table("given", records=jobs.rows())
+    await db.sql.execute("ANALYZE given")
+    async with db.locked(lock_number("batch", plan.name)):
         await db.sql.execute("SET LOCAL enable_seqscan = on; SET LOCAL plan_cache_mode = auto")
         await db.sql.execute(
             "INSERT INTO batches (name) VALUES ($1) ON CONFLICT DO NOTHING", encode(plan.name)
@@ -41,6 +45,9 @@ async def enter(db: Database, plan: Plan, jobs: Intake, jobs_digest: str) -> Non
             raise StoreError(f"the batch {plan.name!r} is already running, with other jobs")
         on_course = same_jobs and batch.rules.strict == plan.strict and not (batch.failed or batch.complaint)
         old_plan, batch.plan, batch.takeover = batch.plan, encode_plan(plan), db.address.takeover
+        if old_plan != batch.plan:
+            batch.revision += 1
+            await db.sql.execute("UPDATE batches SET plan = $2 WHERE number = $1", batch.number, batch.plan)
         if not same_jobs:
             batch.run, batch.digest, batch.total = batch.run + 1, jobs_digest, jobs.count
             await _replace_jobs(db, batch, jobs)
@@ -53,22 +60,19 @@ async def enter(db: Database, plan: Plan, jobs: Intake, jobs_digest: str) -> Non
             await db.sql.execute("UPDATE keys SET refused_until = 0 WHERE batch = $1", batch.number)
         await batch.write(db)
         await attend(db, plan.name)
+    await db.sql.execute("DROP TABLE given")
 
 
 async def _replace_jobs(db: Database, batch: Batch, jobs: Intake) -> None:
-    await db.sql.execute(
-        """CREATE TEMPORARY TABLE given (
-            id text, data text, key text, rank float8, named int, position bigint) ON COMMIT DROP"""
-    )
-    await db.sql.copy_records_to_table("given", records=jobs.rows())
-    await db.sql.execute("ANALYZE given")
-    # A job that is running may yet be recorded, so its data must stay too.
-    changed = f"""SELECT id, jobs.data, given.data FROM given JOIN jobs USING (id)
-        WHERE batch = $1 AND md5(jobs.id) = md5(given.id) AND jobs.data != given.data
-        AND (state = {DONE} OR number::text IN (
-            SELECT dedupe_key FROM queue WHERE status = 'picked' AND heartbeat > now() - $2::interval))"""
-    async for id, recorded, given in db.sql.cursor(changed, batch.number, timedelta(seconds=batch.takeover)):
+    changed = """FROM given JOIN jobs USING (id)
+        WHERE batch = $1 AND md5(jobs.id) = md5(given.id) AND jobs.data != given.data"""
+    done = f"SELECT id, jobs.data, given.data {changed} AND state = {DONE}"
+    async for id, recorded, given in db.sql.cursor(done, batch.number):
         check_same_data(id, recorded, given)
+    # What comes of an attempt on the old data must not be recorded for the new.
+    await db.sql.execute(
+        f"DELETE FROM queue WHERE dedupe_key IN (SELECT number::text {changed})", batch.number
+    )
     await db.sql.execute(
         """INSERT INTO jobs (batch, run, id, data, key, rank, named, position, tier)
         SELECT $1, $2, *, dense_rank() OVER (ORDER BY rank DESC) FROM given ORDER BY rank, position

@@ -23,7 +23,7 @@ from .address import FAULTS, Address
 from .claim import Claim
 from .database import Database, lock_number
 from .tiers import Batch
-from .turn import SUSPECT, Turn
+from .turn import Turn
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
 _LONGEST_TURN = 600  # seconds; after that, the connection is taken for lost
@@ -64,9 +64,9 @@ class _Member:
         self.leaving = False
         self.me = uuid.uuid4()
         self.lock = lock_number("batch", name)
-        self.takeover = address.takeover
+        self.batch: Batch | None = None  # as of the last turn
         self.running: set[Claim] = set()
-        self.held: list[Claim] = []  # suspects, until each can run alone
+        self.held: list[Claim] = []  # a suspect, until it can run alone
         self.ended: list[Claim] = []  # until they are recorded
         self.beaten = 0.0
         self.wary_until = (
@@ -82,6 +82,10 @@ class _Member:
                 loop.schedule(self._main).result()
             finally:
                 self.leaving = True
+
+    @property
+    def takeover(self) -> float:
+        return (self.batch or self.address).takeover
 
     def stopping(self) -> bool:
         return self.leaving or self.asked_to_stop()
@@ -144,48 +148,48 @@ class _Member:
         if began - self.beaten > self.takeover / 5 and (claims := self._claims()):
             await db.queue.update_heartbeat([claim.queued.id for claim in claims])
             self.beaten = began
-        async with db.locked(self.lock, self.takeover / 2):
-            if time.monotonic() - began > self.takeover / 5:
-                self.wary_until = time.monotonic() + self.takeover / 2
-            batch, now = await Batch.read(db, self.name)
-            if batch is None:
-                return self.missing()
-            plan, before, ended = self.plan(batch), replace(batch), list(self.ended)
-            turn, new, alone = Turn(db, self.me, batch, now), [], None
-            if ended:
-                await turn.record(ended)
-            if batch.outstanding:
-                await turn.refresh()
-            free = self._free_slots(batch, plan, len(self.ended) - len(ended))
-            if self.held and not self.running:
-                await turn.strike(alone := self.held[0])
-            elif free:
-                stale_after = batch.takeover if time.monotonic() > self.wary_until else _NEVER
-                mine = {claim.queued.id for claim in (*self.running, *self.ended[len(ended) :])}
-                new = await turn.claim(free, stale_after, mine)
-                if len(new) < free and (plan.limits or plan.default_limit):
-                    soonest = await turn.next_token()
-            if batch != before:
-                await batch.write(db)
-            await self.look(batch, unrecorded=len(self._claims()) - len(ended) + len(new))
-        self.takeover = batch.takeover
+        if not await db.try_to_begin(self.lock, self.takeover):
+            return True, 0
+        batch, now = await Batch.read(db, self.name, self.batch)
+        if batch is None:
+            await db.sql.execute("COMMIT")
+            return self.missing()
+        plan, before, ended = self.plan(batch), replace(batch), list(self.ended)
+        turn, new = Turn(db, self.me, batch, now), []
+        if ended:
+            await turn.record(ended)
+        if batch.outstanding:
+            await turn.refresh()
+        if alone := bool(self.held and not self.running):
+            new = [claim for claim in self.held if await turn.strike(claim)]
+        elif free := self._free_slots(batch, plan, len(self.ended) - len(ended)):
+            stale_after = batch.takeover if time.monotonic() > self.wary_until else _NEVER
+            mine = {claim.queued.id for claim in (*self.running, *self.ended[len(ended) :])}
+            new = await turn.claim(free, stale_after, mine)
+            if len(new) < free and (plan.limits or plan.default_limit):
+                soonest = await turn.next_token()
+        if batch != before:
+            await batch.write(db)
+        await db.sql.execute("COMMIT")
+
+        self.batch = batch
         del self.ended[: len(ended)]
-        self.report(batch, turn.counts)
-        if alone is not None:
-            self._start(self.held.pop(0), plan)
+        if alone:
+            self.held = []
         for claim in new:
             if claim.state != PENDING:
                 self.ended.append(claim)
-            elif claim.strikes >= SUSPECT:
+            elif claim.is_suspect and not alone:
                 self.held.append(claim)
             else:
                 self._start(claim, plan)
+        await self.report(batch, turn.counts)
         return bool(ended or new), _NEVER if soonest is None else soonest - (time.monotonic() - began)
 
     def _free_slots(self, batch: Batch, plan: Plan, unrecorded: int) -> int:
         if not batch.outstanding or batch.complaint or self.stopping() or self.held:
             return 0
-        if any(claim.strikes >= SUSPECT for claim in self.running):
+        if any(claim.is_suspect for claim in self.running):
             return 0
         if self.slots != (slots := self.concurrency or plan.slots(batch.rank)):
             self.slots = slots
@@ -205,11 +209,13 @@ class _Member:
                 loop.call_soon_threadsafe(end)
 
         self.running.add(claim)
-        options = {"id": decode(claim.row.id), "key": decode_key(claim.key), "delay": claim.delay}
+        id, key = decode(claim.row.id), decode_key(claim.key)
         try:
-            self.sched.schedule(claim, args=(self.handler, plan.retry), **options).add_done_callback(on_done)
+            self.sched.schedule(claim, args=(self.handler, plan.retry), id=id, key=key).add_done_callback(
+                on_done
+            )
         except (RuntimeError, ValueError):  # Ctrl-C; or an earlier claim of the same job still runs here
-            claim.delay = 0
+            claim.delay = _LONGEST_POLL
             end()
 
     # What differs for a caller
@@ -226,10 +232,7 @@ class _Member:
         self.ended.clear()
         return False, _NEVER
 
-    async def look(self, batch: Batch, unrecorded: int) -> None:
-        pass
-
-    def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
+    async def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
         pass
 
 
@@ -267,16 +270,12 @@ class _Caller(_Member):
     def missing(self) -> tuple[bool, float]:
         raise StoreError(f"the batch {self.name!r} was deleted, or given other jobs, while it ran")
 
-    async def look(self, batch: Batch, unrecorded: int) -> None:
-        self.outcome = None
-        if not batch.outstanding or (batch.complaint and not unrecorded):
-            self.outcome = await reading.result(self.db, batch), batch.complaint
-
-    def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
+    async def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
         latest = (batch.completed, batch.failed)
         if self.on_progress is not None:
             for each in counts or [latest] * (self.told not in (None, latest)):
                 self.teller.submit(tell, self.on_progress, batch.total, *each)
         self.told = latest
-        if self.outcome is not None:
-            self.leaving = True
+        if self.outcome is None and (not batch.outstanding or (batch.complaint and not self._claims())):
+            self.outcome = await reading.outcome(self.db, self.name)
+            self.leaving |= self.outcome is not None

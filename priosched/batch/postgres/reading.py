@@ -8,12 +8,18 @@ from .database import Database
 from .tiers import Batch
 
 
-async def result(db: Database, batch: Batch) -> BatchResult:
+async def outcome(db: Database, name: str) -> tuple[BatchResult, str | None] | None:
+    """None if another call has just opened the batch again."""
+    await db.sql.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+    batch, _ = await Batch.read(db, name)
+    if batch is None or (batch.outstanding and not batch.complaint):
+        await db.sql.execute("COMMIT")
+        return None
     sql = """SELECT id, state, started, value FROM jobs WHERE batch = $1 AND run = $2
         ORDER BY started NULLS FIRST, rank, position"""
     rows = await db.sql.fetch(sql, batch.number, batch.run)
-    await db.sql.execute("SET LOCAL idle_in_transaction_session_timeout = 0")  # decoding them may take long
-    return result_of(rows)
+    await db.sql.execute("COMMIT")
+    return result_of(rows), batch.complaint
 
 
 async def _status(address: Address) -> list[BatchStatus]:

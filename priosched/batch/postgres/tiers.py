@@ -18,8 +18,9 @@ AT_ONCE = timedelta(hours=-1)  # the queue counts from the transaction's start, 
 
 @dataclass
 class Batch:
-    number: int
     plan: str
+    number: int
+    revision: int
     takeover: float
     run: int
     digest: str | None
@@ -32,18 +33,23 @@ class Batch:
     complaint: str | None
 
     @classmethod
-    async def read(cls, db: Database, name: str) -> "tuple[Batch | None, float]":
-        """With the database's clock."""
-        sql = f"""SELECT date_part('epoch', clock_timestamp()), {_COLUMNS}
+    async def read(
+        cls, db: Database, name: str, known: "Batch | None" = None
+    ) -> "tuple[Batch | None, float]":
+        """With the database's clock. The plan may be large, and is taken from `known` if it is the same."""
+        sql = f"""SELECT date_part('epoch', clock_timestamp()),
+            CASE WHEN (number, revision) = ($2, $3) THEN NULL ELSE plan END, {_COLUMNS}
             FROM batches WHERE md5(name) = md5($1)"""
-        row = await db.sql.fetchrow(sql, encode(name))
-        return (None, 0.0) if row is None else (cls(*row[1:]), row[0])
+        row = await db.sql.fetchrow(sql, encode(name), known and known.number, known and known.revision)
+        if row is None:
+            return None, 0.0
+        return cls(known.plan if known and row[1] is None else row[1], *row[2:]), row[0]
 
     async def write(self, db: Database) -> None:
-        places = ", ".join(f"${n}" for n in range(1, len(vars(self)) + 1))
-        await db.sql.execute(
-            f"UPDATE batches SET ({_COLUMNS}) = ({places}) WHERE number = $1", *vars(self).values()
-        )
+        """All but the plan."""
+        values = list(vars(self).values())[1:]
+        places = ", ".join(f"${n}" for n, _ in enumerate(values, 1))
+        await db.sql.execute(f"UPDATE batches SET ({_COLUMNS}) = ({places}) WHERE number = $1", *values)
 
     @property
     def rules(self) -> Plan:
@@ -56,7 +62,7 @@ class Batch:
         return self.rules.limits.get(decode_key(key), self.rules.default_limit) or _UNLIMITED
 
 
-_COLUMNS = ", ".join(field.name for field in fields(Batch))
+_COLUMNS = ", ".join(field.name for field in fields(Batch)[1:])
 _UNLIMITED = Limit()
 
 

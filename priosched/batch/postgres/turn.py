@@ -13,11 +13,9 @@ from pgqueuer.queries import EntrypointExecutionParameter
 from ...errors import RetryAfter
 from ...policy import LONGEST_RETRY_AFTER
 from ..rows import DONE, FAILED, PENDING, Row
-from .claim import Claim
+from .claim import GUILTY, SUSPECT, Claim
 from .database import Database
 from .tiers import AT_ONCE, Batch, open_tier, touch_keys
-
-SUSPECT, GUILTY = 2, 3  # strikes: after so many a job runs alone in its process, and after so many it fails
 
 # The `+ '0 s'` keeps the planner to the index that has the order.
 _REFRESH = """
@@ -51,22 +49,13 @@ class Turn:
         """A claim that another process has taken over is void: what that one reports stands."""
         db, batch = self.db, self.batch
         facts = [
-            (
-                c.queued.id,
-                c.number,
-                c.state,
-                c.value,
-                c.earlier_attempts + c.tried,
-                c.failures,
-                c.retry_afters,
-            )
-            for c in claims
+            (claim.queued.id, claim.number, claim.state, claim.value, *claim.counts()) for claim in claims
         ]
         held = await db.sql.fetch(
             """UPDATE jobs SET (state, value, attempts, failures, retry_afters, strikes) =
-                (new.state, new.value, new.attempts, new.failures, new.retry_afters, 0)
-            FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::int[], $7::int[], $8::int[])
-                AS new (queued, job, state, value, attempts, failures, retry_afters)
+                (new.state, new.value, new.attempts, new.failures, new.retry_afters, new.strikes)
+            FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::int[], $7::int[], $8::int[],
+                $9::int[]) AS new (queued, job, state, value, attempts, failures, retry_afters, strikes)
             WHERE number = ANY($3) AND number = job
                 AND (SELECT queue_manager_id FROM queue WHERE id = queued) = $1
             RETURNING queued, run""",
@@ -93,7 +82,7 @@ class Turn:
         await self._remove(ended)
 
     async def _put_back(self, claim: Claim) -> None:
-        delay = timedelta(seconds=claim.delay) if claim.tried and claim.delay else AT_ONCE
+        delay = timedelta(seconds=claim.delay) if claim.delay else AT_ONCE
         await self.db.queue.retry_job(claim.queued, delay, None)
         if claim.new_key is not None:
             await touch_keys(self.db, self.batch, [claim.new_key])
@@ -130,22 +119,25 @@ class Turn:
         picked = [queued for queued in picked if queued.id not in mine]  # taken over from ourselves
         if not picked:
             return []
-        claims, strays = [], []
+        claims: list[Claim] = []
+        strays, surplus = [], []
         rows = await self._start(picked, keys)
         for queued in picked:
             if (row := rows.get(int(queued.payload or 0))) is None:
                 strays.append(queued)  # the batch has changed since it was queued
                 continue
             key = keys[queued.entrypoint]
-            claims.append(claim := Claim(queued, row[0], Row(*row[1:7]), key["key"], *row[7:]))
+            claim = Claim(queued, row[0], Row(*row[1:7]), key["key"], *row[7:])
             if key["refused_until"] > self.now:
                 claim.fail(RetryAfter(key["refused_until"] - self.now))
             elif claim.strikes >= GUILTY:
                 claim.fail(
                     RuntimeError(f"the process that ran it died or froze, {claim.strikes} times in a row")
                 )
-            else:
-                claim.delay = self._spend(key)
+            elif (claim.is_suspect and any(other.is_suspect for other in claims)) or not self._spend(key):
+                surplus.append(claim)  # for another process, or another token
+                continue
+            claims.append(claim)
         used = [keys[name] for name in {queued.entrypoint for queued in picked}]
         await db.sql.execute(
             """UPDATE keys SET (full_at, token_at, refresh_at) = (new.full_at, new.token_at, '-infinity')
@@ -153,6 +145,8 @@ class Turn:
             WHERE entrypoint = ANY($1) AND entrypoint = name""",
             *([key[name] for key in used] for name in ("entrypoint", "full_at", "token_at")),
         )
+        if surplus:
+            await self.record(surplus)
         await self._remove(strays)
         return claims
 
@@ -180,19 +174,22 @@ class Turn:
         tokens = max(1, int(limit.burst - max(0, key["full_at"] - self.now) * limit.rate / limit.per))
         return int(min(key["picked"] + tokens, limit.concurrency or key["picked"] + tokens))
 
-    def _spend(self, key: dict[str, Any]) -> float:
-        """Returns the wait for the token. There is one only for jobs that were taken over together."""
+    def _spend(self, key: dict[str, Any]) -> bool:
+        """False if there is no token, as for jobs that were taken over together."""
         limit = self.batch.limit(key["key"])
-        if not limit.rate:
-            return 0
-        interval, wait = limit.per / limit.rate, max(0.0, key["token_at"] - self.now)
-        key["full_at"] = max(key["full_at"], self.now) + interval
-        key["token_at"] = key["full_at"] - (limit.burst - 1) * interval
-        return float(wait)
+        if limit.rate:
+            interval = limit.per / limit.rate
+            if key["token_at"] > self.now + 1e-5:  # more than rounding
+                return False
+            key["full_at"] = max(key["full_at"], self.now) + interval
+            key["token_at"] = key["full_at"] - (limit.burst - 1) * interval
+        return True
 
-    async def strike(self, claim: Claim) -> None:
-        """A suspect is about to run."""
-        await self.db.sql.execute("UPDATE jobs SET strikes = strikes + 1 WHERE number = $1", claim.number)
+    async def strike(self, claim: Claim) -> bool:
+        """A suspect is about to run. False if it has been taken over meanwhile."""
+        sql = """UPDATE jobs SET strikes = strikes + 1
+            WHERE number = $1 AND (SELECT queue_manager_id FROM queue WHERE id = $2) = $3 RETURNING true"""
+        return bool(await self.db.sql.fetchval(sql, claim.number, claim.queued.id, self.me))
 
     async def next_token(self) -> float | None:
         """The seconds until a key that waits for a token gets one."""
