@@ -1,10 +1,10 @@
 """The snapshot that `metrics()` returns, and the recorder behind its histograms."""
 
 import math
-from bisect import bisect_right
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +42,9 @@ class Metrics:
     keys: Mapping[Hashable, KeyMetrics]
 
 
-BATCH = 512
+BATCH = 1024
 _GROWTH = 1.08  # a bucket's middle is within 4% of both its ends
-_SHORTEST = 1e-9
+_EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]  # each bucket's top, from 1 ns to 30 years
 
 
 class Recorder:
@@ -55,30 +55,24 @@ class Recorder:
 
     def __init__(self) -> None:
         self.samples: list[float] = []
-        self._buckets: Counter[int] = Counter()
+        self._buckets = [0] * len(_EDGES)
         self._sum = 0.0
         self._max = 0.0
 
     def fold(self) -> None:
         samples, self.samples = sorted(self.samples), []
-        start = 0
-        while start < len(samples):
-            bucket = math.ceil(math.log(max(samples[start], _SHORTEST), _GROWTH))
-            end = bisect_right(samples, _GROWTH**bucket, start + 1)
-            self._buckets[bucket] += end - start
-            self._max = max(self._max, samples[end - 1])
+        start, count, buckets = 0, len(samples), self._buckets
+        while start < count:
+            bucket = bisect_left(_EDGES, samples[start])
+            end = bisect_right(samples, _EDGES[bucket], start)
+            buckets[bucket] += end - start
             start = end
         self._sum += sum(samples)
+        self._max = max([self._max, *samples[-1:]])
 
     def snapshot(self) -> Histogram:
         self.fold()
-        count = self._buckets.total()
-        p50, p95, p99 = (self._at_rank(count * percent / 100) for percent in (50, 95, 99))
-        return Histogram(count, self._sum / max(count, 1), p50, p95, p99, self._max)
-
-    def _at_rank(self, rank: float) -> float:
-        for bucket in sorted(self._buckets):
-            rank -= self._buckets[bucket]
-            if rank <= 0:
-                return min(math.pow(_GROWTH, bucket - 0.5), self._max)
-        return 0.0
+        ranks = list(accumulate(self._buckets))
+        tops = (_EDGES[bisect_left(ranks, ranks[-1] * percent / 100)] for percent in (50, 95, 99))
+        p50, p95, p99 = (min(top / math.sqrt(_GROWTH), self._max) for top in tops)
+        return Histogram(ranks[-1], self._sum / max(ranks[-1], 1), p50, p95, p99, self._max)

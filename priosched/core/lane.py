@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from ..policy import Limit
 from .heap import Heap, Node
+from .queue import Queue
 
 NEVER = -math.inf
 
@@ -17,7 +18,7 @@ class Lane(Node):
 
     def __init__(self, key: Hashable, limit: Limit | None) -> None:
         self.key = key
-        self.queue = Heap()
+        self.queue = Queue()
         self.size = 0  # queued and sleeping
         self.running = 0
         self.unbegun = 0  # picked, with a token set aside; it is spent only when a thread begins

@@ -82,7 +82,7 @@ class Ledger:
         else:
             caller._value = value
             caller._status = status
-            if caller._watch is not None:
+            if caller._watched:
                 self.later().settled.append(caller)
         caller._task = None
         self.outcomes[status] += 1

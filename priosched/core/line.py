@@ -149,5 +149,5 @@ class Line(Node):
     def tasks(self, lane: Lane | None = None) -> list[Task]:
         """The tasks that wait: all of them, or those of one lane."""
         heaps = [self.wakeups, *(each.queue for each in ([lane] if lane else self.all_lanes()))]
-        nodes = (entry[2] for heap in heaps for entry in heap.every_entry() if entry[2].entry is entry)
+        nodes = (node for heap in heaps for node in heap.nodes())
         return [node for node in nodes if isinstance(node, Task) and lane in (None, node.lane)]

@@ -12,11 +12,13 @@ def repair(core: Machine, now: float) -> None:
     """Rebuild every heap, table and count. A task that was being added stays if it reached a heap."""
     line, lanes = core.line, core.line.all_lanes()
     heaps = [line.wakeups, *(lane.queue for lane in lanes)]
-    tasks = dict.fromkeys(e[2] for heap in heaps for e in heap.every_entry() if isinstance(e[2], Task))
+    tasks = dict.fromkeys(
+        node for heap in heaps for node in heap.nodes(blank_too=True) if isinstance(node, Task)
+    )
     tasks.update(core.running)
     for heap in (*heaps, line.ready):
         heap.replace([])
-    core.deadlines.replace([e for e in core.deadlines.every_entry() if isinstance(e[2].subject, Task)])
+    core.deadlines.replace([e for e in core.deadlines.entries if isinstance(e[2].subject, Task)])
     for table in (core.ids, core.shared, core.running, core.starting, line.held_lanes):
         table.clear()
     core.size = core.pending = core.abandoned = 0
@@ -51,7 +53,7 @@ def _recount(core: Machine, task: Task, now: float) -> bool:
             core.enrol(caller)
         else:
             caller._task = None
-            if caller._watch is not None:
+            if caller._watched:
                 core.later().settled.append(caller)
     task.caller = callers[0] if callers and extra.callers is None else None
     if extra.callers is not None:

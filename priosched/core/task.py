@@ -50,12 +50,12 @@ class Terms:
 class Caller:
     """The core's half of a future. The names are underscored as users set their own on futures."""
 
-    __slots__ = ("_status", "_task", "_terms", "_value")
+    __slots__ = ("_status", "_task", "_terms", "_value", "_watched")
     _status: int  # written after `_value`, and read without the lock
     _value: Any  # the result, or a Failure
     _task: Task | None  # None once the outcome is decided
     _terms: Terms | None
-    _watch: Any = None  # set once somebody waits
+    _watched: bool  # whether anybody has begun to wait
 
 
 class Failure:

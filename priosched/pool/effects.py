@@ -47,7 +47,7 @@ class Hooks:
 
 def has_user_code(effects: Effects) -> bool:
     for future in effects.settled:
-        if future._watch.callbacks:
+        if future._callbacks:
             return True
     return bool(effects.outboxes or effects.handles or effects.copies)
 
@@ -60,6 +60,13 @@ def wake(effects: Effects) -> None:
 
 
 def perform(effects: Effects, hooks: Hooks) -> None:
+    if has_user_code(effects):
+        _call_users(effects, hooks)
+    else:
+        wake(effects)
+
+
+def _call_users(effects: Effects, hooks: Hooks) -> None:
     for future, operation, result in effects.copies:
         if not future.done():
             try:
@@ -75,5 +82,3 @@ def perform(effects: Effects, hooks: Hooks) -> None:
         hooks.deliver(outbox)
     for future in effects.settled:
         future._call_back()
-    for done in (effects.garbage, effects.settled, effects.handles, effects.copies):
-        done.clear()

@@ -3,7 +3,7 @@
 This is the one file that knows the insides of `concurrent.futures`: `wait()` and `as_completed()`
 hold each future's `_condition`, read its `_state` and append to its `_waiters`.
 
-The core writes `_status` and then reads `_watch`; a waiter writes `_watch` and then reads `_status`.
+The core writes `_status` and then reads `_watched`; a waiter writes `_watched` and then reads `_status`.
 So one of the two always sees the other, with no lock between them.
 """
 
@@ -29,17 +29,6 @@ _STATES = (_base.PENDING, _base.FINISHED, _base.FINISHED, _base.CANCELLED_AND_NO
 _ANNOUNCEMENTS = ("", "add_result", "add_exception", "add_cancelled")
 
 
-class Watch:
-    """Who waits for one future. Whoever takes a sleeper or a callback from its list has to serve it."""
-
-    __slots__ = ("callbacks", "condition", "sleepers")
-
-    def __init__(self) -> None:
-        self.sleepers: list[LockType] = []  # threads in result()
-        self.callbacks: list[Callable[[Any], object]] = []
-        self.condition: Waiters | None = None  # once wait() has come
-
-
 class Waiters:
     """One future as `wait()` sees it.
 
@@ -62,10 +51,7 @@ class _Condition:
 
     def __init__(self, future: TaskFuture[Any]) -> None:
         self.future = future
-        watch = future._watched()
-        if watch.condition is None:
-            watch.condition = future.__dict__.setdefault("_waiters_once", Waiters())
-        self.waiters: Waiters = watch.condition
+        self.waiters: Waiters = future._seen_by_wait or future._watch("_seen_by_wait", Waiters())
 
     def acquire(self) -> None:
         if not self.waiters.lock._is_owned():  # it is, after a Ctrl-C inside wait()
@@ -82,13 +68,17 @@ class _Condition:
 
 class TaskFuture(Caller, Future[T]):
     __slots__ = ("_pool",)
-    _watch: Watch | None
+    # Each is made on first need, by `_watch`. Whoever takes a sleeper or a callback from its list serves it.
+    _sleepers: list[LockType] | None = None  # threads in result()
+    _callbacks: list[Callable[[Any], object]] | None = None
+    _seen_by_wait: Waiters | None = None
 
     def __init__(self, pool: Pool, task: Task, terms: Terms | None) -> None:
         self._pool = pool
         self._task = task
         self._terms = terms
         self._status = OPEN
+        self._watched = False
         task.caller = self
 
     def cancel(self) -> bool:
@@ -124,7 +114,7 @@ class TaskFuture(Caller, Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         callback = partial(guarded, "a done callback", fn)  # equal to no other
         if not self._status:
-            callbacks = self._watched().callbacks
+            callbacks = self._watch("_callbacks", [])
             callbacks.append(callback)
             if not self._status:
                 return
@@ -150,14 +140,15 @@ class TaskFuture(Caller, Future[T]):
         error: BaseException = self._value.error
         return error
 
-    def _watched(self) -> Watch:
-        watch: Watch = self._watch or self.__dict__.setdefault("_watch", Watch())
-        return watch
+    def _watch(self, name: str, new: Any) -> Any:
+        """The one that this future has, which is `new` unless another thread was first."""
+        self._watched = True
+        return self.__dict__.setdefault(name, new)
 
     def _wait(self, timeout: float | None) -> None:
         if timeout is None and local.pool is self._pool:
             (local.worker or self._pool.courier).help(self)
-        sleepers = self._watched().sleepers
+        sleepers = self._watch("_sleepers", [])
         gate = allocate_lock()
         gate.acquire()
         sleepers.append(gate)
@@ -172,14 +163,11 @@ class TaskFuture(Caller, Future[T]):
 
     def _wake(self) -> None:
         """Wake whoever waits for this settled future. It runs no user code, and may be repeated."""
-        watch = self._watch
-        if watch is None:
-            return
-        if watch.condition is not None:
-            self._try_to_announce(watch.condition)
-        while watch.sleepers:
+        if self._seen_by_wait is not None:
+            self._try_to_announce(self._seen_by_wait)
+        while self._sleepers:
             try:
-                watch.sleepers.pop().release()
+                self._sleepers.pop().release()
             except IndexError:
                 break  # the last one timed out just now
 
@@ -199,10 +187,9 @@ class TaskFuture(Caller, Future[T]):
                 getattr(waiter, _ANNOUNCEMENTS[status])(self)
 
     def _call_back(self) -> None:
-        watch = self._watch
-        while watch is not None and watch.callbacks:
+        while self._callbacks:
             try:
-                callback = watch.callbacks.pop(0)
+                callback = self._callbacks.pop(0)
             except IndexError:
                 break  # its adder took it back just now
             callback(self)
@@ -210,7 +197,7 @@ class TaskFuture(Caller, Future[T]):
     def _disown(self) -> object:
         """In a forked child: read as cancelled, with nobody waiting. Returns those who did."""
         self._publish(CANCELLED, None)
-        return self.__dict__.pop("_watch", None), self.__dict__.pop("_waiters_once", None)
+        return [vars(self).pop(name, None) for name in ("_sleepers", "_callbacks", "_seen_by_wait")]
 
     def _publish(self, status: int, value: object) -> None:
         """Set an outcome that the core has decided, or will never see."""
@@ -228,8 +215,7 @@ class TaskFuture(Caller, Future[T]):
 
     @property
     def _state(self) -> str:  # type: ignore[override]
-        watch = self._watch
-        status = self._status if watch is None or watch.condition is None else watch.condition.announced
+        status = self._status if self._seen_by_wait is None else self._seen_by_wait.announced
         return _base.RUNNING if not status and self.running() else _STATES[status]
 
     @property

@@ -101,4 +101,4 @@ class Lobby:
             self.tickets.remove(ticket)
 
     def repair(self) -> None:
-        self.tickets.replace([e for e in self.tickets.every_entry() if e[2].task is not None])
+        self.tickets.replace([e for e in self.tickets.entries if e[2].task is not None])

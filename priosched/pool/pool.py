@@ -322,10 +322,10 @@ class Pool:
         """Leave the futures in `wait()` to the callback thread: this may be a signal handler inside it."""
         effects, theirs = self.core.effects, Effects()
         if effects is not None:
-            theirs.settled = [future for future in effects.settled if future._watch.condition is not None]
+            theirs.settled = [future for future in effects.settled if future._seen_by_wait is not None]
             if theirs.settled:
                 self.courier.relay(theirs)
-                effects.settled = [future for future in effects.settled if future._watch.condition is None]
+                effects.settled = [future for future in effects.settled if future._seen_by_wait is None]
 
     def interrupt(self, abandon: bool) -> None:
         """Ctrl-C: signal what runs and cancel what waits. With `abandon`, wait for nothing any more."""

@@ -71,7 +71,7 @@ class Timer(_Helper):
                 self.wakes_at = min(self.wakes_at, monotonic() + 0.1)  # to try starting it again
             if effects is not None:
                 wake(effects)
-                pool.courier.inbox.put(partial(perform, effects, pool.hooks))
+                pool.courier.inbox.put(partial(pool.courier.perform, effects))
             with suppress(Empty):
                 self.inbox.get(timeout=min(max(self.wakes_at - monotonic(), 0), threading.TIMEOUT_MAX / 2))
 
@@ -109,7 +109,12 @@ class Courier(_Helper):
         self.inbox.put(job)
 
     def relay(self, effects: Effects) -> None:
-        self.send(partial(perform, effects, self.pool.hooks))
+        self.send(partial(self.perform, effects))
+
+    def perform(self, effects: Effects) -> None:
+        perform(effects, self.pool.hooks)
+        for references in (effects.garbage, effects.settled, effects.handles, effects.copies):
+            references.clear()  # here, as the timer may still hold `effects`
 
     def help(self, future: Future[Any]) -> None:
         """Serve on while a callback waits, as what it waits for may need this thread."""

@@ -122,31 +122,28 @@ class Worker:
                 if pool.torn:
                     pool.repair()
                 now = monotonic()
-                if task is not None:
-                    core.finish(task, value, error, backoff, now)
-                    last, task = task, None
-                elif idle:
+                if idle:
                     crew.idle -= 1
                     crew.ringing = idle = False
-                elif occupied:
-                    core.occupied -= 1
-                    occupied = False
                 else:
-                    crew.fresh -= 1
-                    self.fresh = False
+                    if task is not None:
+                        core.finish(task, value, error, backoff, now)
+                        last, task = task, None
+                    elif occupied:
+                        core.occupied -= 1
+                    else:
+                        crew.fresh -= 1
+                        self.fresh = False
+                    pool.advance(now)
                 # Callbacks may be slow, so the next task is left for whoever is free first.
-                if core.effects is not None and has_user_code(core.effects):
-                    core.occupied += 1
-                    occupied = True
-                pool.advance(now)
+                occupied = core.effects is not None and has_user_code(core.effects)
                 if occupied:
-                    pass
+                    core.occupied += 1
+                    if core.loans:
+                        core.dispatch(now)  # a lender may take it
                 elif starting:
                     task = starting.popleft()
                     core.begin(task, now, self.name)
-                elif core.effects is not None and has_user_code(core.effects):
-                    core.occupied += 1
-                    occupied = True
                 elif pool.finished or len(crew.workers) > settings.concurrency:
                     leaving = True
                     if not pool.finished:

@@ -21,6 +21,8 @@ KEYS = (None, None, "a", "b", 3)
 
 
 class Once(Caller):
+    _watched = False
+
     def __init__(self, task, terms):
         self._task, self._terms, self._status = task, terms, OPEN
         task.caller = self
