@@ -1,14 +1,16 @@
-"""python -m benchmarks [--rounds N] [SUITE ...]"""
+"""python -m benchmarks [--rounds N] [--chart FILE] [SUITE ...]"""
 
 import argparse
 import importlib
 import os
 import platform
 import sys
+from pathlib import Path
 
+from . import chart
 from .harness import Report
 
-SUITES = ("executor", "policies", "transfers", "mixed", "batches", "fetching", "cluster")
+SUITES = ("executor", "scaling", "policies", "transfers", "mixed", "batches", "fetching", "cluster", "soak")
 
 
 def main() -> None:
@@ -17,6 +19,7 @@ def main() -> None:
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the headline ratios as SVG")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}")
@@ -26,6 +29,8 @@ def main() -> None:
     for suite in options.suites or SUITES:
         print(f"\n== {suite}")
         importlib.import_module(f"benchmarks.{suite}").run(report)
+    if options.chart:
+        chart.draw(report.rows, options.chart)
     sys.exit(not all(row.met for row in report.rows))
 
 

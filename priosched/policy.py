@@ -1,6 +1,6 @@
 """What users choose: limits, retries, and the rules that a task may bring with it."""
 
-import math
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -100,7 +100,7 @@ class Settings:
     default_limit: Limit | None = None
     retry: Retry | None = None
     dedupe_ttl: float = 0
-    max_size: float = math.inf
+    max_size: int = sys.maxsize
     on_full: str = "block"
     aging: float = 0
 
@@ -144,7 +144,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "default_limit": _check_limit,
     "retry": check_retry,
     "dedupe_ttl": checks.non_negative,
-    "max_size": lambda name, value: math.inf if value is None else checks.count(name, value),
+    "max_size": lambda name, value: sys.maxsize if value is None else checks.count(name, value),
 }
 
 

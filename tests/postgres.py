@@ -18,13 +18,13 @@ class Unavailable(Exception):
     pass
 
 
-def query(url, sql, *args):
+def query(url, sql, script=False):
     import asyncpg
 
     async def ask():
         connection = await asyncpg.connect(url.partition("?takeover")[0])
         try:
-            return [tuple(row) for row in await connection.fetch(sql, *args)]
+            return await connection.execute(sql) if script else list(map(tuple, await connection.fetch(sql)))
         finally:
             await connection.close()
 

@@ -101,7 +101,7 @@ class Pool:
                     answer = action(subject, now)
                     self.advance(now)
                     if relay and core.effects is not None:
-                        self.courier.relay(core.effects)
+                        self.courier.relay(core.effects, now)
                         core.effects = None
                     self.notify(now)
                     effects, core.effects = core.effects, None
@@ -116,7 +116,7 @@ class Pool:
             return answer
         except BaseException:
             if effects is not None:
-                self.post(lambda left, now: self.courier.relay(left), effects)
+                self.post(self.courier.relay, effects)
             raise
         finally:
             if self.deferred:
@@ -185,7 +185,7 @@ class Pool:
         self.advance(now)
         effects, self.core.effects = self.core.effects, None
         if effects is not None:
-            self.courier.relay(effects)
+            self.courier.relay(effects, now)
         self.notify(now)
         if self.finished:
             self._dismiss()
@@ -313,18 +313,18 @@ class Pool:
             if cancel:
                 self.core.stopping = True
                 self.core.cancel_waiting(now)
-                self._spare_wait()
+                self._spare_wait(now)
             self.drain(failing, now)
 
         self.post(close)
 
-    def _spare_wait(self) -> None:
+    def _spare_wait(self, now: float) -> None:
         """Leave the futures in `wait()` to the callback thread: this may be a signal handler inside it."""
         effects, theirs = self.core.effects, Effects()
         if effects is not None:
             theirs.settled = [future for future in effects.settled if future._seen_by_wait is not None]
             if theirs.settled:
-                self.courier.relay(theirs)
+                self.courier.relay(theirs, now)
                 effects.settled = [future for future in effects.settled if future._seen_by_wait is None]
 
     def interrupt(self, abandon: bool) -> None:

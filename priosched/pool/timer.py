@@ -108,7 +108,7 @@ class Courier(_Helper):
         self.expect()
         self.inbox.put(job)
 
-    def relay(self, effects: Effects) -> None:
+    def relay(self, effects: Effects, now: float) -> None:
         self.send(partial(self.perform, effects))
 
     def perform(self, effects: Effects) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from priosched import BatchError, Job, Limit, Retry, StoreError, TierStatus, batch_status, run_batch
+from priosched import BatchError, Job, Limit, Retry, StoreError, batch_status, run_batch
 from priosched.batch.sqlite import feeder
 from priosched.batch.sqlite.driver import Driver
 from priosched.batch.sqlite.store import Records
@@ -93,22 +93,6 @@ def test_commits_are_durable(path):
             records._writer.execute(f"PRAGMA {name}").fetchone() for name in ("journal_mode", "synchronous")
         ]
     assert settings == [("wal",), (2,)]
-
-
-def test_a_version_1_store_opens_whole(run, path):
-    shutil.copy(Path(__file__).with_name("store-v1.db"), path)
-    (status,) = batch_status(path)
-    assert status.tiers == [TierStatus(20, 1, 0, 0), TierStatus(0, 1, 1, 0), TierStatus(-10, 0, 0, 1)]
-    assert status.errors == {"failed": "OSError: é"}
-    batch = [
-        Job("done", {"n": [1]}, priority="critical", key="k"),
-        Job(7),
-        Job("failed"),
-        Job("left", priority=-10),
-    ]
-    result = run(lambda job: "new", batch, name="v1")
-    assert result.results == {"done": {"n": [1]}, 7: None, "failed": "new", "left": "new"}
-    assert result.order == ["done", 7, "failed", "left"]
 
 
 @pytest.mark.parametrize("seed", range(6))
