@@ -25,10 +25,10 @@ def draw(rows: list[Row], path: Path) -> None:
             bars.append((label, row.peer, [1 / ratio if inverse else ratio for ratio in row.ratios]))
     unit, height = SPAN / max((max(ratios) for _, _, ratios in bars), default=1), TOP + STEP * len(bars) + 24
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif" '
-        'font-size="13" fill="#222">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" '
+        'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="12" y="22" font-weight="bold">priosched as a multiple of its peer (median, and range)</text>',
+        '<text x="12" y="22" font-weight="bold">As a multiple of the peer: median and range</text>',
     ]
     for n, (label, peer, ratios) in enumerate(bars):
         y, median = TOP + n * STEP, statistics.median(ratios)

@@ -146,9 +146,8 @@ def run(report: Report) -> None:
                 snapshots.append(snapshot())
         m, after, took = http.metrics(), snapshot(), time.monotonic() - began
         log = servers.log()
-    print(
-        f"{m.scheduled:,} calls in {took:.0f} s: {m.failed:,} failed, {m.cancelled:,} cancelled, {m.retried:,} retries"
-    )
+    print(f"{m.scheduled:,} calls in {took:.0f} s:", end=" ")
+    print(f"{m.failed:,} failed, {m.cancelled:,} cancelled, {m.retried:,} retries")
     for (kind, priority), recorder in sorted(timings.times.items()):
         times = recorder.snapshot()
         percentiles = ", ".join(

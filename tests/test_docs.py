@@ -1,5 +1,6 @@
 """Every Python example in the manual runs, each in a process and a folder of its own."""
 
+import importlib
 import re
 
 import pytest
@@ -36,3 +37,9 @@ def test_an_example_runs(name, tmp_path, environment, request):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("package", ["priosched", "priosched.fetch", "priosched.observe"])
+def test_the_reference_has_every_public_name(package):
+    module, reference = importlib.import_module(package), (ROOT / "docs/reference.md").read_text()
+    assert [name for name in module.__all__ if not (getattr(module, name) and f"`{name}" in reference)] == []

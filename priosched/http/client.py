@@ -1,7 +1,5 @@
 """`RequestScheduler`: the public face of HTTP."""
 
-import copy
-import inspect
 import math
 import os
 import weakref
@@ -9,16 +7,16 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from requests import PreparedRequest, RequestException, Response, Session
-from requests.hooks import dispatch_hook
+from requests import RequestException, Response, Session
 
 from .. import checks
 from ..policy import Retry, check_changes, check_retry
 from ..scheduler import Scheduler
 from .domains import Domains, normal, normal_limits
-from .draft import Draft, adopt, identity, prepare
+from .draft import Draft, identity, prepare
 from .environment import Environment
 from .exchange import READS, Exchange, Shared, Unsendable
+from .session import ScheduledSession
 from .throttle import Throttle
 from .transport import Transport
 
@@ -154,7 +152,17 @@ class RequestScheduler(Scheduler):
 
     def as_session(self, priority: float = 0) -> Session:
         """A Session whose blocking calls go through this scheduler, for libraries that take one."""
-        return _ScheduledSession(self, checks.number("priority", priority))
+        priority = checks.number("priority", priority)
+
+        def send(session: Session, draft: Draft) -> Response:
+            future = self._send(session, draft, priority)
+            try:
+                return future.result()
+            except BaseException:
+                self.cancel(future)
+                raise
+
+        return ScheduledSession(self._session, send, self._shared.environment)
 
     if not TYPE_CHECKING:  # which keeps the signature of the base class
 
@@ -180,48 +188,3 @@ class RequestScheduler(Scheduler):
         super().shutdown(wait, cancel_futures=cancel_futures)
         if wait:
             self._shared.transport.close()
-
-
-class _ScheduledSession(Session):
-    """It starts as a copy of the scheduler's own session, and keeps its own settings and cookies."""
-
-    def __init__(self, http: RequestScheduler, priority: float) -> None:
-        super().__init__()
-        base = http._session
-        for name in ("auth", "stream", "verify", "cert", "max_redirects", "trust_env"):
-            setattr(self, name, getattr(base, name))
-        self.headers, self.params = copy.deepcopy((base.headers, base.params))
-        self.cookies.update(base.cookies)
-        self.proxies, self.adapters = dict(base.proxies), copy.copy(base.adapters)
-        self.hooks = {event: copy.copy(hooks) for event, hooks in base.hooks.items()}
-        self._http, self._priority = http, priority
-
-    def request(self, method: str, url: Any, *args: Any, **keywords: Any) -> Response:
-        names = list(inspect.signature(Session.request).parameters)[3:] if args else []
-        return self._wait(prepare(self, method, url, **dict(zip(names, args, strict=False)), **keywords))
-
-    def send(self, request: PreparedRequest, **settings: Any) -> Response:
-        """Its hooks run here, on the thread where its auth was prepared."""
-        bare = request.copy()
-        bare.hooks = {"response": []}
-        draft = adopt(self, bare, **settings)
-        draft.auth = _as_it_is
-        response = self._wait(draft)
-        return dispatch_hook(
-            "response", request.hooks, response, **self._http._shared.environment.settings(draft, self)
-        )
-
-    def _wait(self, draft: Draft) -> Response:
-        future = self._http._send(self, draft, self._priority)
-        try:
-            return future.result()
-        except BaseException:
-            self._http.cancel(future)
-            raise
-
-    def close(self) -> None:
-        """The connections are the scheduler's."""
-
-
-def _as_it_is(request: PreparedRequest) -> PreparedRequest:
-    return request

@@ -1,4 +1,3 @@
-\restrict KFBA2XPvoZ1gkS7c3mlCF1YL5LscchhXrUDnDRKhgIeULUxdQBoZlSHZVvKdpzW
 CREATE SCHEMA priosched;
 CREATE TYPE priosched.queue_status AS ENUM (
     'queued',
@@ -245,4 +244,3 @@ CREATE INDEX queue_queue_manager_id_idx ON priosched.queue USING btree (queue_ma
 CREATE UNIQUE INDEX queue_statistics_unique_count ON priosched.queue_statistics USING btree (priority, date_trunc('sec'::text, timezone('UTC'::text, created)), status, entrypoint);
 CREATE UNIQUE INDEX queue_unique_dedupe_key ON priosched.queue USING btree (dedupe_key) WHERE ((status = ANY (ARRAY['queued'::priosched.queue_status, 'picked'::priosched.queue_status])) AND (dedupe_key IS NOT NULL));
 CREATE INDEX queue_updated_id_id1_idx ON priosched.queue USING btree (updated, id DESC) INCLUDE (id) WHERE (status = 'picked'::priosched.queue_status);
-\unrestrict KFBA2XPvoZ1gkS7c3mlCF1YL5LscchhXrUDnDRKhgIeULUxdQBoZlSHZVvKdpzW

@@ -1,0 +1,48 @@
+"""The Session that `as_session` returns."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from requests import PreparedRequest, Response, Session
+from requests.hooks import dispatch_hook
+
+from .draft import Draft, adopt, prepare
+from .environment import Environment
+
+_POSITIONAL = (
+    "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
+    "stream", "verify", "cert", "json",
+)  # fmt: skip
+
+
+class ScheduledSession(Session):
+    """It starts as a copy of `base`, and keeps its own settings and cookies."""
+
+    def __init__(
+        self, base: Session, send: Callable[[Session, Draft], Response], environment: Environment
+    ) -> None:
+        super().__init__()
+        for name in ("auth", "stream", "verify", "cert", "max_redirects", "trust_env"):
+            setattr(self, name, getattr(base, name))
+        self.headers, self.params = copy.deepcopy((base.headers, base.params))
+        self.cookies.update(base.cookies)
+        self.proxies, self.adapters = dict(base.proxies), copy.copy(base.adapters)
+        self.hooks = {event: copy.copy(hooks) for event, hooks in base.hooks.items()}
+        self._send, self._environment = send, environment
+
+    def request(self, method: str, url: Any, *args: Any, **keywords: Any) -> Response:
+        named = dict(zip(_POSITIONAL, args, strict=False))
+        return self._send(self, prepare(self, method, url, **named, **keywords))
+
+    def send(self, request: PreparedRequest, **settings: Any) -> Response:
+        """Its hooks run here, on the thread where its auth was prepared."""
+        bare = request.copy()
+        bare.hooks = {"response": []}
+        draft = adopt(self, bare, **settings)
+        draft.auth = lambda prepared: prepared  # so that netrc does not replace what it has
+        response = self._send(self, draft)
+        return dispatch_hook("response", request.hooks, response, **self._environment.settings(draft, self))
+
+    def close(self) -> None:
+        """The connections are the scheduler's."""
