@@ -178,14 +178,12 @@ class Scheduler(ThreadPoolExecutor):
     @property
     def size(self) -> int:
         """How many tasks wait, those delayed or in backoff included."""
-        with self._pool.lock:
-            return self._pool.core.size
+        return self._pool.holding(lambda: self._pool.core.size)
 
     @property
     def pending(self) -> int:
         """How many tasks run."""
-        with self._pool.lock:
-            return self._pool.core.pending
+        return self._pool.holding(lambda: self._pool.core.pending)
 
     @property
     def _max_workers(self) -> int:  # type: ignore[override]

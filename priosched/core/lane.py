@@ -35,7 +35,7 @@ class Lane(Node):
     def set_limit(self, limit: Limit | None, now: float) -> None:
         """Change the limit, and keep the tokens as they are."""
         self.cap = limit.concurrency if limit and limit.concurrency else math.inf
-        used = self.full_at > NEVER
+        used = self.full_at > NEVER or (self.unbegun and self.rated)
         self.rated = False
         if limit and limit.rate:
             missing = max(0.0, limit.burst - self.tokens(now))

@@ -9,6 +9,7 @@ import http.client
 import os
 import queue
 import socket
+import ssl
 import sys
 import threading
 from contextlib import suppress
@@ -25,6 +26,15 @@ from urllib3.exceptions import (
 )
 from urllib3.util.connection import allowed_gai_family
 from urllib3.util.wait import wait_for_write
+
+
+def _clear_tls_errors() -> None:
+    """Python 3.14 leaves a failed write's error in OpenSSL's queue, where the thread's next read finds it.
+
+    A call that is refused empties the queue.
+    """
+    with suppress(ssl.SSLError):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none")
 
 
 class Wire:
@@ -45,6 +55,8 @@ class Wire:
     def __exit__(self, *exc_info: object) -> None:
         _local.wire = self._outer
         self.detach(self._connection)
+        if self.aborted or exc_info[0] is not None:
+            _clear_tls_errors()
 
     def abort(self) -> None:
         with self.lock:

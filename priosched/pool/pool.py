@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures.thread import BrokenThreadPool
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.ledger import Effects
 from ..core.machine import Machine
@@ -26,6 +26,7 @@ from .log import LoggedFailure
 from .timer import Courier, Timer
 from .worker import Crew
 
+T = TypeVar("T")
 Action = Callable[[Any, float], Any]  # runs under the lock, on a subject and the time
 REENTERED = object()
 _NAPS = (1e-5, 1e-5, 1e-4, 1e-4, 2e-4, 4e-4, 1e-3, 2e-3)
@@ -49,7 +50,7 @@ class Pool:
         self.core = Machine(self.settings, self.hooks.by_event, LoggedFailure)
         self.crew, self.timer, self.courier, self.lobby = Crew(self), Timer(self), Courier(self), Lobby(self)
         self.admit = self.lobby.admit
-        self.waiting: dict[Callable[[], bool], None] = {}  # what the threads in `changed` wait for
+        self.waiting: dict[object, Callable[[], bool]] = {}  # what the threads in `changed` wait for
         self.helpers = 0  # workers that wait in a callback
         self.closed = False  # only its own threads may add tasks
         self.draining = False  # nobody outside is going to resume a pause
@@ -81,16 +82,32 @@ class Pool:
 
     def reentered(self) -> bool:
         """Whether this is a signal handler or a finalizer that interrupted a transition."""
-        with self.lock:
-            return self.busy
+        return self.holding(lambda: self.busy)
+
+    def holding(self, read: Callable[[], T]) -> T:
+        """Call `read` under the lock, on any thread."""
+        entered = False
+        try:
+            with self.lock:
+                entered = True
+                return read()
+        finally:
+            if not entered:
+                self._release_if_leaked()
+
+    def _release_if_leaked(self) -> None:
+        """From Python 3.14, Ctrl-C can land between `__enter__` and its block, and `__exit__` is skipped."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            self.lock.release()
 
     def call(self, action: Action, subject: Any = None, relay: bool = False) -> Any:
         """Run one transition and its effects. With `relay`, the callback thread gets the effects."""
         if self.busy:
             self._give_way()
-        core, effects = self.core, None
+        core, effects, entered = self.core, None, False
         try:
             with self.lock:
+                entered = True
                 if self.busy:
                     return REENTERED
                 try:
@@ -115,6 +132,8 @@ class Pool:
                 perform(effects, self.hooks)
             return answer
         except BaseException:
+            if not entered:
+                self._release_if_leaked()
             if effects is not None:
                 self.post(self.courier.relay, effects)
             raise
@@ -131,11 +150,10 @@ class Pool:
         return answer
 
     def run_deferred(self) -> None:
-        with self.lock:
-            if self.busy:
-                return
-            calls, self.deferred = self.deferred, deque()
-        for action, subject in calls:
+        def take() -> list[tuple[Action, Any]]:
+            return [] if self.busy else [self.deferred.popleft() for _ in range(len(self.deferred))]
+
+        for action, subject in self.holding(take):
             self.call(action, subject)
 
     def advance(self, now: float) -> None:
@@ -166,7 +184,7 @@ class Pool:
         if self.closed and not self.finished and self.idle():
             self.finished = True
             self._dismiss()
-        for ready in self.waiting:
+        for ready in self.waiting.values():
             if ready():
                 self.changed.notify_all()
                 break
@@ -194,22 +212,23 @@ class Pool:
     def wait_until(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
         """Wait for something that changes only in a transition."""
 
-        def mine() -> bool:  # a key of its own in `waiting`
-            return ready()
-
         # A signal handler can make the change just as the main thread begins to wait, so it looks again.
-        longest = 0.25 if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX / 2
-        deadline = math.inf if timeout is None else monotonic() + timeout
-        with self.lock:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        longest = 0.25 if on_main_thread else threading.TIMEOUT_MAX / 2
+        deadline, token = math.inf if timeout is None else monotonic() + timeout, object()
+
+        def wait() -> bool:
             try:
-                self.waiting[mine] = None
-                while not mine():
+                self.waiting[token] = ready
+                while not ready():
                     if (left := deadline - monotonic()) <= 0:
                         return False
                     self.changed.wait(min(left, longest))
                 return True
             finally:
-                self.waiting.pop(mine, None)
+                self.waiting.pop(token, None)
+
+        return self.holding(wait)
 
     # Tasks
 
@@ -351,10 +370,9 @@ class Pool:
         if self.reentered():
             return  # the transition that this handler interrupted cannot go on until it returns
         self.wait_until(lambda: self.finished)
-        with self.lock:
-            threads: list[threading.Thread] = [
-                worker.thread for worker in self.crew.workers if not worker.is_stuck()
-            ]
-            threads += [helper.thread for helper in (self.timer, self.courier) if helper.thread is not None]
-        for thread in threads:
+        for thread in self.holding(self._threads):
             thread.join()
+
+    def _threads(self) -> list[threading.Thread]:
+        workers = [worker.thread for worker in self.crew.workers if not worker.is_stuck()]
+        return [thread for thread in (*workers, self.timer.thread, self.courier.thread) if thread is not None]

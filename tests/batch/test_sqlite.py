@@ -253,7 +253,8 @@ def test_a_forked_child_of_a_killed_batch_holds_no_lock(run, path):
         import warnings; warnings.simplefilter("ignore")
         def handler(job):
             if os.fork():
-                os.kill(os.getpid(), signal.SIGKILL)
+                time.sleep(100)
+            os.kill(os.getppid(), signal.SIGKILL)
             sys.stdin.read()
             os._exit(0)
         run_batch(handler, [Job("a")], store=sys.argv[1], name="test")

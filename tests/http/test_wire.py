@@ -2,13 +2,16 @@
 
 import signal
 import socket
+import ssl
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import requests
 
 from priosched import TaskTimeout
+from priosched.http.wire import Wire
 
 from ..server import content
 from ..support import PATIENCE, Child, until
@@ -124,3 +127,21 @@ def test_ctrl_c_ends_transfers_and_leaves_no_partial_file(server, tmp_path):
     child.send_signal(signal.SIGINT)
     child.finish(timeout=10)
     assert child.returncode != 0 and not list(tmp_path.iterdir()) and len(server.log) == 4
+
+
+def test_an_aborted_tls_write_leaves_no_error_for_the_threads_next_read(serve, ca):
+    server, context = serve(tls=True), ssl.create_default_context(cafile=ca.path)
+
+    def connect():
+        sock = socket.create_connection(server.server_address, PATIENCE)
+        return context.wrap_socket(sock, server_hostname=server.host)
+
+    for _ in range(10):
+        with connect() as doomed, connect() as next_one:
+            wire = Wire()
+            with pytest.raises(OSError), wire:
+                wire.attach(SimpleNamespace(), doomed.fileno())
+                wire.abort()
+                doomed.send(b"x")
+            next_one.send(b"GET /?wait=0.005 HTTP/1.1\r\n\r\n")
+            assert next_one.recv(12) == b"HTTP/1.1 200"

@@ -151,3 +151,11 @@ def test_a_task_picked_for_a_worker_in_a_callback_does_not_start_inside_a_pause(
     second.open()
     until(lambda: sched.pending == 0)
     assert not picked.done()
+
+
+def test_a_token_that_is_set_aside_survives_a_change_of_limit(make, gate):
+    sched = make(4, initializer=gate, limits={"k": HOURLY})
+    for _ in range(3):
+        sched.schedule(int, key="k")
+    sched.configure(limits={"k": Limit(rate=1, per=3600, burst=10)})
+    assert (sched.pending, sched.size) == (1, 2)

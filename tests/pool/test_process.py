@@ -259,11 +259,11 @@ def test_a_multiprocessing_child_forked_under_load_finishes_its_work():
     assert lines == ["child"] * 11
 
 
-def test_ctrl_c_at_any_step_of_wait_or_cancel_hangs_nothing():
+def test_ctrl_c_at_any_step_of_wait_cancel_or_join_hangs_nothing():
     lines = run_script(
         AT_EVERY_STEP
         + """
-    for call in (lambda futures: wait(futures, 0), lambda futures: futures[-1].cancel()):
+    for call in (lambda fs: wait(fs, 0), lambda fs: fs[-1].cancel(), lambda fs: [sched.size, sched.join(0)]):
         for n in range(1000):
             sched, gate = Scheduler(1), threading.Event()
             futures = [sched.schedule(gate.wait, key=i % 2 or None, id=i) for i in range(4)]
@@ -282,7 +282,7 @@ def test_ctrl_c_at_any_step_of_wait_or_cancel_hangs_nothing():
                 break
     """
     )
-    assert lines == ["True"] * 2
+    assert lines == ["True"] * 3
 
 
 def test_shutdown_in_a_signal_handler_at_any_step_of_join_ends_it():

@@ -35,7 +35,7 @@ _SCHEMA = (
 
 def connect(path: str, mode: str) -> sqlite3.Connection:
     uri = f"{Path(path).as_uri()}?{mode}"
-    return sqlite3.connect(uri, 0.1, isolation_level=None, check_same_thread=False, uri=True)
+    return sqlite3.connect(uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True)
 
 
 def execute(
