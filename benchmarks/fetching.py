@@ -52,6 +52,8 @@ def mixed_job(interrupt_after: float | None = None) -> float:
         f"127.0.0.1={mixed.RATE}/s",
         "--timeout",
         mixed.TIMEOUT,
+        "--retries",
+        5,
         "--max-time",
         mixed.MAX_TIME,
     ]

@@ -145,7 +145,6 @@ def run(report: Report) -> None:
             ("slowest urgent", "a round trip", [ROUND_TRIP] * rounds, 4),
         ):
             report.add(f"{order}, {figure}", "s", mine[figure], peer, theirs, at_most=bound)
-        report.check(
-            f"{order}, no 429 and nothing fetched twice", not any(mine["429s"] + mine["fetched twice"])
-        )
+        refused, twice = sum(mine["429s"]), sum(mine["fetched twice"])
+        report.check(f"{order}, in all rounds: {refused} 429s, {twice} fetched twice", not refused + twice)
     unlimited(report)

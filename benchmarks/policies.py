@@ -18,6 +18,14 @@ def achieved_rate(rate: int = 100, count: int = 301) -> float:
     return (count - 1) / (starts[-1].result() - starts[0].result())
 
 
+def sleeping_rate(rate: int = 100, count: int = 300) -> float:
+    """What the machine's timers allow, to one who never starts early."""
+    began = time.monotonic()
+    for _ in range(count):
+        time.sleep(1 / rate)
+    return count / (time.monotonic() - began)
+
+
 def cost(count: int, keys: int = 0) -> float:
     """Microseconds a task, to queue them all and then run them all."""
     with Scheduler(WORKERS, default_limit=Limit(concurrency=2) if keys else None) as sched:
@@ -67,9 +75,8 @@ def leftovers(report: Report) -> None:
 
 
 def run(report: Report) -> None:
-    report.compare(
-        "a key's rate", "a second", achieved_rate, {"its limit": lambda: 100}, at_least=0.97, at_most=1
-    )
+    peers = {"its limit": lambda: 100.0, "a loop that sleeps": sleeping_rate}
+    report.compare("a key's rate", "a second", achieved_rate, peers, at_least=0.97, at_most=1)
     few = {"10 keys": partial(cost, 100_000, 10)}
     report.compare("a task on 10,000 capped keys", "us", partial(cost, 100_000, 10_000), few, at_most=2)
     short = {"100,000": partial(cost, 100_000)}

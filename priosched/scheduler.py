@@ -145,6 +145,7 @@ class Scheduler(ThreadPoolExecutor):
         """Run `fn(*args, **kwargs)` at priority 0."""
         if not callable(fn):
             raise checks.not_callable("fn", fn)
+        # As in `schedule` and `map`, and written out: a shared helper would cost a call for every task.
         work = Task(fn, args, kwargs or None, copy_context() or None, 0, False, None)
         future: Future[T] = TaskFuture(self._pool, work, None)
         self._pool.add(work)

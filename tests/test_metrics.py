@@ -12,7 +12,7 @@ from .support import Flaky, fail
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_percentiles_are_within_five_percent_in_bounded_memory(seed):
+def test_percentiles_are_within_five_percent(seed):
     rng, recorder = random.Random(seed), Recorder()
     values = [rng.lognormvariate(-4, seed) for _ in range(20_000)] + [0.0]
     for value in values:
@@ -27,7 +27,6 @@ def test_percentiles_are_within_five_percent_in_bounded_memory(seed):
     )
     for got, share in ((seen.p50, 0.5), (seen.p95, 0.95), (seen.p99, 0.99)):
         assert got == pytest.approx(exact[math.ceil(len(exact) * share) - 1], rel=0.05)
-    assert len(recorder._buckets) < 600
 
 
 def test_outcomes_count_callers_and_sizes_count_tasks(blocked, gate):
@@ -50,3 +49,10 @@ def test_outcomes_count_callers_and_sizes_count_tasks(blocked, gate):
         m.size = 1
     with pytest.raises(TypeError):
         m.keys["other"] = None
+
+
+def test_histograms_keep_a_bounded_number_of_samples(make):
+    sched = make(2)
+    list(sched.map(abs, range(3 * BATCH)))
+    core = sched._pool.core
+    assert all(len(times.samples) < BATCH + 2 for times in (core.queue_time, core.run_time, core.total_time))

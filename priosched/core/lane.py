@@ -8,12 +8,13 @@ from .heap import Heap, Node
 from .queue import Queue
 
 NEVER = -math.inf
+_PROMPT = 0.001  # seconds
 
 
 class Lane(Node):
     __slots__ = (
-        "burst", "cap", "full_at", "held", "interval", "key", "listed_in", "paused_until", "queue", "rated",
-        "refused_until", "running", "size", "unbegun",
+        "burst", "cap", "full_at", "held", "interval", "key", "listed_in", "paused_until",
+        "picked_at", "queue", "rated", "refused_until", "running", "size", "unbegun",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, limit: Limit | None) -> None:
@@ -22,6 +23,7 @@ class Lane(Node):
         self.size = 0  # queued and sleeping
         self.running = 0
         self.unbegun = 0  # picked, with a token set aside; it is spent only when a thread begins
+        self.picked_at = NEVER
         self.listed_in: Heap | None = None
         self.entry = None
         self.held = False  # paused with no end
@@ -47,7 +49,8 @@ class Lane(Node):
         return max(0.0, self.burst - max(0.0, self.full_at - now) / self.interval)
 
     def spend(self, now: float) -> None:
-        self.full_at = max(self.full_at, now) + self.interval
+        """As of the pick if a thread came promptly, or waking it would come off the rate."""
+        self.full_at = max(self.full_at, self.picked_at, now - _PROMPT) + self.interval
 
     def opens_at(self) -> float:
         """When a task may next start; infinity if the clock alone will not bring that."""

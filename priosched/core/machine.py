@@ -184,6 +184,7 @@ class Machine(Ledger):
         lane.running += 1
         lane.unbegun += 1
         if lane is not self.line.direct:
+            lane.picked_at = now
             self.line.review(lane, now)
 
     def _unpick(self, task: Task, now: float) -> None:

@@ -33,7 +33,7 @@ class Queue(Heap):
             return
         node.entry = entry = (rank, tie, node)
         heappush(self.entries, entry)
-        if run is None and self.length > _WORTH_A_RUN and type(rank) is int and len(self.runs) < _MOST_RUNS:
+        if run is None and self.length > _WORTH_A_RUN and rank % 1 == 0 and len(self.runs) < _MOST_RUNS:
             self.runs[rank] = deque((node,))
 
     def pop(self) -> None:

@@ -68,7 +68,7 @@ class _Condition:
 
 class TaskFuture(Caller, Future[T]):
     __slots__ = ("_pool",)
-    # Each is made on first need, by `_watch`. Whoever takes a sleeper or a callback from its list serves it.
+    # Each is made on first need, by `_watch`. Whoever takes a callback from its list calls it.
     _sleepers: list[LockType] | None = None  # threads in result()
     _callbacks: list[Callable[[Any], object]] | None = None
     _seen_by_wait: Waiters | None = None
@@ -155,21 +155,18 @@ class TaskFuture(Caller, Future[T]):
         if not self._status:
             gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
         if not self._status:
-            try:
-                sleepers.remove(gate)
-            except ValueError:
-                return  # it was settled just now
+            sleepers.remove(gate)
             raise TimeoutError
 
     def _wake(self) -> None:
         """Wake whoever waits for this settled future. It runs no user code, and may be repeated."""
         if self._seen_by_wait is not None:
             self._try_to_announce(self._seen_by_wait)
-        while self._sleepers:
-            try:
-                self._sleepers.pop().release()
-            except IndexError:
-                break  # the last one timed out just now
+        for gate in self._sleepers.copy() if self._sleepers else ():
+            try:  # noqa: SIM105 (suppress is too slow for a round trip)
+                gate.release()
+            except RuntimeError:
+                pass  # a repeat
 
     def _try_to_announce(self, waiters: Waiters) -> None:
         lock = waiters.lock

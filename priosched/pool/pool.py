@@ -84,13 +84,13 @@ class Pool:
         """Whether this is a signal handler or a finalizer that interrupted a transition."""
         return self.holding(lambda: self.busy)
 
-    def holding(self, read: Callable[[], T]) -> T:
-        """Call `read` under the lock, on any thread."""
+    def holding(self, function: Callable[[], T]) -> T:
+        """Call `function` under the lock, on any thread."""
         entered = False
         try:
             with self.lock:
                 entered = True
-                return read()
+                return function()
         finally:
             if not entered:
                 self._release_if_leaked()
@@ -139,7 +139,7 @@ class Pool:
             raise
         finally:
             if self.deferred:
-                self.run_deferred()
+                self.run_deferred(relay)
 
     def post(self, action: Action, subject: Any = None) -> Any:
         """Like `call`; but a call that interrupted a transition runs just after it, and gets no answer."""
@@ -149,12 +149,11 @@ class Pool:
             return None
         return answer
 
-    def run_deferred(self) -> None:
-        def take() -> list[tuple[Action, Any]]:
-            return [] if self.busy else [self.deferred.popleft() for _ in range(len(self.deferred))]
-
-        for action, subject in self.holding(take):
-            self.call(action, subject)
+    def run_deferred(self, relay: bool = False) -> None:
+        while call := self.holding(
+            lambda: self.deferred.popleft() if self.deferred and not self.busy else None
+        ):
+            self.call(*call, relay)
 
     def advance(self, now: float) -> None:
         """Start what may start."""

@@ -115,7 +115,7 @@ class Worker:
         last = task = value = error = backoff = None
         idle = occupied = leaving = False
         while True:
-            if not lock.acquire(False):
+            if not lock.acquire(idle):  # one that was just woken finds its waker still there, briefly
                 pool.acquire_politely()
             try:
                 pool.busy = True

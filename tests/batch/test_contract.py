@@ -215,7 +215,7 @@ def test_a_bad_job_is_refused_where_it_is_made(options):
 
 def test_limits_hold_for_each_key_and_delay_no_other(run):
     meter, began = Meter(lambda job: time.sleep(0.01)), time.monotonic()
-    limits = {("slow", 1): Limit(rate=10), "capped": Limit(concurrency=2)}
+    limits = {("slow", 1): Limit(rate=3), "capped": Limit(concurrency=2)}
     batch = (
         jobs(*range(4), key=("slow", 1), priority=2)
         + jobs(*"abcdef", key="capped", priority=1)
@@ -224,7 +224,7 @@ def test_limits_hold_for_each_key_and_delay_no_other(run):
     result = run(
         lambda job: (meter(job), time.monotonic())[1], batch, limits=limits, strict=False, concurrency=4
     )
-    assert all(at - began >= n / 10 for n, at in enumerate(sorted(result.results[n] for n in range(4))))
+    assert all(at - began >= n / 3 for n, at in enumerate(sorted(result.results[n] for n in range(4))))
     assert meter.most[1] <= 2 and result.order.index("free") < result.order.index(1)
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 import pytest
 
 from priosched import Limit, Requeue, RetryAfter
+from priosched.core import queue
 from priosched.core.machine import Machine
 from priosched.core.repair import repair
 from priosched.core.task import OPEN, STARTING, Caller, Extra, Task, Terms
@@ -242,7 +243,9 @@ class Run:
 
 
 @pytest.mark.parametrize("first", range(0, 120, 10))
-def test_the_core_picks_as_the_model_does_and_ends_empty(first):
+def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
+    if first % 20:
+        monkeypatch.setattr(queue, "_WORTH_A_RUN", 0)
     for seed in range(first, first + 10):
         print("seed", seed)
         run = Run(seed)

@@ -167,14 +167,14 @@ def test_an_idle_worker_keeps_nothing_of_its_last_task(make, options):
     until(lambda: (FREE_THREADED and gc.collect(), refs[1]() is None)[1])
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="the interpreter chooses a finalizer's thread")
 @pytest.mark.parametrize("ending", ["done", "cancelled", "timed out"])
 def test_finalizers_run_outside_the_lock(blocked, gate, ending):
     sched, freed = blocked(), threading.Event()
 
     class Finalized(Payload):
         def __del__(self):
-            misplaced = sched._pool.lock._is_owned() or "timer" in threading.current_thread().name
-            if FREE_THREADED or not misplaced:
+            if not (sched._pool.lock._is_owned() or "timer" in threading.current_thread().name):
                 freed.set()
 
     sched.on("error", lambda event: None)
@@ -183,4 +183,4 @@ def test_finalizers_run_outside_the_lock(blocked, gate, ending):
         gate.open()
     elif ending == "cancelled":
         sched.cancel("it")
-    until(lambda: (FREE_THREADED and gc.collect(), freed.is_set())[1])
+    assert freed.wait(PATIENCE)

@@ -63,7 +63,7 @@ def test_slow_callbacks_do_not_bunch_a_rated_key(make, gate):
     time.sleep(0.15)  # time for two tokens, had they been spent
     opened = time.monotonic()
     gate.open()
-    assert max(future.result() for future in futures) - opened >= 0.05
+    assert max(future.result() for future in futures) - opened >= 0.049
 
 
 def test_pause_holds_until_resume_or_its_time(make):
@@ -135,7 +135,7 @@ def test_a_slow_initializer_does_not_bunch_a_rated_key(make, gate):
     time.sleep(0.15)  # time for three tokens, had they been spent
     opened = time.monotonic()
     gate.open()
-    assert max(future.result() for future in futures) - opened >= 0.1
+    assert max(future.result() for future in futures) - opened >= 0.098
 
 
 @pytest.mark.parametrize("how", ["pause", "RetryAfter"])

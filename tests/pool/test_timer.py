@@ -27,8 +27,8 @@ def test_attempt_timeout_signals_the_task_and_fails_the_attempt(make):
 
     error = sched.schedule(slow_twice, attempt_timeout=0.02).exception(PATIENCE)
     assert isinstance(error, TaskTimeout) and not isinstance(error, TimeoutError)
-    assert sched.schedule(slow_twice, attempt_timeout=0.2, retry=Retry(base=0)).result(PATIENCE) == "ok"
-    assert [task.cancelled for task in seen] == [True, True, True, False]
+    assert sched.schedule(slow_twice, attempt_timeout=0.3, retry=Retry(base=0)).result(PATIENCE) == "ok"
+    assert [task.cancelled for task in seen[-3:]] == [True, True, False]
 
 
 def test_a_result_that_comes_after_the_attempt_timed_out_is_dropped(make):
@@ -47,13 +47,12 @@ def test_attempts_never_overlap(make, gate):
     assert not gate.entered.acquire(blocking=False) and sched.pending == 1
 
 
-def test_total_timeout_fires_while_every_worker_and_callback_is_stuck(make, gate):
-    sched = make(1)
-    running = sched.schedule(gate, total_timeout=0.05)
-    running.add_done_callback(lambda _: gate())
-    waiting = sched.schedule(int, total_timeout=0.1)
-    assert isinstance(running.exception(PATIENCE), TaskTimeout)
-    assert isinstance(waiting.exception(PATIENCE), TaskTimeout)
+def test_total_timeout_fires_while_every_worker_and_callback_is_stuck(blocked, gate):
+    sched = blocked()
+    sched.on("error", lambda event: gate())
+    sched.schedule(int, total_timeout=0.05)
+    gate.reached()
+    assert isinstance(sched.schedule(int, total_timeout=0.05).exception(PATIENCE / 2), TaskTimeout)
 
 
 def test_total_timeout_covers_backoff(make):
@@ -105,13 +104,14 @@ def test_a_timer_that_cannot_start_fails_its_task(make, monkeypatch):
     assert sched.schedule(int, delay=0.01).result(PATIENCE) == 0
 
 
-def test_a_timeouts_callback_may_wait_for_a_task_that_needs_the_callback_thread(make):
+def test_a_timeouts_hook_may_wait_for_a_task_that_needs_the_callback_thread(make):
     sched, got = make(1, retry=Retry(1, base=0, on=lambda error: True)), []
 
     def fallback(_):
         got.append(sched.schedule(lambda: current_task().sleep(100), attempt_timeout=0.01).exception())
 
-    sched.schedule(int, delay=100, total_timeout=0.1).add_done_callback(fallback)
+    sched.on("error", lambda event: event.id and fallback(event))
+    sched.schedule(int, id="first", delay=100, total_timeout=0.1)
     assert sched.join(PATIENCE) and isinstance(got[0], TaskTimeout)
 
 

@@ -29,14 +29,8 @@ _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
 _LONGEST_TURN = 600  # seconds; after that, the connection is taken for lost
 _LAST_WORDS = 5  # seconds to record what has finished, after Ctrl-C
 _NEVER = 1e9
-_PASSING = (
-    "08",
-    "57",
-    "40",
-    "25P03",
-    "25006",
-    "53300",
-)  # connection, shutdown, rollback, frozen, failover, full
+# SQLSTATEs: a lost connection, a shutdown, a rollback, our own freeze, a failover, and no free connection.
+_PASSING = ("08", "57", "40", "25P03", "25006", "53300")
 
 
 def run(
@@ -69,9 +63,8 @@ class _Member:
         self.held: list[Claim] = []  # a suspect, until it can run alone
         self.ended: list[Claim] = []  # until they are recorded
         self.beaten = 0.0
-        self.wary_until = (
-            0.0  # others were kept from their heartbeats as we were, so take over nothing till then
-        )
+        # After an outage, the others have missed their heartbeats too, so nothing is taken over until then.
+        self.wary_until = 0.0
         self.slots = 1
         self.sched = Scheduler(self.slots, "batch")
 
@@ -142,7 +135,8 @@ class _Member:
 
     async def _turn(self) -> tuple[bool, float]:
         """Whether anything happened, and the seconds until something will."""
-        db, began, soonest = self.db, time.monotonic(), None
+        db, began = self.db, time.monotonic()
+        soonest: float | None = None
         if self.stopping():
             self.ended, self.held = self.ended + self.held, []
         if began - self.beaten > self.takeover / 5 and (claims := self._claims()):
@@ -160,9 +154,12 @@ class _Member:
             await turn.record(ended)
         if batch.outstanding:
             await turn.refresh()
-        if alone := bool(self.held and not self.running):
+        unrecorded = len(self.ended) - len(ended)
+        if alone := bool(self.held and not (self.running or unrecorded)):
             new = [claim for claim in self.held if await turn.strike(claim)]
-        elif free := self._free_slots(batch, plan, len(self.ended) - len(ended)):
+        elif batch.rank != before.rank:
+            soonest = 0  # queueing a tier may have taken long, and a claim would bear the turn's first time
+        elif free := self._free_slots(batch, plan, unrecorded):
             stale_after = batch.takeover if time.monotonic() > self.wary_until else _NEVER
             mine = {claim.queued.id for claim in (*self.running, *self.ended[len(ended) :])}
             new = await turn.claim(free, stale_after, mine)
@@ -218,7 +215,7 @@ class _Member:
             claim.delay = _LONGEST_POLL
             end()
 
-    # What differs for a caller
+    # A caller overrides these, `arrive` and `reconnect`
 
     def plan(self, batch: Batch) -> Plan:
         if batch.rules.retry.on is not None:
@@ -264,11 +261,11 @@ class _Caller(_Member):
 
     def plan(self, batch: Batch) -> Plan:
         if batch.digest != self.digest:
-            self.missing()
+            raise StoreError(f"the batch {self.name!r} was given other jobs while it ran")
         return self.own_plan
 
     def missing(self) -> tuple[bool, float]:
-        raise StoreError(f"the batch {self.name!r} was deleted, or given other jobs, while it ran")
+        raise StoreError(f"the batch {self.name!r} was deleted while it ran")
 
     async def report(self, batch: Batch, counts: list[tuple[int, int]]) -> None:
         latest = (batch.completed, batch.failed)

@@ -39,6 +39,10 @@ SELECT * FROM keys WHERE entrypoint = ANY(ARRAY(
 """
 
 
+def _job_number(queued: Any) -> int:
+    return int(queued.payload)
+
+
 class Turn:
     def __init__(self, db: Database, me: Any, batch: Batch, now: float) -> None:
         self.db, self.me, self.batch, self.now = db, me, batch, now
@@ -123,7 +127,7 @@ class Turn:
         strays, surplus = [], []
         rows = await self._start(picked, keys)
         for queued in picked:
-            if (row := rows.get(int(queued.payload or 0))) is None:
+            if (row := rows.get(_job_number(queued))) is None:
                 strays.append(queued)  # the batch has changed since it was queued
                 continue
             key = keys[queued.entrypoint]
@@ -159,7 +163,7 @@ class Turn:
             WHERE number = ANY($1) AND number = job AND run = $4 AND rank = coalesce($5, rank)
             RETURNING number, id, data, key, rank, named, position, attempts, failures, retry_afters,
                 (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number)""",
-            [int(queued.payload) for queued in picked],
+            [_job_number(queued) for queued in picked],
             [keys[queued.entrypoint]["refused_until"] <= self.now for queued in picked],
             *(batch.starts, batch.run, batch.rank),
         )

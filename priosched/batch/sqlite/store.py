@@ -30,7 +30,7 @@ class Records:
         self._shown, self._path, self._name = path, os.path.realpath(path), name
         self._run: dict[str, int] = {}
         self._closing = False
-        self._writing, self._reading = threading.Lock(), threading.Lock()
+        self._writing, self._reading = threading.RLock(), threading.RLock()  # Ctrl-C may leave one taken
         self._commits = SharedCommits(self._write)
 
     def __enter__(self) -> Self:
