@@ -30,6 +30,7 @@ class Lane(Node):
         self.paused_until = NEVER
         self.refused_until = NEVER  # its tasks fail at once until then
         self.full_at = NEVER  # the whole bucket: it is short of one token for each `interval` until then
+        self.rated = False
         self.interval = 1.0
         self.burst = 1
         self.set_limit(limit, 0.0)
