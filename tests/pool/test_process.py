@@ -120,7 +120,9 @@ def test_a_second_ctrl_c_leaves_at_once(place):
 
 
 AT_EVERY_STEP = """
+    import gc
     from concurrent.futures import wait
+    gc.disable()  # a finalizer could set the hook off inside the interpreter's own call of it, and free it
     def at_step(n, action):
         '''Do `action` at the n-th point from now at which CPython could run a signal handler.'''
         steps = iter(range(n))
