@@ -137,6 +137,8 @@ class Handler(socketserver.StreamRequestHandler):
         if fault == "reset":
             self.request.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             return False
+        if "raw" in plan:
+            return self.send_raw(plan["raw"])
         status = int(plan.get("status", 200))
         if "digest" in plan and not arrival.headers.get("authorization", "").startswith("Digest"):
             status, extra = 401, ['WWW-Authenticate:Digest realm="r", nonce="n", qop="auth"']
@@ -176,6 +178,14 @@ class Handler(socketserver.StreamRequestHandler):
         send(data)
         return not closing
 
+    def send_raw(self, steps):
+        """Each step is bytes to send, a function to call, or None to close the connection."""
+        for step in steps:
+            if step is None:
+                return False
+            step() if callable(step) else self.request.sendall(step)
+        return True
+
     def drip(self, data):
         for byte in data[: LONGEST * 20]:
             self.request.sendall(bytes([byte]))
@@ -193,7 +203,10 @@ class Handler(socketserver.StreamRequestHandler):
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """`rule(arrival)` may return more of the plan, as if it had been in the query."""
+    """`rule(arrival)` may return more of the plan, as if it had been in the query.
+
+    It may also return `raw`, the steps of an answer that is written by hand: see `Handler.send_raw`.
+    """
 
     daemon_threads = True
     block_on_close = False

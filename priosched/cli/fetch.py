@@ -40,6 +40,15 @@ def _headers(context: click.Context, option: click.Parameter, values: tuple[str,
     return dict(pairs)
 
 
+def _headers_for(
+    context: click.Context, option: click.Parameter, values: tuple[tuple[str, str], ...]
+) -> dict[str, dict[str, str]]:
+    return {
+        host: _headers(context, option, tuple(header for other, header in values if other == host))
+        for host, _ in values
+    }
+
+
 def _timeline(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     if path is not None and os.path.isfile(path):
         with open(path, "rb") as file:
@@ -69,6 +78,15 @@ def _timeline(context: click.Context, option: click.Parameter, path: str | None)
 @click.option("--max-time", type=_SECONDS, metavar="SECONDS", help="The longest that one attempt may take.")
 @click.option(
     "-H", "--header", "headers", multiple=True, callback=_headers, help='"Name: value", for every URL.'
+)
+@click.option(
+    "--header-for",
+    "headers_for",
+    nargs=2,
+    multiple=True,
+    callback=_headers_for,
+    metavar='HOST "Name: value"',
+    help="A header for one host, or with * for all. A list with several hosts needs it for credentials.",
 )
 @click.option(
     "--trace",

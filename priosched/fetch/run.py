@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import requests
-from requests.structures import CaseInsensitiveDict
 
 from .. import checks
 from ..batch.intake import take_in
@@ -22,10 +20,13 @@ from ..batch.sqlite.store import Records
 from ..batch.values import Job
 from ..errors import RetryAfter, TaskTimeout
 from ..http import RequestScheduler
+from ..http.body import is_gzip_name
+from ..http.descriptors import downloads_that_fit
 from ..http.domains import Domains, Origin, normal_limits
 from ..policy import Limit, Retry, check_changes
 from ..scheduler import Scheduler
 from .folder import Folder
+from .headers import HostHeaders
 from .items import Item, Wanted, resolve
 
 _LARGEST_ERROR_PAGE = 1 << 20
@@ -51,6 +52,7 @@ def fetch(
     timeout: float | None = None,
     max_time: float | None = None,
     headers: Mapping[str, str] | None = None,
+    headers_for: Mapping[str, Mapping[str, str]] | None = None,
     on_progress: OnProgress | None = None,
     observe: Callable[[Scheduler], AbstractContextManager[object]] = nullcontext,
 ) -> FetchResult:
@@ -64,17 +66,18 @@ def fetch(
         if limit is not None
     }
     options = {
-        # Unasked, some servers label a .gz file as gzip-encoded, and it would be saved unpacked.
-        "headers": CaseInsensitiveDict({"Accept-Encoding": "identity", **(headers or {})}),
         "timeout": checks.time_limit("timeout", timeout),
         "attempt_timeout": checks.time_limit("max_time", max_time),
     }
-    _check_headers(headers or {})
+    host_headers = HostHeaders(headers or {}, headers_for or {})
+    # A transfer that waited for descriptors would use up its `max_time` meanwhile.
+    concurrency = min(checks.count("concurrency", concurrency), downloads_that_fit())
     http = RequestScheduler(
         concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), retry=retry,
         max_bytes=_LARGEST_ERROR_PAGE,
     )  # fmt: skip
     wanted = {_job_id(each): each for each in resolve(urls)}
+    host_headers.check(each.url for each in wanted.values())
     folder = Folder(out)
     with Records(folder.store, "fetch") as records:
         with take_in(_jobs(wanted, normal_limits(capped))) as jobs:
@@ -83,7 +86,9 @@ def fetch(
         folder.clear_staging()
         try:
             folder.staging.mkdir(exist_ok=True)
-            fetcher = _Fetcher(http, min(cap, concurrency), folder, wanted, options, records, on_progress)
+            fetcher = _Fetcher(
+                http, min(cap, concurrency), folder, wanted, host_headers, options, records, on_progress
+            )
             before = fetcher.completed
             tell(on_progress, len(wanted), before, 0)
             with observe(http), http:
@@ -96,15 +101,6 @@ def fetch(
             folder.clear_staging()
     files = {each.url: each.path for id, each in wanted.items() if id not in errors}
     return FetchResult(len(wanted), len(files) - before, files, {w.url: why for w, why in failures}, report)
-
-
-def _check_headers(headers: Mapping[str, str]) -> None:
-    for number, (name, value) in enumerate(headers.items(), 1):  # by number, as either half may be a secret
-        if not (
-            re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
-            and re.fullmatch(r"(?!\s)[\t -~\x80-\xff]*", value)
-        ):
-            raise ValueError(f"header {number} has a character that HTTP does not allow")
 
 
 def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
@@ -151,13 +147,14 @@ class _Fetcher(Driver):
         per_host: int,
         folder: Folder,
         wanted: dict[str, Wanted],
+        headers: HostHeaders,
         options: dict[str, Any],
         records: Records,
         on_progress: OnProgress | None,
     ) -> None:
         super().__init__(records, http, len(wanted), on_progress)
         self.http, self.folder, self.wanted, self.options = http, folder, wanted, options
-        self.per_host = per_host
+        self.per_host, self.headers = per_host, headers
 
     def at_once(self, key: Hashable) -> int:
         return self.per_host
@@ -171,11 +168,17 @@ class _Fetcher(Driver):
             refused.set_exception(error)
             return refused
         return self.http.get(
-            wanted.url, priority=wanted.priority, id=decode(row.id), to=self._staged(number), **self.options
+            wanted.url,
+            priority=wanted.priority,
+            id=decode(row.id),
+            to=self._staged(number, wanted),
+            headers=self.headers.for_url(wanted.url),
+            **self.options,
         )
 
-    def _staged(self, number: int) -> str:
-        return os.path.join(self.folder.staging, str(number))
+    def _staged(self, number: int, wanted: Wanted) -> str:
+        """A gzip file's name keeps its ending, by which the request knows to leave the file packed."""
+        return os.path.join(self.folder.staging, f"{number}.gz" if is_gzip_name(wanted.path) else str(number))
 
     def settled(self, number: int, row: Row, future: Future[Any]) -> None:
         error = future.exception()
@@ -185,15 +188,17 @@ class _Fetcher(Driver):
         self.count(DONE if why is None else FAILED)
 
     def _keep(self, number: int, row: Row, response: requests.Response) -> str | None:
-        unfinished = (202,) if "Range" in self.options["headers"] else (202, 206)  # not ready; only a part
+        wanted = self.wanted[decode(row.id)]
+        # A 202 means that the file is not ready, and a 206 that this is only a part of it.
+        unfinished = (202,) if "Range" in self.headers.for_url(wanted.url) else (202, 206)
         if not 200 <= response.status_code < 300 or response.status_code in unfinished:
             return f"HTTP {response.status_code}"
         try:
-            full = self.folder.check_free(self.wanted[decode(row.id)].path)
+            full = self.folder.check_free(wanted.path)
             self.records.record((number, DONE, None, "null"))
-            self.folder.place(self._staged(number), full)
+            self.folder.place(self._staged(number, wanted), full)
         except OSError as error:
             with suppress(OSError):
-                os.unlink(self._staged(number))
+                os.unlink(self._staged(number, wanted))
             return _reason(error)
         return None

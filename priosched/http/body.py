@@ -10,10 +10,9 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 
 from requests import Response
-from requests.exceptions import ChunkedEncodingError
 
 from .errors import ResponseTooLarge
-from .wire import Wire, ended_early
+from .wire import Wire
 
 _CHUNK = 1 << 17
 PARTIAL = ".priosched-*.part"
@@ -24,11 +23,16 @@ def _chunks(response: Response) -> Iterator[bytes]:
         yield response.content or b""
         return
     yield from response.iter_content(_CHUNK)
-    if ended_early(response.raw):
-        raise ChunkedEncodingError("the connection closed in the middle of a compressed body")
 
 
-def read(response: Response, most: float) -> None:
+def is_gzip_name(path: str) -> bool:
+    """Whether a file's path, or a URL's, names a file that is to be saved still packed."""
+    return path.lower().endswith((".gz", ".tgz"))
+
+
+def read(response: Response, max_bytes: float, used: int) -> None:
+    """Read the body into memory. `used` is the size of the redirects' bodies, which count too."""
+    most = max_bytes - used
     encoded = "content-encoding" in response.headers
     if encoded or (getattr(response.raw, "length_remaining", None) or 0) <= most:
         content = io.BytesIO()
@@ -39,7 +43,7 @@ def read(response: Response, most: float) -> None:
         else:
             response._content = content.getvalue()
             return
-    raise ResponseTooLarge(f"the body is larger than max_bytes, {most:,}: use to=", response=response)
+    raise ResponseTooLarge(f"the body is larger than max_bytes, {max_bytes:,}: use to=", response=response)
 
 
 class Download:
@@ -83,13 +87,19 @@ class Download:
             os.unlink(self._partial)
 
 
-def clone(response: Response) -> Response:
-    """A copy that shares nothing that a caller could change."""
-    other = object.__new__(type(response))
+def clone(response: Response, copies: dict[int, Response] | None = None) -> Response:
+    """A copy that shares nothing that a caller could change.
+
+    `copies` has those already made, as each redirect is in the history of every later one.
+    """
+    copies = {} if copies is None else copies
+    if id(response) in copies:
+        return copies[id(response)]
+    other = copies[id(response)] = object.__new__(type(response))
     vars(other).update(vars(response))
     other.headers = copy.deepcopy(response.headers)
     other.cookies = response.cookies.copy()
-    other.history = [clone(earlier) for earlier in response.history if earlier is not response]
+    other.history = [clone(earlier, copies) for earlier in response.history if earlier is not response]
     other.request = response.request and response.request.copy()
     other._next = response._next and response._next.copy()
     return other

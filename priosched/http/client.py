@@ -7,15 +7,19 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+import requests
 from requests import RequestException, Response, Session
 
 from .. import checks
 from ..policy import Retry, check_changes, check_retry
 from ..scheduler import Scheduler
 from .domains import Domains, normal, normal_limits
-from .draft import Draft, identity, prepare
+from .draft import Draft, identity, method_name, prepare
 from .environment import Environment
 from .exchange import READS, Exchange, Shared, Unsendable
+from .fork import unlock_cookies_in_child
+from .interception import check_session
+from .links import AcceptedLinks
 from .session import ScheduledSession
 from .throttle import Throttle
 from .transport import Transport
@@ -36,18 +40,13 @@ class RequestScheduler(Scheduler):
         max_bytes: int | None = 1 << 30,
         **settings: Any,
     ) -> None:
-        if session is not None and not isinstance(session, Session):
-            raise checks.wrong_type("session", "a requests.Session", session)
-        for name in ("request", "prepare_request", "send"):
-            if session is not None and getattr(type(session), name) is not getattr(Session, name):
-                raise TypeError(
-                    f"session overrides {name}(), which would be skipped: put that into an auth, "
-                    "a hook or an adapter, or schedule the session's own methods as callables"
-                )
+        if session is not None:
+            check_session(session)
         most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
         limits = {name: settings.pop(name, None) for name in ("limits", "default_limit")}
         super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)
-        self._session, self._keeps_cookies = session or Session(), session is not None
+        self._given_session = session
+        self._own_session: Session | None = None
         self._dedupe = dedupe
         me = weakref.proxy(self)  # or a dropped scheduler would wait for the garbage collector
 
@@ -55,15 +54,28 @@ class RequestScheduler(Scheduler):
             if dropped.alive:
                 Scheduler.configure(me, **changes)
 
-        transport, throttle = Transport(self._max_workers), Throttle(configure)
+        transport, throttle = Transport(), Throttle(configure)
         dropped = weakref.finalize(self, transport.close)
         dropped.atexit = False
-        self._shared = Shared(transport, Environment(), Domains(throttle.limits), throttle, most)
+        self._shared = Shared(
+            transport, Environment(), Domains(throttle.limits), throttle, AcceptedLinks(), most
+        )
         self.configure(**limits)
+        if session is not None:
+            unlock_cookies_in_child(session)
+
+    @property
+    def _session(self) -> Session:
+        """The user's session, or else one of the class that `requests.get` would use at this moment."""
+        if self._given_session is not None:
+            return self._given_session
+        if type(self._own_session) is not requests.Session:  # requests-cache replaces the class
+            self._own_session = requests.Session()
+        return self._own_session
 
     def request(
         self,
-        method: str,
+        method: str | bytes,
         url: str | bytes,
         *,
         priority: float = 0,
@@ -79,22 +91,21 @@ class RequestScheduler(Scheduler):
         **keywords: Any,
     ) -> Future[Response]:
         """Schedule a request. `keywords` are those of `requests.request`."""
-        if not isinstance(method, str):
-            raise checks.wrong_type("method", "text", method)
+        method, session = method_name(method), self._session
         if to is not None:
             if not isinstance(to, (str, os.PathLike)):
                 raise checks.wrong_type("to", "a path", to)
-            if keywords.get("stream") or method.upper() == "HEAD":
+            if keywords.get("stream") or method == "HEAD":
                 raise ValueError("to= needs a body to save: it goes with neither stream=True nor HEAD")
             to = os.path.abspath(to)
         try:
-            draft = prepare(self._session, method, url, **keywords)
+            draft = prepare(session, method, url, **keywords)
         except RequestException as error:
             return super().schedule(
                 Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
             )
         return self._send(
-            self._session, draft, priority, normal(checks.hashable("domain", domain)), to, dedupe,
+            session, draft, priority, normal(checks.hashable("domain", domain)), to, dedupe,
             checks.hashable("dedupe_key", dedupe_key), id, total_timeout,
             retry=check_retry("retry", retry), delay=checks.non_negative("delay", delay),
             attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),
@@ -114,8 +125,10 @@ class RequestScheduler(Scheduler):
         **options: Any,
     ) -> Future[Response]:
         method = draft.request.method
-        keeps_cookies = self._keeps_cookies or session is not self._session
-        exchange = Exchange(self._shared, session, keeps_cookies, draft, domain, to)
+        is_blocking = isinstance(session, ScheduledSession)
+        keeps_cookies = is_blocking or self._given_session is not None
+        sender = self._session if is_blocking else session
+        exchange = Exchange(self._shared, session, sender, keeps_cookies, draft, domain, to)
         key, same = exchange.key(), None
         if dedupe is None:
             dedupe = self._dedupe or stand_in is not None
@@ -181,7 +194,6 @@ class RequestScheduler(Scheduler):
         if "limits" in changes:
             changes["limits"] = normal_limits(changes["limits"])
         checked = check_changes(**changes)
-        self._shared.transport.resize(checked.get("concurrency", 0))
         self._shared.throttle.configure(changes | {"limits": checked.get("limits", {})})
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

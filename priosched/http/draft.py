@@ -15,6 +15,8 @@ from requests.sessions import merge_hooks, merge_setting
 from requests.structures import CaseInsensitiveDict
 from requests.utils import get_auth_from_url
 
+from .. import checks
+from .cookies import cookies_for
 from .domains import Origin
 
 DEFAULT_TIMEOUT = (10, 60)
@@ -47,9 +49,15 @@ class Draft:
         )
 
 
+def method_name(method: str | bytes) -> str:
+    if not isinstance(method, (str, bytes)):
+        raise checks.wrong_type("method", "text", method)
+    return (method.decode("ascii") if isinstance(method, bytes) else method).upper()
+
+
 def prepare(
     session: Session,
-    method: str,
+    method: str | bytes,
     url: Any,
     /,
     *,
@@ -65,7 +73,7 @@ def prepare(
 ) -> Draft:
     """What `Session.request` does before it sends, less auth and the environment."""
     request = PreparedRequest()
-    request.prepare_method(method)
+    request.prepare_method(method_name(method))
     request.prepare_url(url, merge_setting(params or {}, session.params) if session.params else params)
     request.prepare_headers(
         merge_setting(headers, session.headers, CaseInsensitiveDict)
@@ -74,12 +82,10 @@ def prepare(
     )
     given = []
     if cookies:
-        given = [
-            copy.copy(c)
-            for c in (cookies if isinstance(cookies, CookieJar) else cookiejar_from_dict(cookies))
-        ]
+        theirs = cookies if isinstance(cookies, CookieJar) else cookiejar_from_dict(cookies)
+        given = [copy.copy(cookie) for cookie in cookies_for(theirs, request)]
     request._cookies = jar = RequestsCookieJar()
-    if every := [*session.cookies, *given]:
+    if every := [*cookies_for(session.cookies, request), *given]:
         for cookie in every:
             jar.set_cookie(cookie)
         request.prepare_cookies(jar)

@@ -1,6 +1,8 @@
 """The exceptions of a request, and which of them are worth another attempt."""
 
+import errno
 import ssl
+from collections.abc import Iterator
 
 import requests
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError
@@ -47,13 +49,25 @@ class Throttled(Refused, Provisional):
         self.result = response
 
 
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    cause: BaseException | None = error
+    for _ in range(8):  # requests and urllib3 wrap an error a few times
+        if cause is not None:
+            yield cause
+            cause = cause.__cause__ or cause.__context__
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    return any(getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE) for cause in _causes(error))
+
+
 def may_pass(error: BaseException) -> bool:
     """What `Retry(on=None)` means for a request."""
     if isinstance(error, requests.HTTPError):  # ours, or from a hook's raise_for_status()
         return error.response is not None and error.response.status_code in RETRIED_STATUSES
-    cause: BaseException | None = error
-    for _ in range(8):  # requests and urllib3 wrap it a few times
+    if is_out_of_descriptors(error):
+        return True
+    for cause in _causes(error):
         if isinstance(cause, ssl.SSLError):
             return isinstance(cause, _TLS_CUT_OFF)
-        cause = cause and (cause.__cause__ or cause.__context__)
     return isinstance(error, _PASSING) and not isinstance(error, requests.exceptions.SSLError)

@@ -1,35 +1,52 @@
 """One request as a task. Each attempt sends one hop, and raises to have the scheduler do the waiting."""
 
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from datetime import timedelta
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
+import requests
 from requests import PreparedRequest, RequestException, Response, Session, TooManyRedirects
+from requests.adapters import BaseAdapter
 from requests.auth import HTTPDigestAuth
-from requests.cookies import extract_cookies_to_jar
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError, UnrewindableBodyError
-from requests.hooks import dispatch_hook
 from requests.utils import rewind_body
 
 from ..errors import Requeue, RetryAfter
 from ..policy import LONGEST_RETRY_AFTER, Operation, Retry
 from ..pool.attempt import current_task
 from . import body
+from .cookies import NoCookies
+from .decoding import check_while_decoding
+from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .domains import Domains
 from .draft import Draft
 from .environment import Environment
-from .errors import RETRIED_STATUSES, AttemptTimeout, BadStatus, Refused, Throttled, may_pass
+from .errors import (
+    RETRIED_STATUSES,
+    AttemptTimeout,
+    BadStatus,
+    Refused,
+    Throttled,
+    is_out_of_descriptors,
+    may_pass,
+)
+from .framing import is_interim
+from .interception import send_through
+from .links import AcceptedLinks, LinkSource
 from .redirects import next_hop
 from .throttle import Sending, Throttle, retry_after
-from .transport import Transport, is_stock
+from .transport import Transport
 from .wire import Wire
 
 READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT = READS | {"PUT", "DELETE"}
 _DEFAULT_RETRY = Retry(3)
+_NO_COOKIES = NoCookies()
+_NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,7 @@ class Shared:
     environment: Environment
     domains: Domains
     throttle: Throttle
+    accepted_links: AcceptedLinks
     max_bytes: float
 
 
@@ -51,6 +69,7 @@ class Exchange(Operation):
         self,
         shared: Shared,
         session: Session,
+        sender: Session,
         keeps_cookies: bool,
         draft: Draft,
         domain: Hashable,
@@ -59,6 +78,7 @@ class Exchange(Operation):
         self.method, self.url = draft.request.method, draft.request.url
         self._shared = shared
         self._session = session
+        self._sender = sender  # whose `send` is called; `session` gives the settings and the cookies
         self._keeps_cookies = keeps_cookies
         self._draft = draft
         self._first = draft.origin
@@ -71,6 +91,8 @@ class Exchange(Operation):
         self._body_used = False
         self._unread: Response | None = None  # a streamed answer, which is the caller's if no retry follows
         self._status = 0  # of this attempt's answer
+        self._arrived: Response | None = None  # this attempt's answer, before the user's hooks
+        self._link_source: LinkSource | None = None
 
     @property
     def __name__(self) -> str:
@@ -102,18 +124,23 @@ class Exchange(Operation):
         if download is not None:
             task.on_cancel(download.discard)
         try:
-            with wire:
+            with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: wire.aborted), wire:
+                sent_at = monotonic()
                 response = self._transfer(draft, key, download)
+        except OSError as error:
+            if is_out_of_descriptors(error):  # the rest of the program has opened more since the last count
+                budget.close_oldest(keep=0)
+                budget.measure()
+            raise
         finally:
             if draft.request.method not in READS:
                 self._shared.domains.note_write(draft.origin.host, key)
-            if wire.connected:
-                self._shared.transport.trim()
-        return self._conclude(response, draft)
+        return self._conclude(response, draft, sent_at)
 
     def _authorized(self, draft: Draft) -> PreparedRequest:
-        request, hooks = draft.request.copy(), draft.request.hooks["response"]
-        request.hooks = {"response": list(hooks)}  # an auth may add its own
+        """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
+        request = draft.request.copy()
+        request.hooks = {"response": []}
         if self._body_used and request._body_position is not None:
             rewind_body(request)
         auth = draft.auth
@@ -121,38 +148,67 @@ class Exchange(Operation):
             auth = self._shared.environment.netrc(draft.origin) or auth
         if auth := auth or draft.url_auth:
             request.prepare_auth(auth)
-        if len(request.hooks["response"]) > len(hooks) and type(auth) is not HTTPDigestAuth:
+        if isinstance(auth, HTTPDigestAuth) and self._history:
+            request.headers.pop("Authorization", None)  # it answers another URL's challenge
+        if request.hooks["response"] and type(auth) is not HTTPDigestAuth:
             self._wire.owner = auth  # a handshake, such as NTLM's, may log the connection in
         return request
 
     def _transfer(self, draft: Draft, key: Hashable, download: body.Download | None) -> Response:
-        shared, session, wire = self._shared, self._session, self._wire
-        request, settings = self._authorized(draft), shared.environment.settings(draft, session)
-        adapter = session.get_adapter(request.url or "")
+        request, wire = self._authorized(draft), self._wire
         with wire.lock:
             if wire.aborted:
                 raise CancelledError
             self._handed_over = True
-        sending = shared.throttle.sending(key, monotonic())
-        try:
-            response = (shared.transport if is_stock(adapter) else adapter).send(request, **settings)
-        finally:
-            self._body_used |= wire.sent or not wire.connected
-        response.elapsed = timedelta(seconds=monotonic() - sending.time)
+        sending, response = self._shared.throttle.sending(key, monotonic()), None
         try:
             try:
-                response = dispatch_hook("response", request.hooks, response, **settings)
+                response = self._send(request, draft)
             finally:
-                self._take_note(response, sending)
+                self._body_used |= wire.sent or not wire.connected
+                response, self._arrived = self._arrived if response is None else response, None
+                if response is not None:
+                    self._take_note(response, sending)
+            assert response is not None
             self._receive(response, draft, download)
             if wire.aborted:  # a body that ends with its connection would pass for whole
                 raise CancelledError
         except BaseException as error:
-            response.close()
-            if (pause := _pause(response)) is not None and isinstance(error, RequestException):
-                raise Refused(response, pause) from error
+            if response is not None:
+                response.close()
+                if (pause := _pause(response)) is not None and isinstance(error, RequestException):
+                    raise Refused(response, pause) from error
             raise
         return response
+
+    def _send(self, request: PreparedRequest, draft: Draft) -> Response:
+        session, hooks = self._session, request.hooks["response"]
+        from_auth, from_user = list(hooks), draft.request.hooks["response"]
+        # An auth's hook may send the request again, and return the new response in place of the first.
+        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *from_user]
+        try:
+            settings = self._shared.environment.settings(draft, session)
+            cookies = session.cookies if self._keeps_cookies else _NO_COOKIES
+            return send_through(self._sender, request, self._get_adapter, cookies, settings)
+        finally:
+            hooks[:] = [*from_auth, *from_user]  # the response keeps the request, and may be pickled
+
+    def _get_adapter(self, url: str) -> BaseAdapter:
+        return self._shared.transport.instead_of(self._session.get_adapter(url))
+
+    def _on_arrival(self, response: Response, **settings: object) -> None:
+        """A response hook that runs before anybody can read the body."""
+        self._arrived = response
+        if is_interim(response.status_code or 0):
+            # Only an adapter that we could not correct returns one. The connection is closed on this error.
+            raise requests.ConnectionError(f"the adapter took status {response.status_code} for the answer")
+        check_while_decoding(response.raw, keep_gzip=self._saves_a_gzip_file(response))
+
+    def _saves_a_gzip_file(self, response: Response) -> bool:
+        if self._to is None or not 200 <= response.status_code < 300:
+            return False
+        paths = (urlsplit(url or "").path for url in (self.url, self._draft.request.url))
+        return any(map(body.is_gzip_name, (self._to, *paths)))
 
     def _take_note(self, response: Response, sending: Sending) -> None:
         self._status = response.status_code
@@ -160,48 +216,75 @@ class Exchange(Operation):
             self._shared.throttle.accepted(sending, monotonic())
         elif (pause := _pause(response) or 0) <= LONGEST_RETRY_AFTER:
             self._shared.throttle.refused(sending, pause, monotonic())
-        if self._keeps_cookies:
-            for each in (*response.history, response):
-                if "set-cookie" in each.headers:
-                    extract_cookies_to_jar(self._session.cookies, each.request, each.raw)
 
     def _receive(self, response: Response, draft: Draft, download: body.Download | None) -> None:
+        used = sum(len(earlier.content or b"") for earlier in self._history)
         if download is not None and 200 <= response.status_code < 300:
             download.save(response)
         elif response.is_redirect:
             try:
-                body.read(response, self._shared.max_bytes)
+                body.read(response, self._shared.max_bytes, used)
             except (ChunkedEncodingError, ContentDecodingError):  # only its Location matters
                 response.close()
                 response._content, response._content_consumed = b"", True
         elif draft.stream:
             self._unread = response if response.status_code in RETRIED_STATUSES else None
         else:
-            body.read(response, self._shared.max_bytes)
+            body.read(response, self._shared.max_bytes, used)
 
-    def _conclude(self, response: Response, draft: Draft) -> Response:
-        if response.is_redirect and response.headers["location"]:
-            if draft.allow_redirects:
-                self._follow(response, draft)
-            response._next = next_hop(draft, response.request, response).request
+    def _conclude(self, response: Response, draft: Draft, sent_at: float) -> Response:
         if self._history:
             response.history = list(self._history)
-        # A write to another host would not outdate it.
-        self.cacheable = response.status_code < 400 and draft.origin.host == self._first.host
+        if self._link_source is not None:
+            self._renew_link_if_expired(self._link_source, response, draft, sent_at)
+        if response.is_redirect and response.headers["location"]:
+            if draft.allow_redirects:
+                return self._follow(response, draft)
+            response._next = next_hop(draft, response.request, response, self._session.cookies).request
+        self.cacheable = (
+            response.status_code < 400
+            and draft.origin.host == self._first.host  # a write to another host would not outdate it
+            and not any(_forbids_reuse(each.headers) for each in (*self._history, response))
+            and not _forbids_reuse(draft.request.headers)
+        )
         if (pause := _pause(response)) is not None:
             raise Throttled(response, pause)
         if response.status_code in RETRIED_STATUSES:
             raise BadStatus(response)
         return response
 
-    def _follow(self, response: Response, draft: Draft) -> None:
+    def _follow(self, response: Response, draft: Draft) -> Response:
+        """Queue the next hop. This returns only if that hop has been refused before, with that refusal."""
         if len(self._history) >= self._session.max_redirects:
-            response.history = list(self._history)
             raise TooManyRedirects(f"Exceeded {self._session.max_redirects} redirects.", response=response)
-        hop = next_hop(draft, draft.request, response)
+        hop = next_hop(draft, draft.request, response, self._session.cookies)
         if not hop.can_rewind:
             raise UnrewindableBodyError("a redirect asks for the body again, and it cannot be rewound")
+        source = self._link_source
+        if source is None and draft.request.method in READS and draft.can_rewind:
+            source = self._link_source = LinkSource(draft, len(self._history))
+        if source is not None:
+            if source.refusal is not None and source.refusal.url == hop.request.url:
+                self.cacheable = False
+                return source.refusal  # the link has not changed, so it had not expired
+            if source.draft is draft:
+                source.issued_at = monotonic()
         self._history.append(response)
+        self._queue_hop(hop)
+
+    def _renew_link_if_expired(
+        self, source: LinkSource, response: Response, draft: Draft, sent_at: float
+    ) -> None:
+        if draft is source.draft:
+            return
+        accepted, host = self._shared.accepted_links, draft.origin.host
+        if response.status_code < 300:
+            accepted.note(host)
+        elif source.should_renew(response, sent_at, accepted.latest(host)):
+            del self._history[source.earlier_hops :]
+            self._queue_hop(source.draft)
+
+    def _queue_hop(self, hop: Draft) -> NoReturn:
         self._draft, self._past_pause = hop, False
         raise Requeue(self.key())
 
@@ -224,6 +307,10 @@ class Exchange(Operation):
 
     def share(self, result: Response) -> Response:
         return body.clone(result)
+
+
+def _forbids_reuse(headers: Mapping[str, Any]) -> bool:
+    return bool(_NOT_TO_BE_REUSED.search(str(headers.get("Cache-Control", ""))))
 
 
 def _pause(response: Response) -> float | None:

@@ -1,13 +1,16 @@
 """The next hop of a redirect. `requests` works it out; what may go to another origin is decided here."""
 
+import re
 from dataclasses import replace
-from http.cookiejar import Cookie
+from http.cookiejar import Cookie, CookieJar
+from urllib.parse import quote
 
 from requests import PreparedRequest, Response
 from requests.cookies import RequestsCookieJar
 from requests.exceptions import InvalidURL
 from requests.sessions import SessionRedirectMixin
 
+from .cookies import cookies_for
 from .domains import Origin
 from .draft import Draft
 
@@ -20,6 +23,13 @@ class _Resolver(SessionRedirectMixin):
     trust_env = False
     cookies = RequestsCookieJar()  # only read
 
+    def get_redirect_target(self, resp: Response) -> str | None:
+        """Bytes that are not UTF-8 are sent back as they came, percent-encoded, as curl does."""
+        if not resp.is_redirect:
+            return None
+        location = resp.headers["location"].encode("latin-1").decode("utf-8", "surrogateescape")
+        return re.sub("[\udc80-\udcff]", lambda byte: quote(byte[0], errors="surrogateescape"), location)
+
 
 def _trusts(old: Origin, new: Origin) -> bool:
     return old == new or (old.host == new.host and (old.scheme, new.scheme) == ("http", "https"))
@@ -29,7 +39,7 @@ def _name(cookie: Cookie) -> tuple[str | None, ...]:
     return cookie.domain, cookie.path, cookie.name, cookie.value
 
 
-def next_hop(draft: Draft, request: PreparedRequest, response: Response) -> Draft:
+def next_hop(draft: Draft, request: PreparedRequest, response: Response, session_cookies: CookieJar) -> Draft:
     """Follow `response`, whose body has been read. `request` is `draft`'s, with or without its auth."""
     position, history = request._body_position, response.history
     request = request.copy()
@@ -53,7 +63,7 @@ def next_hop(draft: Draft, request: PreparedRequest, response: Response) -> Draf
         if name.lower() not in _HARMLESS and not name.lower().startswith(prefixes):
             del hop.headers[name]
     given, jar = set(map(_name, draft.given_cookies)), RequestsCookieJar()
-    for cookie in hop._cookies or ():
+    for cookie in (*cookies_for(session_cookies, hop), *(hop._cookies or ())):
         if cookie.domain and _name(cookie) not in given:  # one with no domain goes to any host
             jar.set_cookie(cookie)
     hop.prepare_cookies(jar)

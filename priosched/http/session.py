@@ -4,11 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from requests import PreparedRequest, Response, Session
+from requests import PreparedRequest, Request, Response, Session
 from requests.hooks import dispatch_hook
 
 from .draft import Draft, adopt, prepare
 from .environment import Environment
+from .fork import unlock_cookies_in_child
+from .interception import PlainSession
 
 _POSITIONAL = (
     "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
@@ -16,7 +18,7 @@ _POSITIONAL = (
 )  # fmt: skip
 
 
-class ScheduledSession(Session):
+class ScheduledSession(PlainSession):
     """It starts as a copy of `base`, and keeps its own settings and cookies."""
 
     def __init__(
@@ -30,13 +32,16 @@ class ScheduledSession(Session):
         self.proxies, self.adapters = dict(base.proxies), copy.copy(base.adapters)
         self.hooks = {event: copy.copy(hooks) for event, hooks in base.hooks.items()}
         self._send, self._environment = send, environment
+        unlock_cookies_in_child(self)
 
-    def request(self, method: str, url: Any, *args: Any, **keywords: Any) -> Response:
+    def request(self, method: str | bytes, url: Any, *args: Any, **keywords: Any) -> Response:
         named = dict(zip(_POSITIONAL, args, strict=False))
         return self._send(self, prepare(self, method, url, **named, **keywords))
 
     def send(self, request: PreparedRequest, **settings: Any) -> Response:
         """Its hooks run here, on the thread where its auth was prepared."""
+        if isinstance(request, Request):
+            raise ValueError("You can only send PreparedRequests.")
         bare = request.copy()
         bare.hooks = {"response": []}
         draft = adopt(self, bare, **settings)

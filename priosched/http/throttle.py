@@ -13,6 +13,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ..policy import Limit
+from .fork import reset_in_child
 
 _LOGGED = 4096
 _MARGIN = 0.95  # of the rate that was seen to pass
@@ -69,6 +70,10 @@ class Throttle:
         self._default: Limit | None = None
         self._paces: dict[Hashable, Pace] = {}
         self._log: deque[Sending] = deque(maxlen=_LOGGED)
+        self._lock = threading.RLock()
+        reset_in_child(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.RLock()
 
     def configure(self, changes: dict[str, Any]) -> None:

@@ -1,10 +1,9 @@
-"""The adapter: a pool for each host, a TLS context for each identity, and a bound on descriptors."""
+"""The adapter: a pool for each host, and a TLS context for each identity."""
 
 import os
 import ssl
-import sys
 import threading
-import weakref
+from collections import OrderedDict
 from collections.abc import Hashable
 from functools import lru_cache
 from types import SimpleNamespace
@@ -18,12 +17,13 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
 from urllib3.util import create_urllib3_context, resolve_cert_reqs
 
-from .wire import AbortablePool, current_owner, make_abortable
+from .descriptors import MOST_IDLE, budget
+from .fork import reset_in_child
+from .framing import use_final_responses
+from .wire import AbortablePool, connections_are_replaced, current_owner, make_abortable
 
-_transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 
-
-def is_stock(adapter: BaseAdapter) -> bool:
+def _is_stock(adapter: BaseAdapter) -> bool:
     """Whether an adapter differs from a Session's default in nothing but the size of its pools."""
     return (
         type(adapter) is HTTPAdapter
@@ -35,10 +35,6 @@ def is_stock(adapter: BaseAdapter) -> bool:
     )
 
 
-def _most_connections() -> int:
-    return 512 if sys.platform == "win32" else min(os.sysconf("SC_OPEN_MAX") % 2**31 // 2, 4096)
-
-
 def _identity(cert: Any) -> Hashable:
     """A client certificate's files as they are now, so that a renewed one is loaded."""
     paths = (cert,) if isinstance(cert, (str, bytes, os.PathLike)) else tuple(cert or ())
@@ -48,18 +44,27 @@ def _identity(cert: Any) -> Hashable:
 
 
 class Transport(HTTPAdapter):
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
-        self._start()
-        _transports.add(self)
+    """Takes the place of a session's default adapters, with connections that can be aborted."""
 
-    def _start(self) -> None:
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_in_child(self)
+        budget.measure()
+
+    def after_fork(self) -> None:
+        """Start with no pool, since two processes on one connection would read each other's answers."""
         # The managers only make pools. `_pools` keeps them, the least recently used first.
-        super().__init__(pool_connections=1, pool_maxsize=self._workers)
-        make_abortable(self.poolmanager)
+        super().__init__(pool_connections=1, pool_maxsize=1)
         self._lock = threading.Lock()
-        self._pools: dict[Hashable, AbortablePool] = {}
+        self._pools: OrderedDict[Hashable, AbortablePool] = OrderedDict()
         self._context = lru_cache(64)(_load_context)
+
+    def instead_of(self, adapter: BaseAdapter) -> BaseAdapter:
+        """The adapter to send through, given the one that the session has for the URL."""
+        if _is_stock(adapter) and not connections_are_replaced():
+            return self
+        use_final_responses(adapter)
+        return adapter
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
         manager = super().proxy_manager_for(proxy, **proxy_kwargs)
@@ -77,9 +82,12 @@ class Transport(HTTPAdapter):
         with self._lock:
             pool = self._pools.pop(key, None) or self._new_pool(request, verify, proxy, cert)
             self._pools[key], pool.owner = pool, owner  # which keeps its id from being reused
+            if len(self._pools) > MOST_IDLE:
+                self._pools.popitem(last=False)[1].retire()
             return pool
 
     def _new_pool(self, request: PreparedRequest, verify: Any, proxy: str | None, cert: Any) -> AbortablePool:
+        make_abortable(self.poolmanager)
         pool: Any = super().get_connection_with_tls_context(request, verify, {"all": proxy or ""}, cert)
         self.poolmanager.pools.clear()
         files = SimpleNamespace(ca_certs=None, ca_cert_dir=None, cert_file=None, key_file=None)
@@ -109,24 +117,8 @@ class Transport(HTTPAdapter):
         response.url, response.request, response.connection = req.url or "", req, self
         return response
 
-    def trim(self) -> None:
-        """Close the least recently used pools, if together they hold too many descriptors."""
-        with self._lock:
-            sizes = {key: min(pool.num_connections, self._workers) for key, pool in self._pools.items()}
-            excess = sum(sizes.values()) - _most_connections()
-            for key in list(sizes)[:-1]:
-                if excess <= 0:
-                    break
-                excess -= sizes[key]
-                self._pools.pop(key).retire()
-
-    def resize(self, workers: int) -> None:
-        if workers > self._workers:
-            self._workers = self._pool_maxsize = self.poolmanager.connection_pool_kw["maxsize"] = workers
-            self.close()
-
     def close(self) -> None:
-        pools, self._pools = self._pools, {}  # no lock: a finalizer may call this under it
+        pools, self._pools = self._pools, OrderedDict()  # no lock: a finalizer may call this under it
         for pool in list(pools.values()):
             pool.retire()
 
@@ -140,12 +132,3 @@ def _load_context(
     if cert_file:
         context.load_cert_chain(cert_file, key_file)
     return context
-
-
-def _after_fork() -> None:
-    for transport in list(_transports):
-        transport._start()  # two processes on one connection would read each other's answers
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

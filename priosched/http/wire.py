@@ -1,23 +1,20 @@
-"""Connections that another thread can abort. This is the one file that uses urllib3's private names.
+"""Connections that another thread can abort. This file uses the private names of urllib3's pools.
 
 Only `shutdown` on the raw descriptor wakes a thread in every phase. It is done on a duplicate, which
 cannot be closed and reused meanwhile, and which leaves the TLS layer alone.
 """
 
 import errno
-import http.client
 import os
-import queue
 import socket
 import ssl
 import sys
 import threading
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from urllib3 import HTTPConnectionPool, PoolManager
-from urllib3.connection import HTTPConnection
 from urllib3.exceptions import (
     ConnectTimeoutError,
     LocationParseError,
@@ -26,6 +23,14 @@ from urllib3.exceptions import (
 )
 from urllib3.util.connection import allowed_gai_family
 from urllib3.util.wait import wait_for_write
+
+from .descriptors import budget
+from .framing import FinalResponse
+
+if TYPE_CHECKING:
+    from urllib3.connection import HTTPConnection
+else:
+    HTTPConnection = object  # vcrpy may have replaced the real class just now, so `_abortable` mixes it in
 
 
 def _clear_tls_errors() -> None:
@@ -98,46 +103,18 @@ def current_owner() -> object:
     return _local.wire and _local.wire.owner
 
 
-def ended_early(raw: Any) -> bool:
-    """Whether a body that ends with its connection stopped in the middle of its compressed stream."""
-    stream = getattr(getattr(raw, "_decoder", None), "_obj", None)
-    return (
-        not getattr(stream, "eof", True)
-        and raw.length_remaining is None
-        and not raw.chunked
-        and raw.tell() > 0
-    )
-
-
-class _WholeLines:
-    def __init__(self, file: Any) -> None:
-        self.file = file
-
-    def readline(self, limit: int) -> bytes:
-        line: bytes = self.file.readline(limit)
-        if line[-1:] != b"\n" and len(line) < limit:
-            raise http.client.RemoteDisconnected("Remote end closed connection without a whole response")
-        return line
-
-    def close(self) -> None:
-        self.file.close()
-
-
-class _Response(http.client.HTTPResponse):
-    """The stock one takes headers that are cut off for whole, and the result is an empty 200."""
-
-    def begin(self) -> None:
-        file = self.fp
-        self.fp = _WholeLines(file)  # type: ignore[assignment]
-        try:
-            super().begin()
-        finally:
-            self.fp = self.fp and file
-
-
 class _Connection(HTTPConnection):
-    response_class = _Response
+    response_class = FinalResponse
     wire: Wire | None = None
+    _body_bytes = 0
+    _body_overran = False  # the server will take the surplus for another request, and answer it
+
+    def is_reusable(self) -> bool:
+        """Whether this idle connection is open, and has nothing to read that could pass for an answer."""
+        try:
+            return self.is_connected and not (isinstance(self.sock, ssl.SSLSocket) and self.sock.pending())
+        except (OSError, ValueError, TypeError, AttributeError):  # another thread has just closed it
+            return False
 
     def _new_conn(self) -> socket.socket:
         wire = _local.wire
@@ -198,34 +175,61 @@ class _Connection(HTTPConnection):
                 self.connect()
             wire.attach(self, self.sock.fileno(), sending=True)
         super().request(*args, **kwargs)
+        declared = (kwargs.get("headers") or {}).get("Content-Length")
+        self._body_overran = declared is not None and declared != str(self._body_bytes)
+
+    def endheaders(self, *args: Any, **kwargs: Any) -> None:
+        super().endheaders(*args, **kwargs)
+        self._body_bytes = 0
+
+    def send(self, data: Any) -> None:
+        self._body_bytes += len(data)
+        super().send(data)
 
 
 class AbortablePool(HTTPConnectionPool):
+    """The connections to one host. The descriptor budget counts the idle ones, and may close them."""
+
     retired = False
     owner: object = None
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._idle: list[_Connection] = []  # the most recently used last
+
+    def _take_latest(self) -> _Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _get_conn(self, timeout: float | None = None) -> Any:
+        while (connection := self._take_latest()) is not None:
+            if budget.take_idle(connection):
+                if connection.is_reusable():
+                    return connection
+                connection.close()
+        return self._new_conn()
+
     def _put_conn(self, conn: Any) -> None:
+        if conn is None:
+            return
         # It comes back at the body's last byte, and a later abort would kill the next request on it.
-        if conn is not None and conn.wire is not None:
-            if conn.wire.detach(conn):
-                conn.close()
-            conn.wire = None
-        if self.pool is not None:
-            try:
-                self.pool.put_nowait(conn)
-            except queue.Full:
-                if conn is not None:
-                    conn.close()
+        aborted = conn.wire is not None and conn.wire.detach(conn)
+        conn.wire = None
+        if aborted or conn._body_overran or conn.sock is None:
+            conn.close()
+            return
+        budget.add_idle(conn)
+        self._idle.append(conn)
         if self.retired:
             self.retire()
 
     def retire(self) -> None:
         """Close the idle connections, now and as they come back. Unlike `close`, it fails no request."""
         self.retired = True
-        with suppress(queue.Empty):
-            while self.pool is not None:
-                if (connection := self.pool.get_nowait()) is not None:
-                    connection.close()
+        while (connection := self._take_latest()) is not None:
+            budget.close_idle(connection)
 
 
 @cache
@@ -242,3 +246,8 @@ def make_abortable(manager: PoolManager) -> None:
     manager.pool_classes_by_scheme = {
         scheme: _abortable(pool) for scheme, pool in manager.pool_classes_by_scheme.items()
     }
+
+
+def connections_are_replaced() -> bool:
+    """Whether a library such as vcrpy has put its own connection class into urllib3's pools."""
+    return HTTPConnectionPool.ConnectionCls.__module__ != "urllib3.connection"

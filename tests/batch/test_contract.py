@@ -207,7 +207,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(run, store, path, more, o
     assert run(never, [Job("done", {"b": 2, "a": 1})]).completed == 1
 
 
-@pytest.mark.parametrize("options", [{"id": None}, {"priority": "urgent"}, {"key": object()}], ids=str)
+@pytest.mark.parametrize("options", [{"id": None}, {"priority": "urgent"}, {"key": 1.5}], ids=str)
 def test_a_bad_job_is_refused_where_it_is_made(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Job(**{"id": 1, **options})

@@ -99,3 +99,28 @@ def test_a_trace_replaces_no_other_file(tmp_path):
     (tmp_path / "list").write_text("# mine")
     assert command(tmp_path / "list", "-o", tmp_path, "--trace", tmp_path / "list").exit_code == 2
     assert (tmp_path / "list").read_text() == "# mine"
+
+
+@pytest.fixture
+def two_hosts(serve):
+    servers = serve("127.0.0.1"), serve("127.0.0.2")
+    return servers, "\n".join(server.url() for server in servers)
+
+
+@pytest.mark.parametrize("name", ["Authorization", "Cookie", "X-Api-Key"])
+def test_a_header_that_may_be_a_secret_is_refused_for_several_hosts(two_hosts, tmp_path, name):
+    servers, urls = two_hosts
+    result = command("-", "-o", tmp_path, "-H", f"{name}: SECRET", input=urls)
+    assert result.exit_code == 2
+    assert "--header-for" in result.output and "SECRET" not in result.output
+    assert [server.log for server in servers] == [[], []]
+
+
+def test_each_host_gets_its_own_headers_and_the_common_ones(two_hosts, tmp_path):
+    (first, second), urls = two_hosts
+    options = ["-H", "Accept-Language: de", "--header-for", "*", "X-Run: all"]
+    options += ["--header-for", first.host, "Authorization: a", "--header-for", second.base, "x-run: 2"]
+    assert command("-", "-o", tmp_path, *options, input=urls).exit_code == 0
+    names = ("accept-language", "x-run", "authorization")
+    assert list(map(first.log[0].headers.get, names)) == ["de", "all", "a"]
+    assert list(map(second.log[0].headers.get, names)) == ["de", "2", None]

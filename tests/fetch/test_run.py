@@ -1,4 +1,5 @@
 import csv
+import gzip
 import os
 import threading
 
@@ -125,3 +126,14 @@ def test_a_part_of_a_file_is_a_failure_and_an_unused_limit_a_warning(server, tmp
     result = fetch([server.url(status=206)], tmp_path, limits={"typo.example": Limit(rate=1)})
     assert list(result.errors.values()) == ["HTTP 206"] and "typo.example" in caplog.text
     assert fetch([], tmp_path).total == 0 and result.report.exists()
+
+
+@pytest.mark.parametrize(("url_path", "path"), [("/data.csv.gz", None), ("/export", "data.tgz")])
+def test_a_gzip_file_that_is_labelled_as_encoded_stays_packed(server, tmp_path, url_path, path):
+    (name,) = fetch([Item(server.url(url_path, size=5000, gzip=1), path=path)], tmp_path).files.values()
+    assert gzip.decompress((tmp_path / name).read_bytes()) == content(url_path, 5000)
+
+
+def test_headers_for_a_host_that_is_not_in_the_list_are_a_warning(server, tmp_path, caplog):
+    fetch([server.url()], tmp_path, headers_for={"typo.example": {"Authorization": "a"}})
+    assert "typo.example" in caplog.text

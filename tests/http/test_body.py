@@ -43,3 +43,9 @@ def test_a_file_appears_whole_or_not_at_all(http, server, tmp_path):
 def test_a_bad_destination_fails_before_anything_is_sent(http, server, tmp_path):
     assert isinstance(http.post(server.url(), to=tmp_path / "no" / "f").exception(), FileNotFoundError)
     assert "not a file" in str(http.post(server.url(), to=tmp_path).exception()) and not server.log
+
+
+def test_the_bodies_of_redirects_count_towards_max_bytes(client, server):
+    url = server.url(size=600, status=302, to=server.url(size=600, status=302, to=server.url(size=1)))
+    assert client(max_bytes=1201).get(url).result().ok
+    assert isinstance(client(max_bytes=1200).get(url).exception(), ResponseTooLarge)

@@ -7,7 +7,6 @@ import requests
 
 from priosched import Limit, RequestScheduler
 from priosched.events import EVENTS
-from priosched.http import transport
 from priosched.http.domains import normal
 
 from ..support import PATIENCE, Flaky, run_script, threads_of, until
@@ -182,14 +181,6 @@ def test_pools_fit_the_workers_and_the_hosts(client, serve):
     assert all(server.connections <= 12 for server in servers)
 
 
-def test_idle_connections_are_bounded(http, serve, monkeypatch):
-    monkeypatch.setattr(transport, "_most_connections", lambda: 3)
-    servers = [serve() for _ in range(4)]
-    for server in (*servers, servers[3], servers[0]):
-        http.get(server.url()).result()
-    assert [server.connections for server in servers] == [2, 1, 1, 1]
-
-
 def test_a_dropped_client_finishes_and_lets_its_threads_go(server):
     future = RequestScheduler(1, "dropped-http").get(server.url(status=429, times=1, h="Retry-After:0"))
     assert future.result(PATIENCE).ok
@@ -207,3 +198,32 @@ def test_a_forked_child_opens_its_own_connections(server):
         say(http.get(sys.argv[1]).result().status_code)
     """
     assert run_script(script, server.url()) == ["200", "200"] and server.connections == 2
+
+
+@pytest.mark.parametrize("busy_with", ["configure", "extract_cookies"], ids=["a 429", "cookies"])
+def test_a_child_that_is_forked_while_a_worker_holds_a_lock_can_send(server, busy_with):
+    script = """
+        import warnings; warnings.simplefilter("ignore")
+        import requests
+        from priosched import RequestScheduler
+        busy, go, parent = threading.Event(), threading.Event(), os.getpid()
+        def hold(frame, event, arg):
+            if event == "call" and frame.f_code.co_name in ("configure", "make_cookies"):
+                if frame.f_back.f_code.co_name == sys.argv[2] and os.getpid() == parent:
+                    busy.set()
+                    go.wait()
+        threading.setprofile(hold)
+        http = RequestScheduler(1, session=requests.Session(), retry=0)
+        http.get(sys.argv[1])
+        busy.wait()
+        if os.fork() == 0:
+            signal.alarm(10)
+            for _ in range(3):  # or the new worker would get the old one's identity, and its locks with it
+                threading.Thread(target=time.sleep, args=(10,)).start()
+            say(http.get(sys.argv[1]).result().status_code)
+            os._exit(0)
+        os.wait()
+        go.set()
+    """
+    url = server.url(status=429, h=["Retry-After:0", "Set-Cookie:a=1"])
+    assert run_script(script, url, busy_with) == ["429"]

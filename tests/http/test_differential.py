@@ -204,3 +204,23 @@ def test_the_responses_library_can_mock_us(http, server):
     assert http.get(server.url("/old")).result().json() == {"mocked": True}
     assert isinstance(http.post(server.url("/new")).exception(), requests.ConnectionError)
     assert len(responses.calls) == 4 and not server.log
+
+
+def test_a_method_may_be_bytes(http, server):
+    assert_same(http, b"put", server.url(), dict, server)
+
+
+def test_digest_auth_waits_to_be_asked_after_a_redirect(http, server):
+    url = server.url(digest=1, status=302, to=server.url("/next"))
+    assert http.get(url, auth=HTTPDigestAuth("u", "p")).result().ok
+    assert ["authorization" in arrival.headers for arrival in server.log] == [False, True, False]
+
+
+def test_a_hook_sees_the_answer_that_follows_a_digest_challenge(http, server):
+    hooks = {"response": lambda r, **_: r.raise_for_status()}
+    assert_same(http, "GET", server.url(digest=1), lambda: {"auth": HTTPDigestAuth("u", "p"), "hooks": hooks})
+
+
+def test_sending_an_unprepared_request_is_a_value_error(http, server):
+    with pytest.raises(ValueError, match="PreparedRequests"):
+        http.as_session().send(requests.Request("GET", server.url()))

@@ -1,5 +1,7 @@
 """Which requests are the same."""
 
+import tracemalloc
+
 import pytest
 import requests
 from requests.auth import HTTPDigestAuth
@@ -95,3 +97,52 @@ def test_a_read_after_a_write_gets_a_newer_answer(client, server, serve):
 def test_an_error_status_is_not_kept(client, server):
     http = client(dedupe_ttl=100)
     assert [http.get(server.url(status=404, times=1)).result().status_code for _ in range(2)] == [404, 200]
+
+
+@pytest.mark.parametrize("directive", ["no-store", "private, No-Store", "no-cache"])
+@pytest.mark.parametrize("said_by", ["answer", "redirect", "request"])
+def test_what_http_forbids_to_reuse_is_not_kept(client, server, directive, said_by):
+    http, header = client(dedupe_ttl=100), {"h": f"Cache-Control:{directive}"}
+    final = server.url("/final", **header if said_by == "answer" else {})
+    url = server.url(status=302, to=final, **header if said_by == "redirect" else {})
+    for _ in range(2):
+        http.get(url, headers={"Cache-Control": directive} if said_by == "request" else None).result()
+    assert len(server.log) == 4
+
+
+@pytest.mark.parametrize("given_as", ["session", "cookies"])
+def test_a_waiting_request_holds_only_the_cookies_of_its_host(client, server, given_as):
+    session, jar = requests.Session(), requests.cookies.RequestsCookieJar()
+    for n in range(2000):
+        jar.set("c", "1", domain=f"host{n}.example")
+    jar.set("mine", "1", domain=server.host)
+    options = {"cookies": jar} if given_as == "cookies" else session.cookies.update(jar) or {}
+    http = client(session=session)
+    http.pause()
+    tracemalloc.start()
+    futures = [http.get(server.url(f"/{n}"), **options) for n in range(20)]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    http.resume()
+    assert held < 20 * 50_000
+    assert futures[0].result().json()["headers"]["cookie"] == "mine=1"
+
+
+@pytest.mark.parametrize("host", ["api.example.com", "example.com", "localhost", "[::1]", "127.0.0.1"])
+def test_a_host_gets_the_cookies_that_requests_gives_it(client, server, host):
+    session = requests.Session()
+    domains = [
+        "",
+        "example.com",
+        ".example.com",
+        "api.example.com",
+        "ample.com",
+        "localhost",
+        "localhost.local",
+    ]
+    for n, domain in enumerate([*domains, ".local", "[::1]", "[::1].local", "127.0.0.1"]):
+        session.cookies.set(f"c{n}", "1", domain=domain)
+    options = {"url": f"http://{host}/", "proxies": {"http": server.base}}
+    responses = session.get(**options), client(session=session).get(**options).result()
+    theirs, ours = (set(each.json()["headers"]["cookie"].split("; ")) for each in responses)
+    assert ours == theirs

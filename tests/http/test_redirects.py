@@ -58,3 +58,22 @@ def test_a_bad_location_or_a_spent_body_is_a_clear_error(http, server):
     assert "Location" in str(http.get(server.url(status=302, to="http://[bad")).exception())
     error = http.post(server.url(status=307, to="/next"), data=iter([b"once"])).exception()
     assert isinstance(error, requests.exceptions.UnrewindableBodyError) and len(server.log) == 2
+
+
+def test_each_response_in_history_has_the_ones_before_it(client, serve):
+    server = serve(
+        rule=lambda arrival: {"status": 302, "to": f"{arrival.path}x"} if len(arrival.path) < 30 else {}
+    )
+    http = client()
+    http.pause()
+    shared = [http.get(server.url()) for _ in range(2)]  # so that each caller gets a copy
+    http.resume()
+    history = shared[0].result().history
+    assert [each.history for each in history] == [history[:n] for n in range(29)]
+
+
+@pytest.mark.parametrize(("location", "target"), [(b"/caf\xe9", "/caf%E9"), (b"/caf\xc3\xa9", "/caf%C3%A9")])
+def test_the_bytes_of_a_location_go_back_as_they_came(http, serve, location, target):
+    redirect = b"HTTP/1.1 302 Found\r\nLocation: %b\r\nContent-Length: 0\r\n\r\n" % location
+    server = serve(rule=lambda arrival: {"raw": [redirect]} if arrival.path == "/" else {})
+    assert http.get(server.url()).result().json()["target"] == target

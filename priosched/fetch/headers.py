@@ -1,0 +1,63 @@
+"""Which headers go to which host, so that one host's credentials do not reach the others in a list."""
+
+import logging
+import re
+from collections.abc import Hashable, Iterable, Mapping
+
+from requests.structures import CaseInsensitiveDict
+
+from .. import checks
+from ..http.domains import Origin, normal
+
+EVERY_HOST = "*"
+_HARMLESS = re.compile(r"user-agent|referer|range|accept.*", re.IGNORECASE)
+_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_VALUE = re.compile(r"(?!\s)[\t -~\x80-\xff]*")
+
+logger = logging.getLogger("priosched")
+
+
+def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
+    if not isinstance(headers, Mapping):
+        raise checks.wrong_type("headers", "a mapping from names to values", headers)
+    for number, (name, value) in enumerate(headers.items(), 1):  # by number, as either half may be a secret
+        if not (_NAME.fullmatch(name) and _VALUE.fullmatch(value)):
+            raise ValueError(f"header {number} has a character that HTTP does not allow")
+    return headers
+
+
+class HostHeaders:
+    """The `headers` and `headers_for` of one call of `fetch`."""
+
+    def __init__(self, common: Mapping[str, str], by_host: Mapping[str, Mapping[str, str]]) -> None:
+        if not isinstance(by_host, Mapping):
+            raise checks.wrong_type("headers_for", "a mapping from hosts to headers", by_host)
+        self._common = _checked(common)
+        self._by_host: dict[Hashable, dict[str, str]] = {}
+        for host, headers in by_host.items():
+            if host != EVERY_HOST and "*" in host:
+                raise ValueError(f"the host {host!r} has a wildcard: name each host, or * alone for all")
+            self._by_host.setdefault(normal(host), {}).update(_checked(headers))
+
+    def check(self, urls: Iterable[str]) -> None:
+        """Refuse a common header that could be a secret if the URLs have several hosts."""
+        origins = set(map(Origin.of, urls))
+        hosts = {origin.host for origin in origins}
+        risky = [name for name in self._common if not _HARMLESS.fullmatch(name)]
+        if risky and len(hosts) > 1:
+            raise ValueError(
+                f"the header {risky[0]} would go to all {len(hosts):,} hosts in the list. Name the host that "
+                f'it is for, or * for all: --header-for HOST "{risky[0]}: ...", or headers_for= in Python'
+            )
+        for name in self._by_host.keys() - {EVERY_HOST, *hosts, *(origin.with_port for origin in origins)}:
+            logger.warning("no URL in the list has the host %s, so its headers are not sent", name)
+
+    def for_url(self, url: str) -> CaseInsensitiveDict[str]:
+        """Where several give a header of one name, the most specific wins."""
+        # With no compression asked for, fewer servers label a packed file as gzip-encoded.
+        headers = CaseInsensitiveDict({"Accept-Encoding": "identity", **self._common})
+        if self._by_host:
+            origin = Origin.of(url)
+            for name in (EVERY_HOST, origin.host, origin.with_port):
+                headers.update(self._by_host.get(name, {}))
+        return headers

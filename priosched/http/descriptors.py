@@ -1,0 +1,126 @@
+"""The process's file descriptors, shared between running transfers and idle connections.
+
+A transfer reserves what it needs before it starts. Idle connections may use what is left, and are closed
+when a transfer needs the room, when the server closes them, or when they have been idle for long.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any
+
+PER_REQUEST = 2  # the socket, and the duplicate of it that an abort uses
+PER_DOWNLOAD = 3  # the same, and the file
+IDLE_SECONDS = 30.0
+MOST_IDLE = 4096
+_SWEEP_SECONDS = 1.0
+_LEFT_FOR_THE_PROGRAM = 24  # at least; an eighth of the free descriptors if that is more
+
+# A hook may wait for a request of its own, which must not in turn wait for the hook's descriptors. That
+# request inherits this variable, which names the reservation under which the hook runs.
+_outer_reservation: ContextVar[object] = ContextVar("outer_reservation", default=None)
+
+
+def _free_descriptors() -> int:
+    if sys.platform == "win32":
+        return MOST_IDLE
+    try:
+        return os.sysconf("SC_OPEN_MAX") % 2**31 - len(os.listdir("/dev/fd"))
+    except OSError as error:
+        return os.sysconf("SC_OPEN_MAX") % 2**31 if isinstance(error, FileNotFoundError) else 0
+
+
+class DescriptorBudget:
+    """Counts the descriptors that all request schedulers of this process hold."""
+
+    def __init__(self) -> None:
+        self.capacity = MOST_IDLE
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with nothing reserved, idle or locked, as a forked child must."""
+        self._lock = threading.RLock()
+        self._released = threading.Condition(self._lock)
+        self._reserved = 0
+        self._reservations: set[object] = set()
+        # When each connection became idle, oldest first. Whoever removes one from here owns it.
+        self._idle: dict[Any, float] = {}
+        self._sweeping = False
+        self._wake_sweeper = threading.Event()
+
+    def measure(self) -> None:
+        """Set the capacity from the process's limit and from what the rest of the program has open."""
+        free = _free_descriptors() + len(self._idle) + self._reserved
+        self.capacity = max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
+
+    @contextmanager
+    def reserve(self, count: int, is_aborted: Callable[[], bool]) -> Iterator[None]:
+        """Hold `count` descriptors for a transfer. This waits while other transfers hold too many."""
+        reservation, outer = object(), _outer_reservation.get()
+        with self._lock:
+            while self._reserved + count > self.capacity and outer not in self._reservations:
+                if is_aborted():
+                    raise CancelledError
+                self._released.wait(0.05)
+            self._reserved += count
+            self._reservations.add(reservation)
+        token = _outer_reservation.set(reservation)
+        try:
+            self.close_oldest(keep=self.capacity - self._reserved)
+            yield
+        finally:
+            _outer_reservation.reset(token)
+            with self._lock:
+                self._reserved -= count
+                self._reservations.discard(reservation)
+                self._released.notify()
+
+    def add_idle(self, connection: Any) -> None:
+        self._idle[connection] = monotonic()
+        self.close_oldest(keep=min(MOST_IDLE, self.capacity // 2))
+        with self._lock:
+            if not self._sweeping:
+                with suppress(RuntimeError):  # with no thread to spare, only the bounds on their number apply
+                    threading.Thread(target=self._sweep, name="priosched-connections", daemon=True).start()
+                    self._sweeping = True
+
+    def take_idle(self, connection: Any) -> bool:
+        """Take a connection back for use. False if it has been closed meanwhile."""
+        return self._idle.pop(connection, None) is not None
+
+    def close_idle(self, connection: Any) -> None:
+        if self.take_idle(connection):
+            connection.close()
+            if not self._idle:
+                self._wake_sweeper.set()
+
+    def close_oldest(self, keep: int) -> None:
+        if (excess := len(self._idle) - max(keep, 0)) > 0:
+            for connection in list(self._idle)[:excess]:
+                self.close_idle(connection)
+
+    def _sweep(self) -> None:
+        while True:
+            self._wake_sweeper.wait(_SWEEP_SECONDS)
+            self._wake_sweeper.clear()
+            for connection, since in self._idle.copy().items():
+                if monotonic() - since > IDLE_SECONDS or not connection.is_reusable():
+                    self.close_idle(connection)
+            with self._lock:
+                if not self._idle:
+                    self._sweeping = False
+                    return
+
+
+budget = DescriptorBudget()
+
+
+def downloads_that_fit() -> int:
+    """How many downloads can run at once without waiting for descriptors."""
+    budget.measure()
+    return budget.capacity // PER_DOWNLOAD

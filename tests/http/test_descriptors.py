@@ -1,0 +1,77 @@
+"""Idle connections end, and transfers make do with the descriptors that there are."""
+
+import os
+
+import pytest
+
+from ..support import run_script, until
+
+
+def sockets_to(server):
+    """How many of this process's open sockets are connected to the server."""
+    with open("/proc/net/tcp") as table:
+        rows = [line.split() for line in table][1:]
+    return sum(row[2].endswith(f":{server.port:04X}") and row[9] != "0" for row in rows)
+
+
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/net/tcp"), reason="it reads Linux's socket table")
+
+
+@needs_proc
+def test_an_idle_connection_that_the_server_has_closed_is_closed(http, serve):
+    server = serve(rule=lambda arrival: {"raw": [b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", None]})
+    assert http.get(server.url()).result().ok
+    until(lambda: sockets_to(server) == 0)
+
+
+@needs_proc
+def test_a_connection_that_stays_idle_is_closed(http, server, monkeypatch):
+    http.get(server.url()).result()
+    assert sockets_to(server) == 1
+    monkeypatch.setattr("priosched.http.descriptors.IDLE_SECONDS", 0)
+    until(lambda: sockets_to(server) == 0)
+
+
+def test_the_oldest_idle_connection_makes_room_for_a_new_one(http, serve, monkeypatch):
+    monkeypatch.setattr("priosched.http.descriptors.MOST_IDLE", 3)
+    servers = [serve() for _ in range(4)]
+    for server in (*servers, servers[3], servers[0]):
+        http.get(server.url()).result()
+    assert [server.connections for server in servers] == [2, 1, 1, 1]
+
+
+FEW_DESCRIPTORS = """
+    import resource
+    from priosched import RequestScheduler
+    from priosched.fetch import fetch
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+"""
+
+
+@pytest.mark.parametrize("jobs", [64, 200])
+def test_fetch_gets_every_file_with_few_descriptors(serve, tmp_path, jobs):
+    urls = [serve(f"127.0.0.{n}").url("/N", size=2000, bps=10_000) for n in range(1, 61)]
+    script = """
+    urls = [url.replace("N", str(n)) for url in sys.argv[3:] for n in range(6)]
+    say(fetch(urls, sys.argv[1], concurrency=int(sys.argv[2]), retry=0).fetched)
+    """
+    assert run_script(FEW_DESCRIPTORS + script, tmp_path, jobs, *urls) == ["360"]
+
+
+def test_requests_go_on_when_the_program_takes_most_descriptors_later(server):
+    script = """
+    http = RequestScheduler(100, retry=Retry(base=0.2))
+    taken = [open(os.devnull) for _ in range(200)]
+    futures = [http.get(sys.argv[1], params={"n": n}) for n in range(200)]
+    say(sum(future.exception() is None for future in futures))
+    """
+    assert run_script(FEW_DESCRIPTORS + script, server.url(wait=0.1)) == ["200"]
+
+
+def test_hooks_that_hold_every_descriptor_may_wait_for_requests_of_their_own(server):
+    script = """
+    http, other = RequestScheduler(150), RequestScheduler(4)
+    hooks = {"response": lambda response, **_: other.post(sys.argv[2]).result() and None}
+    say(sum(future.result().ok for future in [http.get(sys.argv[1], hooks=hooks) for _ in range(150)]))
+    """
+    assert run_script(FEW_DESCRIPTORS + script, server.url(wait=0.5), server.url()) == ["150"]

@@ -1,0 +1,68 @@
+"""No caller gets an interim response, or the answer to another request."""
+
+import time
+
+import pytest
+import requests
+from requests.adapters import BaseAdapter, HTTPAdapter
+
+
+def answer(body):
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def after_interim(*statuses):
+    """A rule that answers with the request's path, a moment after the interim responses."""
+    interim = [b"HTTP/1.1 %d Wait\r\nLink: </a.css>\r\n\r\n" % status for status in statuses]
+    return lambda arrival: {"raw": [*interim, lambda: time.sleep(0.02), answer(arrival.path.encode())]}
+
+
+def with_adapter(adapter):
+    session = requests.Session()
+    session.mount("http://", adapter)
+    return session
+
+
+@pytest.mark.parametrize("statuses", [(103,), (102, 102), (100, 103), (199,)], ids=str)
+@pytest.mark.parametrize("retries", [0, 2], ids=["default adapter", "own adapter"])
+def test_interim_responses_are_skipped(client, serve, statuses, retries):
+    server = serve(rule=after_interim(*statuses))
+    http = client(1, session=with_adapter(HTTPAdapter(max_retries=retries)))
+    responses = [http.post(server.url(f"/{n}")).result() for n in range(3)]
+    assert [(each.status_code, each.text) for each in responses] == [(200, "/0"), (200, "/1"), (200, "/2")]
+    assert "Link" not in responses[0].headers
+    assert server.connections == 1
+
+
+def test_an_interim_response_from_an_adapter_that_cannot_be_corrected_is_an_error(client, serve):
+    class Wrapper(BaseAdapter):
+        inner = HTTPAdapter()
+
+        def send(self, request, **settings):
+            return self.inner.send(request, **settings)
+
+    server, http = serve(rule=after_interim(103)), client(1, session=with_adapter(Wrapper()), retry=0)
+    errors = [http.get(server.url(f"/{n}")).exception() for n in range(2)]
+    assert all("status 103" in str(error) for error in errors)
+    assert server.connections == 2
+
+
+@pytest.mark.parametrize("head", [b"101 Switching", b"204 None\r\nContent-Length: 43"])
+def test_bytes_that_follow_a_response_with_no_body_reach_nobody(client, serve, head):
+    first = [b"HTTP/1.1 %b\r\n\r\n" % head, lambda: time.sleep(0.2), answer(b"stray")]
+    server, http = serve(rule=lambda arrival: {"raw": first} if arrival.path == "/first" else {}), client(1)
+    http.get(server.url("/first")).result()
+    assert http.get(server.url("/second")).result().text != "stray"
+
+
+def test_the_answer_to_the_surplus_of_a_growing_upload_reaches_nobody(client, serve, tmp_path):
+    server, http, path = serve(), client(1), tmp_path / "log"
+    path.write_bytes(b"first line")
+    with path.open("rb") as file:
+        http.pause()
+        upload = http.put(server.url(), data=file)
+        with path.open("ab") as writer:
+            writer.write(b"GET /surplus HTTP/1.1\r\nX: ")  # which the next request would complete
+        http.resume()
+        upload.result()
+    assert http.get(server.url("/mine")).result().json()["target"] == "/mine"
