@@ -199,6 +199,10 @@ class Scheduler(ThreadPoolExecutor):
         """Take no more tasks from outside, finish or cancel those that wait, and let the threads go."""
         process.shut_down(self._pool, wait, cancel_futures)
 
+    def interrupt(self) -> None:
+        """Stop as Ctrl-C does: cancel the tasks that wait, signal those that run, and wait for them."""
+        process.interrupt(self._pool)
+
     def __exit__(
         self,
         exc_type: type[BaseException] | None,

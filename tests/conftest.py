@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -52,6 +53,26 @@ def racy():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(interval)
+
+
+@pytest.fixture
+def thread_limit(monkeypatch):
+    """Call it with a number: from then on only so many new threads can live, as at the system's limit."""
+    start = threading.Thread.start
+
+    def thread_limit(most):
+        started = []
+
+        def limited(thread):
+            started[:] = [each for each in started if each.is_alive()]
+            if len(started) >= most:
+                raise RuntimeError("can't start new thread")
+            start(thread)
+            started.append(thread)
+
+        monkeypatch.setattr(threading.Thread, "start", limited)
+
+    return thread_limit
 
 
 @pytest.fixture(autouse=True)

@@ -126,7 +126,8 @@ class Machine(Ledger):
     def _refuse(self, task: Task, now: float) -> None:
         """Fail a waiting task if it would be due while its key is refused."""
         if task.since < task.lane.refused_until:
-            self._give_up(task, RetryAfter(task.lane.refused_until - now), now)
+            # Rounded, as adding and then subtracting `now` can give a little more than was asked for.
+            self._give_up(task, RetryAfter(round(task.lane.refused_until - now, 6)), now)
 
     # Starting
 

@@ -27,13 +27,13 @@ local = _Local()
 class CurrentTask:
     """One attempt of a task, as `current_task()` gives it."""
 
-    __slots__ = ("_callbacks", "_cancelled", "_quiet", "attempt", "id", "key")
+    __slots__ = ("_callbacks", "_cancelled", "_quiet", "_seen", "attempt", "id", "key")
 
     def __init__(self, id: Hashable, key: Hashable, attempt: int) -> None:
         self.id = id
         self.key = key
         self.attempt = attempt
-        self._cancelled = False
+        self._cancelled = self._seen = False
         self._callbacks: list[Callable[[], object]] = []
         self._quiet = threading.Lock()  # held until the signal
         self._quiet.acquire()
@@ -41,14 +41,25 @@ class CurrentTask:
     @property
     def cancelled(self) -> bool:
         """Whether this attempt has been signalled to stop: by `cancel`, a time limit or Ctrl-C."""
-        return self._cancelled
+        if self._cancelled:
+            self._seen = True
+            return True
+        return False
+
+    @property
+    def saw_cancel(self) -> bool:
+        """Whether the task has learned of the signal, and so may have cut its work short.
+
+        It has if `cancelled` was read as true, `sleep` raised, or an `on_cancel` callback was called.
+        """
+        return self._seen
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but raise `CancelledError` as soon as this attempt is signalled."""
         seconds = checks.number("seconds", seconds)
         if self._quiet.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX)):
             self._quiet.release()
-        if self._cancelled:
+        if self.cancelled:
             raise CancelledError
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
@@ -70,6 +81,7 @@ class CurrentTask:
                 callback = self._callbacks.pop(0)
             except IndexError:
                 return
+            self._seen = True
             guarded("an on_cancel callback", callback)
 
 

@@ -216,5 +216,10 @@ class TaskFuture(Caller, Future[T]):
         return _base.RUNNING if not status and self.running() else _STATES[status]
 
     @property
+    def _result(self) -> Any:  # type: ignore[override]
+        """From Python 3.15, asyncio reads this and `_exception` in place of calling `result()`."""
+        return self._value if self._status == DONE else None
+
+    @property
     def _exception(self) -> BaseException | None:  # type: ignore[override]
         return self._error() if self._status == FAILED else None

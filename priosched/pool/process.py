@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .attempt import local
+from .exit_status import exit_as_interrupted
 from .future import TaskFuture
 from .log import unread_failures
 from .pool import Pool
@@ -78,6 +79,11 @@ def _stop(pools: list[Pool], at_once: bool) -> None:
         raise
 
 
+def interrupt(pool: Pool) -> None:
+    """Stop as for Ctrl-C, and wait for the running tasks unless this is one of the pool's own threads."""
+    _stop([pool], at_once=False)
+
+
 def shut_down(pool: Pool, wait: bool, cancel: bool, error: BaseException | None = None) -> None:
     """`error` is what ended the `with` block."""
 
@@ -102,6 +108,8 @@ def _at_exit(last: bool) -> None:
     )
     if last and others:
         error = KeyboardInterrupt()  # only that ends Python's wait for them
+        if not all(pool.join(0) for pool in _live_pools()):
+            exit_as_interrupted()
 
     def finish(pool: Pool) -> bool:
         if not others:
@@ -119,6 +127,7 @@ def _at_exit(last: bool) -> None:
             _finish(_live_pools(), error, finish_all)
     except KeyboardInterrupt:
         _leaving = True
+        exit_as_interrupted()
         raise
     finally:
         if last:

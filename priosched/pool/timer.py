@@ -59,19 +59,41 @@ class Timer(_Helper):
         try:
             self.start()
         except RuntimeError as error:
-            return self.pool.fail_all(error, now)
-        self.inbox.put(None)
+            if not self.pool.crew.workers:
+                return self.pool.fail_all(error, now)
+            self.pool.crew.ring_all()  # the workers keep the time instead
+        else:
+            self.inbox.put(None)
         self.wakes_at = at
+
+    def stand_in_after(self, now: float) -> float | None:
+        """The seconds until a worker must do the work of a thread that could not be started, if ever."""
+        courier = self.pool.courier
+        if courier.thread is None and not courier.inbox.empty():
+            return 0
+        if self.thread is None and self.wakes_at < math.inf:
+            return min(max(self.wakes_at - now, 0), threading.TIMEOUT_MAX / 2)
+        return None
+
+    def stand_in(self) -> None:
+        """On a worker: do what is due of the timer's and the callback thread's work."""
+        if self.thread is None and self.wakes_at <= monotonic():
+            self._run_once()
+        self.pool.courier.stand_in()
+
+    def _run_once(self) -> None:
+        pool = self.pool
+        effects = pool.call(self._tick, relay=True)
+        if effects is not None:
+            wake(effects)
+            pool.courier.inbox.put(partial(pool.courier.perform, effects))
 
     def _serve(self) -> None:
         pool = self.pool
         while not pool.finished:
-            effects = pool.call(self._tick, relay=True)
+            self._run_once()
             if pool.courier.owed and pool.courier.thread is None:
-                self.wakes_at = min(self.wakes_at, monotonic() + 0.1)  # to try starting it again
-            if effects is not None:
-                wake(effects)
-                pool.courier.inbox.put(partial(pool.courier.perform, effects))
+                pool.holding(pool.crew.ring_all)
             with suppress(Empty):
                 self.inbox.get(timeout=min(max(self.wakes_at - monotonic(), 0), threading.TIMEOUT_MAX / 2))
 
@@ -100,8 +122,10 @@ class Courier(_Helper):
     owed = 0  # jobs expected or begun, and not yet done
 
     def expect(self, jobs: int = 1) -> None:
-        with suppress(RuntimeError):
+        try:
             self.start()
+        except RuntimeError:
+            self.pool.crew.ring_all()  # the workers stand in
         self.owed += jobs
 
     def send(self, job: Callable[[], object]) -> None:
@@ -122,6 +146,13 @@ class Courier(_Helper):
             future.add_done_callback(lambda _: self.inbox.put(None))
             while not future.done():
                 self._serve_one()
+
+    def stand_in(self) -> None:
+        with suppress(Empty):
+            while self.thread is None:
+                if (job := self.inbox.get_nowait()) is not None:
+                    job()
+                    self.pool.call(self._count, True)
 
     def _serve(self) -> None:
         while not self._serve_one():

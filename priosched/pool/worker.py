@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context, copy_context
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -137,6 +138,7 @@ class Worker:
                     pool.advance(now)
                 # Callbacks may be slow, so the next task is left for whoever is free first.
                 occupied = core.effects is not None and has_user_code(core.effects)
+                occupied = occupied or pool.timer.stand_in_after(now) == 0
                 if occupied:
                     core.occupied += 1
                     if core.loans:
@@ -167,8 +169,11 @@ class Worker:
                 value, error, backoff = run(task, self.base, settings)
                 if pool.core is not core:
                     return  # the task forked, and this is the child
+            elif occupied:
+                pool.timer.stand_in()
             elif idle:
-                crew.bell.get()
+                with suppress(Empty):
+                    crew.bell.get(timeout=pool.timer.stand_in_after(monotonic()))
             elif leaving:
                 return
 
@@ -192,7 +197,7 @@ class Worker:
                 del core.loans[lender]
             return loan.borrower
 
-        pool.wait_until(loan.answered)
+        self._wait_until(loan.answered)
         self._run_inline(take, lambda: core.loans.pop(lender))
         if loan.doomed:
             raise DeadlockError("this task waits for one that cannot run until this one ends")
@@ -209,10 +214,14 @@ class Worker:
             return core.starting.popleft() if core.starting else None
 
         pool.call(offer, 1)
-        pool.wait_until(lambda: caller._task is None or bool(core.starting))
+        self._wait_until(lambda: caller._task is None or bool(core.starting))
         if caller._task is not None:
             self._run_inline(take, lambda: None)
         pool.call(offer, -1)
+
+    def _wait_until(self, ready: Callable[[], bool]) -> None:
+        while not self.pool.wait_until(ready, None if self.pool.timer.thread else 0.02):
+            self.pool.timer.stand_in()
 
     def _run_inline(self, take: Callable[[None, float], Task | None], done: Callable[[], Any]) -> None:
         pool, outer = self.pool, self.task

@@ -184,3 +184,11 @@ def test_finalizers_run_outside_the_lock(blocked, gate, ending):
     elif ending == "cancelled":
         sched.cancel("it")
     assert freed.wait(PATIENCE)
+
+
+def test_the_fields_that_asyncio_reads_from_python_3_15_hold_the_outcome(make):
+    sched, error = make(1), KeyError()
+    good, bad = sched.submit(str, "value"), sched.submit(fail, error)
+    sched.join()
+    assert (good._state, good._result, good._exception) == ("FINISHED", "value", None)
+    assert (bad._state, bad._result, bad._exception) == ("FINISHED", None, error)

@@ -107,7 +107,28 @@ def test_ctrl_c_drops_the_backlog_and_waits_only_for_what_runs(place):
     child.expect("ended True")
     assert child.finish(timeout=1) == []
     assert "KeyboardInterrupt" in child.errors
-    assert child.returncode != 0 or place == "after the script's end"  # Python has chosen the status by then
+    assert child.returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit(0)", "threading.Timer(100, print).start()"])
+def test_ctrl_c_after_the_last_line_still_runs_exit_handlers_and_flushes_files(tmp_path, ending):
+    script = f"""
+        import atexit
+        atexit.register(print, "registered later")
+        never_closed = open(sys.argv[1], "w")
+        never_closed.write("kept")
+        sched = Scheduler(1)
+        sched.schedule(say, args=("draining",), delay=0.3)
+        sched.schedule(say, args=("backlog",), delay=100)
+        {ending}
+    """
+    prelude = "import atexit; atexit.register(print, 'registered first')\n" + PRELUDE
+    child = Child(script, tmp_path / "file", prelude=prelude)
+    child.expect("draining")
+    child.send_signal(signal.SIGINT)
+    assert child.finish() == ["registered later", "registered first"]
+    assert child.returncode == -signal.SIGINT
+    assert (tmp_path / "file").read_text() == "kept"
 
 
 @pytest.mark.parametrize("place", PLACES)

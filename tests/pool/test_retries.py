@@ -2,7 +2,7 @@ import pytest
 
 from priosched import Limit, Provisional, Requeue, Retry, RetryAfter, TaskTimeout, current_task
 
-from ..support import PATIENCE, Flaky, fail, until
+from ..support import PATIENCE, PRELUDE, Flaky, fail, run_script, until
 
 QUICK = Retry(2, base=0.001)
 
@@ -116,3 +116,17 @@ def test_a_malformed_steering_exception_fails_only_its_task(make, base):
     sched = make(1)
     assert isinstance(sched.schedule(fail, args=(Careless(),), key="k").exception(PATIENCE), TypeError)
     assert sched.schedule(int, key="k").result(PATIENCE) == 0
+
+
+def test_a_long_retry_after_is_not_rounded_up_on_a_machine_that_has_just_booted():
+    script = """
+        from priosched import RetryAfter
+        def refuse():
+            raise RetryAfter(601)
+        sched = Scheduler(1)
+        sched.schedule(refuse, key="k").exception()
+        say(sched.schedule(int, key="k").exception().seconds <= 601)
+    """
+    frozen_clock = "import time; time.monotonic = lambda: 423.4\n"
+    assert 423.4 + 601 - 423.4 > 601
+    assert run_script(script, prelude=frozen_clock + PRELUDE) == ["True"]

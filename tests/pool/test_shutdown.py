@@ -141,3 +141,18 @@ def test_a_callback_that_cancels_the_rest_lets_nothing_more_run(blocked, gate):
     rest = [sched.submit(int) for _ in range(3)]
     gate.open()
     assert sched.join(PATIENCE) and all(future.cancelled() for future in rest)
+
+
+def test_interrupt_stops_as_ctrl_c_does_and_a_task_knows_whether_it_saw_that(make):
+    sched, entered, cancelled = make(2), threading.Barrier(3), threading.Event()
+
+    def task(watches):
+        entered.wait(PATIENCE)
+        assert cancelled.wait(PATIENCE)
+        return (watches and current_task().cancelled, current_task().saw_cancel)
+
+    watching, oblivious = sched.submit(task, True), sched.submit(task, False)
+    sched.submit(int).add_done_callback(lambda future: future.cancelled() and cancelled.set())
+    entered.wait(PATIENCE)
+    sched.interrupt()
+    assert (watching.result(0), oblivious.result(0)) == ((True, True), (False, False))

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from priosched import Retry, TaskTimeout, current_task
+from priosched import Limit, Retry, TaskTimeout, current_task
 
-from ..support import PATIENCE, fail, threads_of, until
+from ..support import PATIENCE, Flaky, threads_of, until
 
 
 def test_delay_holds_a_task_back_and_no_worker(make):
@@ -95,13 +95,33 @@ def test_a_timeout_racing_the_finish_settles_once(make, racy, limit):
     assert m.failed == sum(future.exception() is not None for future in futures)
 
 
-def test_a_timer_that_cannot_start_fails_its_task(make, monkeypatch):
+def test_with_no_thread_at_all_a_task_fails_with_the_systems_error(make, thread_limit):
     sched = make(1)
-    sched.submit(int).result()
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", lambda _: fail(RuntimeError("can't start new thread")))
-        assert "new thread" in str(sched.schedule(lambda: 1 / 0, retry=1).exception(PATIENCE))
+    thread_limit(0)
+    assert "new thread" in str(sched.schedule(int, delay=0.01).exception(PATIENCE))
+    thread_limit(2)
     assert sched.schedule(int, delay=0.01).result(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_at_the_thread_limit_retries_and_rates_go_on(make, thread_limit, threads):
+    sched = make(8, retry=Retry(base=0.02), limits={"k": Limit(rate=200)})
+    thread_limit(threads)
+    sched.pause()
+    futures = [sched.schedule(Flaky(OSError()), key="k" if n > 10 else None) for n in range(30)]
+    sched.resume()
+    assert [future.result(PATIENCE) for future in futures] == ["ok"] * 30
+
+
+@pytest.mark.parametrize("threads", [1, 2], ids=["no timer", "no callback thread"])
+def test_at_the_thread_limit_a_time_limit_still_calls_back(make, thread_limit, threads):
+    sched, called = make(1), threading.Event()
+    thread_limit(threads)
+    sched.submit(int).result()
+    sched.schedule(int, delay=100, total_timeout=0.05).add_done_callback(
+        lambda f: f.exception() and called.set()
+    )
+    assert called.wait(PATIENCE) and sched.join(PATIENCE)
 
 
 def test_a_timeouts_hook_may_wait_for_a_task_that_needs_the_callback_thread(make):
