@@ -43,3 +43,12 @@ class Provisional(Exception):
 
     def __init__(self, result: object) -> None:
         self.result = result
+
+
+def mark_final(outcome: object) -> None:
+    """Note on an error or a response that a scheduler has made all the attempts that it should get."""
+    vars(outcome)["_priosched_final"] = True
+
+
+def is_final(outcome: object) -> bool:
+    return getattr(outcome, "_priosched_final", False) is True

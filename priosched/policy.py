@@ -74,6 +74,7 @@ class Operation:
 
     timeout_error: type[TaskTimeout] = TaskTimeout  # for `attempt_timeout`; its `__init__` is not run
     cacheable = True  # whether `dedupe_ttl` may keep the result; read after the call
+    failure_is_final = False  # whether a batch job that fails with its error is left without a retry
     earlier_attempts = 0  # made elsewhere; `current_task().attempt` counts on from them
     abandon_on_interrupt = False  # whether Ctrl-C cancels it while it runs, rather than wait for it
 

@@ -7,7 +7,7 @@ import pytest
 
 from priosched import RequestScheduler, Retry, Scheduler
 
-from .postgres import Postgres, Unavailable, new_database
+from .postgres import Postgres, new_database, or_skip
 from .server import Authority, Server
 from .support import Gate
 
@@ -118,11 +118,7 @@ def http(client):
 
 @pytest.fixture(scope="session")
 def own_postgres():
-    with ExitStack() as stack:
-        try:
-            server = stack.enter_context(Postgres())
-        except Unavailable as reason:
-            (pytest.fail if os.environ.get("PRIOSCHED_TEST_NO_SKIP") else pytest.skip)(str(reason))
+    with or_skip(Postgres()) as server:
         yield server
 
 

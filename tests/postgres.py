@@ -7,9 +7,12 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import textwrap
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
+
+from .support import until
 
 PASSWORD = "s3cr3t-pw"
 
@@ -18,11 +21,24 @@ class Unavailable(Exception):
     pass
 
 
+@contextmanager
+def or_skip(service):
+    """Start a service, or skip the test if its program is not installed."""
+    import pytest
+
+    with ExitStack() as stack:
+        try:
+            started = stack.enter_context(service)
+        except Unavailable as reason:
+            (pytest.fail if os.environ.get("PRIOSCHED_TEST_NO_SKIP") else pytest.skip)(str(reason))
+        yield started
+
+
 def query(url, sql, script=False):
     import asyncpg
 
     async def ask():
-        connection = await asyncpg.connect(url.partition("?takeover")[0])
+        connection = await asyncpg.connect(url.partition("?takeover")[0], statement_cache_size=0)
         try:
             return await connection.execute(sql) if script else list(map(tuple, await connection.fetch(sql)))
         finally:
@@ -41,6 +57,46 @@ def new_database(url):
         query(url, f"DROP DATABASE {name} WITH (FORCE)")
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def pgbouncer(url, pool_size):
+    """A PgBouncer in transaction mode in front of a server. This gives the URL that leads through it."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        raise Unavailable("no PgBouncer: install it")
+    parts, port = urlsplit(url), free_port()
+    settings = f"""
+        [databases]
+        * = host={parts.hostname} port={parts.port or 5432} user={parts.username} password={parts.password}
+        [pgbouncer]
+        listen_addr = 127.0.0.1
+        listen_port = {port}
+        unix_socket_dir =
+        auth_type = any
+        pool_mode = transaction
+        default_pool_size = {pool_size}
+    """
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(textwrap.dedent(settings), file=file, flush=True)
+        os.chmod(file.name, 0o644)
+        user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        with subprocess.Popen([program, "-q", file.name], user=user) as process:
+            try:
+                until(lambda: _accepts(port))
+                yield parts._replace(netloc=f"{parts.username}@127.0.0.1:{port}").geturl()
+            finally:
+                process.kill()
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Postgres:
     def __enter__(self):
         found = [*glob.glob("/usr/lib/postgresql/*/bin/initdb"), shutil.which("initdb")]
@@ -53,8 +109,7 @@ class Postgres:
         if self.user:
             for path in (self.folder, file.name):
                 shutil.chown(path, self.user)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self.run("initdb", "--no-sync", "--locale=C", "-EUTF8", "-Utester", "-Apassword", "--pwfile=password")
         self.start()

@@ -10,7 +10,7 @@ import priosched
 from .support import ROOT, run_script
 
 FLOORS = {
-    **dict.fromkeys(("checks", "errors", "events", "metrics", "policy"), 0),
+    **dict.fromkeys(("checks", "errors", "events", "metrics", "policy", "rules"), 0),
     **{"core": 1, "pool": 2, "scheduler": 3, "http": 4, "batch": 4, "observe": 4, "fetch": 5},
     **dict.fromkeys(("cli", "__main__"), 6),
 }

@@ -1,6 +1,6 @@
 """Tiered batches that survive a crash."""
 
-from .run import batch_status, run_batch, run_worker
+from .run import StoredBatch, batch_status, open_batch, run_batch, run_worker
 from .values import BatchError, BatchProgress, BatchResult, BatchStatus, Job, StoreError, TierStatus
 
 __all__ = [
@@ -10,8 +10,10 @@ __all__ = [
     "BatchStatus",
     "Job",
     "StoreError",
+    "StoredBatch",
     "TierStatus",
     "batch_status",
+    "open_batch",
     "run_batch",
     "run_worker",
 ]

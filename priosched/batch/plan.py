@@ -1,16 +1,18 @@
 """How a batch is to run, and what both stores do for each job."""
 
 import logging
+import shlex
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CoroutineType
 from typing import Any
 
 from .. import checks
 from ..policy import Limit, Retry, check_changes
-from .rows import NOT_JSON, Row, decode, encode, priority_of
-from .values import BatchProgress, Job, priority_number
+from ..scheduler import Scheduler
+from .rows import priority_of
+from .values import BatchProgress, Job, JobId, priority_number
 
 Handler = Callable[[Job], object]
 OnProgress = Callable[[BatchProgress], object]
@@ -26,6 +28,7 @@ class Plan:
     retry: Retry
     limits: dict[Hashable, Limit]
     default_limit: Limit | None
+    reset_command: str = ""  # what the error of a job with an unstorable result tells the user to run
 
     @classmethod
     def checked(
@@ -60,22 +63,38 @@ class Plan:
         return self.concurrency if isinstance(self.concurrency, int) else self.concurrency.get(rank or 0.0, 1)
 
 
-def as_json(row: Row, result: object) -> tuple[str, str | None]:
-    """A job's result as JSON, with a complaint if it had to be left out."""
-    try:
-        return encode(result), None
-    except NOT_JSON as error:
-        return "null", f"the result of job {decode(row.id)!r} is not JSON, and was not kept: {error}"
+def log_cut_short(name: str, ids: list[JobId]) -> None:
+    if ids:
+        logger.warning(
+            "batch %r: these jobs saw the signal to stop and were not recorded, so they will run again: %s",
+            *(name, ", ".join(map(repr, ids))),
+        )
 
 
-def call(handler: Handler, row: Row, then: Callable[[str, str | None], object]) -> object:
-    """Run one job, and pass its result through `as_json` to `then`; or return a coroutine that will."""
+def reset_command(store: str, name: str) -> str:
+    return f"priosched reset {store} --name={shlex.quote(name)} --failed"
 
-    async def later(coroutine: Any) -> object:
-        return then(*as_json(row, await coroutine))
 
-    result = handler(row.job())
-    return later(result) if isinstance(result, CoroutineType) else then(*as_json(row, result))
+@contextmanager
+def stopping_on_error(sched: Scheduler) -> Iterator[None]:
+    """Like `with sched`, except that any exception stops the scheduler as Ctrl-C does."""
+    with sched:
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            sched.interrupt()
+            raise
+
+
+def warn_if_complete(plan: Plan, completed: int, total: int) -> None:
+    if 0 < total == completed:
+        logger.warning(
+            "batch %r was already complete, so none of its %d jobs ran and the results are the stored ones. "
+            "To run them again, give the batch a new name, such as one with the date, or reset the jobs.",
+            *(plan.name, total),
+        )
 
 
 def tell(on_progress: OnProgress | None, total: int, completed: int, failed: int) -> None:
@@ -83,6 +102,7 @@ def tell(on_progress: OnProgress | None, total: int, completed: int, failed: int
         try:
             on_progress(BatchProgress(total, completed, failed))
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if on_main_thread and isinstance(error, (KeyboardInterrupt, SystemExit)):  # perhaps from a signal
                 raise
             logger.exception("on_progress raised")

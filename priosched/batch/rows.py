@@ -4,12 +4,15 @@ import json
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+from ..rules.redaction import redact
+from .conversion import encode as encode
+from .conversion import encode_data
 from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, StoreError, TierStatus, priority_number
 
-PENDING, DONE, FAILED = range(3)
+# A job's state. The next call runs a FAILED job again. An UNSTORABLE job has failed because its result is
+# not JSON; its work was done, so it runs again only after a reset.
+PENDING, DONE, FAILED, UNSTORABLE = range(4)
 
-encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-NOT_JSON = (TypeError, ValueError, RecursionError)
 _scan = json.JSONDecoder().raw_decode
 
 
@@ -36,8 +39,8 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, job: Job, position: int) -> "Row":
         try:
-            data = "null" if job.data is None else encode(job.data)
-        except NOT_JSON as error:
+            data = "null" if job.data is None else encode_data(job.data)
+        except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"the data of job {job.id!r} is not JSON: {error}") from None
         rank = 0.0 - priority_number("priority", job.priority)
         key = "null" if job.key is None else encode(job.key)
@@ -69,9 +72,14 @@ def check_version(store: str, found: int, known: int) -> None:
 
 def error_text(error: BaseException) -> str:
     try:
-        return f"{type(error).__name__}: {error}".removesuffix(": ")
+        return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
     except Exception:
         return type(error).__name__
+
+
+def redact_stored(error: str) -> str:
+    """Version 1 stored errors as they were, URLs and all."""
+    return encode(redact(decode(error)))
 
 
 def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]) -> BatchResult:
@@ -84,7 +92,7 @@ def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]
         if started is not None:
             order.append(id)
         if state:
-            values[state][id] = decode(value or "null")
+            values[min(state, FAILED)][id] = decode(value or "null")
         else:
             skipped.append(id)
     completed, failed = len(values[DONE]), len(values[FAILED])
@@ -103,5 +111,5 @@ def status_of(
     for name, rank, done, failed, total in tiers:
         batches[name].tiers.append(TierStatus(priority_of(rank), done, failed, total - done - failed))
     for name, id, error in errors:
-        batches[name].errors[decode(id)] = decode(error)
+        batches[name].errors[decode(id)] = decode(redact_stored(error))
     return list(batches.values())

@@ -3,23 +3,26 @@
 import inspect
 import os
 import re
+import shlex
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, Protocol
 
 from .. import checks
 from ..policy import Limit, Retry
 from . import sqlite
+from .conversion import encode
 from .intake import Intake, take_in
-from .plan import Handler, OnProgress, Plan
-from .values import BatchError, BatchResult, BatchStatus, Job, StoreError
+from .plan import Handler, OnProgress, Plan, reset_command
+from .values import BatchError, BatchResult, BatchStatus, Job, JobId, StoreError, check_id
 
 Place = str | os.PathLike[str]
 
 
 class Store(Protocol):
-    """The seam: a kind of store is a module with these two functions."""
+    """The seam: a kind of store is a module with these functions."""
 
     def run(
         self, place: str, plan: Plan, jobs: Intake, handler: Handler, on_progress: OnProgress | None
@@ -27,6 +30,11 @@ class Store(Protocol):
         """Run what is to do. The text says why it stopped early, if a result was not JSON."""
 
     def status(self, place: str) -> list[BatchStatus]: ...
+
+    def has_batch(self, place: str, name: str) -> bool: ...
+
+    def reset(self, place: str, name: str, ids: list[str]) -> None:
+        """Forget the outcomes of these jobs, whose ids are JSON text. All of it, or nothing."""
 
 
 def _postgres() -> Any:
@@ -75,10 +83,12 @@ def run_batch(
         raise checks.not_callable("on_progress", on_progress)
     plan = Plan.checked(name, concurrency, strict, retry=retry, limits=limits, default_limit=default_limit)
     kind, place = _store(store)
+    # A URL is left out of the command, as it may hold a password.
+    plan = replace(plan, reset_command=reset_command(shlex.quote(place) if kind is sqlite else "STORE", name))
     with take_in(jobs) as intake:
         plan.check_tiers(intake.ranks)
         result, complaint = kind.run(place, plan, intake, handler, on_progress)
-    if complaint is None and result.completed == result.total:
+    if result.completed == result.total:
         return result
     counts = f"{result.completed} of {result.total} jobs completed, {len(result.errors)} failed"
     first = next((f"job {id!r}: {error}" for id, error in result.errors.items()), "it was stopped")
@@ -108,3 +118,42 @@ def batch_status(store: Place) -> list[BatchStatus]:
     """Every batch in a store. It works while they run, and never writes."""
     kind, place = _store(store)
     return kind.status(place)
+
+
+class StoredBatch:
+    """One batch in a store, as `open_batch` returns it. It holds no file or connection between calls."""
+
+    def __init__(self, store: Place, name: str) -> None:
+        if not isinstance(name, str):
+            raise checks.wrong_type("name", "text", name)
+        self.name = name
+        self._store, self._place = _store(store)
+        if not self._store.has_batch(self._place, name):
+            raise StoreError(f"the store has no batch named {name!r}")
+
+    def reset(self, ids: Iterable[JobId]) -> None:
+        """Forget the outcomes of some jobs, so that the next call of `run_batch` runs them.
+
+        Args:
+            ids: The ids of the jobs, which may have completed or failed.
+
+        Raises:
+            KeyError: The batch has no job with one of these ids. Nothing is reset.
+            StoreError: The batch is running.
+        """
+        if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
+            raise checks.wrong_type("ids", "a list of job ids", ids)
+        self._store.reset(self._place, self.name, [encode(check_id(id)) for id in ids])
+
+
+def open_batch(store: Place, name: str) -> StoredBatch:
+    """Open a batch that `run_batch` has recorded, without running it.
+
+    Args:
+        store: The path of the SQLite file, or the `postgresql://` URL.
+        name: The batch's name.
+
+    Raises:
+        StoreError: The store cannot be read, or has no such batch.
+    """
+    return StoredBatch(store, name)

@@ -23,6 +23,12 @@ def priority_number(name: str, priority: object) -> float:
     return TIERS[priority]
 
 
+def check_id(id: object) -> JobId:
+    if not isinstance(id, (str, int)) or isinstance(id, bool):
+        raise checks.wrong_type("id", "text or a whole number", id)
+    return id
+
+
 def check_key(key: object) -> None:
     """A key must come back equal from JSON."""
     if isinstance(key, tuple):
@@ -43,8 +49,7 @@ class Job:
     key: Hashable = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.id, (str, int)) or isinstance(self.id, bool):
-            raise checks.wrong_type("id", "text or a whole number", self.id)
+        check_id(self.id)
         priority_number("priority", self.priority)
         check_key(self.key)
 
@@ -59,6 +64,7 @@ class BatchResult:
     results: dict[JobId, Any]
     errors: dict[JobId, str]
     skipped: list[JobId]  # neither completed nor failed
+    started: int = 0  # by this call, in this process
 
 
 @dataclass(frozen=True, slots=True)

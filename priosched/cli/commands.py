@@ -4,6 +4,7 @@ import click
 
 from .demo import demo
 from .fetch import fetch
+from .reset import reset
 from .status import status
 from .worker import worker
 
@@ -14,5 +15,5 @@ def priosched() -> None:
     """A priority scheduler for blocking Python code."""
 
 
-for command in (demo, fetch, status, worker):
+for command in (demo, fetch, reset, status, worker):
     priosched.add_command(command)

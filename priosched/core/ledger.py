@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Container, Hashable, MutableSequence
 from typing import Any
 
+from ..errors import mark_final
 from ..events import Event
 from ..metrics import BATCH, Recorder
 from ..policy import Operation, Settings
@@ -50,6 +51,8 @@ class Ledger:
         self.later().garbage.append(thing)
 
     def failure(self, task: Task, error: BaseException) -> Failure:
+        if isinstance(task.fn, Operation) and task.fn.failure_is_final:
+            mark_final(error)
         return self._new_failure(error, None if "error" in self.hooked else task.fn)
 
     def arm(self, subject: Caller | Task, at: float) -> Alarm:

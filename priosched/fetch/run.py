@@ -13,7 +13,7 @@ import requests
 
 from .. import checks
 from ..batch.intake import take_in
-from ..batch.plan import OnProgress, logger, tell
+from ..batch.plan import OnProgress, logger, stopping_on_error, tell
 from ..batch.rows import DONE, FAILED, Row, decode, encode
 from ..batch.sqlite.driver import Driver
 from ..batch.sqlite.store import Records
@@ -91,7 +91,7 @@ def fetch(
             )
             before = fetcher.completed
             tell(on_progress, len(wanted), before, 0)
-            with observe(http), http:
+            with observe(http), stopping_on_error(http):
                 fetcher.run()
                 result = records.result()
                 errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")

@@ -2,12 +2,12 @@
 
 import errno
 import ssl
-from collections.abc import Iterator
 
 import requests
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 
 from ..errors import Provisional, RetryAfter, TaskTimeout
+from ..rules.http_errors import causes
 
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 _PASSING = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
@@ -49,16 +49,9 @@ class Throttled(Refused, Provisional):
         self.result = response
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    cause: BaseException | None = error
-    for _ in range(8):  # requests and urllib3 wrap an error a few times
-        if cause is not None:
-            yield cause
-            cause = cause.__cause__ or cause.__context__
-
-
 def is_out_of_descriptors(error: BaseException) -> bool:
-    return any(getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE) for cause in _causes(error))
+    numbers = (getattr(cause, "errno", None) for cause in causes(error, implicit_too=True))
+    return any(number in (errno.EMFILE, errno.ENFILE) for number in numbers)
 
 
 def may_pass(error: BaseException) -> bool:
@@ -67,7 +60,7 @@ def may_pass(error: BaseException) -> bool:
         return error.response is not None and error.response.status_code in RETRIED_STATUSES
     if is_out_of_descriptors(error):
         return True
-    for cause in _causes(error):
+    for cause in causes(error, implicit_too=True):
         if isinstance(cause, ssl.SSLError):
             return isinstance(cause, _TLS_CUT_OFF)
     return isinstance(error, _PASSING) and not isinstance(error, requests.exceptions.SSLError)

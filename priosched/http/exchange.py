@@ -15,7 +15,7 @@ from requests.auth import HTTPDigestAuth
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError, UnrewindableBodyError
 from requests.utils import rewind_body
 
-from ..errors import Requeue, RetryAfter
+from ..errors import Requeue, RetryAfter, mark_final
 from ..policy import LONGEST_RETRY_AFTER, Operation, Retry
 from ..pool.attempt import current_task
 from . import body
@@ -63,7 +63,7 @@ class Shared:
 
 class Exchange(Operation):
     timeout_error = AttemptTimeout
-    abandon_on_interrupt = True
+    abandon_on_interrupt = failure_is_final = True
 
     def __init__(
         self,
@@ -233,6 +233,7 @@ class Exchange(Operation):
             body.read(response, self._shared.max_bytes, used)
 
     def _conclude(self, response: Response, draft: Draft, sent_at: float) -> Response:
+        mark_final(response)  # for the error that the caller's `raise_for_status()` makes of it
         if self._history:
             response.history = list(self._history)
         if self._link_source is not None:
@@ -323,6 +324,8 @@ def _pause(response: Response) -> float | None:
 
 class Unsendable(Operation):
     """A request that `requests` would not prepare. Its future fails, as for any other error of a request."""
+
+    failure_is_final = True
 
     def __init__(self, method: str, url: Any, error: Exception) -> None:
         self.method, self.url, self.__name__ = method, url, f"{method} request"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..core.task import Failure
 from ..events import task_name
+from ..rules.redaction import redact
 
 logger = logging.getLogger("priosched")
 
@@ -27,6 +28,9 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_sensitive(error: BaseException) -> bool:
+    text = "".join(traceback.format_exception_only(error)[-1:])
+    if redact(text) != text:
+        return True
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(f"{module}.".startswith(_SENSITIVE) for module in (type(error).__module__, *modules))
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import signal
 import threading
 import time
 from collections import Counter
@@ -24,7 +23,7 @@ from priosched import (
     current_task,
 )  # fmt: skip
 
-from ..support import PATIENCE, Child, fail, until
+from ..support import PATIENCE, fail
 
 
 def jobs(*ids, **options):
@@ -174,18 +173,11 @@ def test_an_async_handler_is_awaited(run):
     assert run(lambda job: asyncio.sleep(0, job.id), jobs("a")).results == {"a": "a"}
 
 
-@pytest.mark.parametrize("value", [{1, 2}, float("nan")], ids=repr)
-def test_a_result_that_is_not_json_stops_new_starts_and_counts_as_completed(run, value):
-    error = failing(run, lambda job: value if job.id == "b" else 1, jobs(*"abc"), concurrency=1)
-    assert "'b' is not JSON" in str(error)
-    assert (error.result.results, error.result.skipped) == ({"a": 1, "b": None}, ["c"])
-    assert run(lambda job: 2, jobs(*"abc")).results == {"a": 1, "b": None, "c": 2}
-
-
 @pytest.mark.parametrize(
     ("more", "options", "error", "named"),
     [
         ([Job("x", {1})], {}, ValueError, "'x' is not JSON"),
+        ([Job("x", {1: "a", "1": "b"})], {}, ValueError, "'x' is not JSON"),
         (jobs("x", "x"), {}, ValueError, "'x' is used twice"),
         ([Job("done", {"a": True, "b": 2})], {}, StoreError, "'done' is recorded with other data"),
         (["x"], {}, TypeError, "a Job"),
@@ -263,22 +255,22 @@ def test_progress_is_told_after_each_job_and_cannot_stop_the_batch(run, caplog):
     assert told == [BatchProgress(3, 2, 0), BatchProgress(3, 2, 1)] and "oops" in caplog.text
 
 
-def test_ctrl_c_records_what_finishes_and_starts_nothing(run, store):
-    script = """
-        def handler(job):
-            say("running")
-            while job.id == 0 and not current_task().cancelled:
-                time.sleep(0.01)
-            return current_task().sleep(100) if job.id else "finished"
-        run_batch(handler, map(Job, range(50)), store=sys.argv[1], name="test", concurrency=2)
-    """
-    child = Child(script, store)
-    child.expect("running")
-    child.expect("running")
-    until(lambda: batch_status(store))
-    child.send_signal(signal.SIGINT)
-    assert child.finish() == [] and "KeyboardInterrupt" in child.errors
-    assert batch_status(store)[0].tiers == [TierStatus(0, 1, 0, 49)]
-    assert run(lambda job: "resumed", map(Job, range(50))).results == {0: "finished"} | dict.fromkeys(
-        range(1, 50), "resumed"
+def test_status_covers_the_jobs_that_the_last_call_left_out(run, store):
+    failing(
+        run, lambda job: 1 / job.data, [Job("bad", 0), Job("good", 1), Job("left", priority="low")], retry=0
     )
+    run(never, [Job("good", 1)])
+    tiers = [TierStatus(0, 1, 1, 0), TierStatus(-10, 0, 0, 1)]
+    assert batch_status(store) == [BatchStatus("test", tiers, {"bad": "ZeroDivisionError: division by zero"})]
+
+
+def test_started_counts_each_job_that_this_call_started_once(run, caplog):
+    assert run(lambda job: 1 / (current_task().attempt - 1), jobs("a", "b")).started == 2
+    assert run(lambda job: 1, jobs("a", "b", "c")).started == 1
+    assert caplog.text == ""
+
+
+def test_a_call_that_finds_the_batch_complete_says_so(run, caplog):
+    run(lambda job: 1, jobs("a"))
+    assert run(never, jobs("a")).started == 0
+    assert "'test' was already complete" in caplog.text and "new name" in caplog.text

@@ -254,7 +254,7 @@ def test_a_users_own_pgqueuer_is_not_disturbed(run, database, monkeypatch):
 
 def test_a_newer_format_is_refused(run, database):
     run(never, [])
-    query(database, "UPDATE priosched.format SET version = 2")
+    query(database, "UPDATE priosched.format SET version = 3")
     for call in (lambda: run(never, []), lambda: batch_status(database)):
         with pytest.raises(StoreError, match="newer format"):
             call()
@@ -322,5 +322,6 @@ def test_jobs_that_are_taken_over_together_keep_to_their_rate(cluster):
 
 def test_a_job_that_was_running_at_a_crash_may_be_given_other_data(cluster, run):
     cluster.orphan(jobs("a", data=cluster.waiting))
-    until(lambda: not query(cluster.url, "SELECT FROM pg_locks WHERE locktype = 'advisory'"))
+    connected = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name != ''"
+    until(lambda: not query(cluster.url, connected))
     assert run(lambda job: job.data, jobs("a", data="mended")).results == {"a": "mended"}

@@ -4,6 +4,6 @@ Queueing, claiming, heartbeats and take-over are PgQueuer's. Results, strict tie
 """
 
 from .member import run, work
-from .reading import status
+from .reading import has_batch, reset, status
 
-__all__ = ["run", "status", "work"]
+__all__ = ["has_batch", "reset", "run", "status", "work"]

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl, unquote, urlencode
 
 import asyncpg
 
-from ... import checks
 from ..values import StoreError
+from .options import Options
 
 FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
@@ -24,12 +24,12 @@ class Address:
             )
         if "=" in place:
             raise ValueError("in the store's URL, options come after a ?")
-        options = dict(parse_qsl(query))
-        try:
-            self.takeover = checks.positive("takeover", float(options.pop("takeover", 10)))
-        except ValueError:
-            raise ValueError("takeover, in the store's URL, must be a number of seconds") from None
-        self.dsn = f"{base}?{urlencode(options)}" if options else base
+        options = dict(
+            parse_qsl(query.replace("+", "%2B"), keep_blank_values=True)
+        )  # a + is not a space here
+        self.options = Options.parse(options)
+        self.takeover = self.options.takeover
+        self.dsn = f"{base}?{urlencode(self.options.for_asyncpg)}"
         password = login.partition(":")[2]
         self._secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
         self._shown = f"PostgreSQL at {place}"

@@ -1,9 +1,7 @@
 """One claimed job: running it, and what is to become of it."""
 
-import asyncio
 import random
 from collections.abc import Coroutine
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
@@ -13,10 +11,10 @@ from pgqueuer.models import Job as Queued
 from ... import checks
 from ...errors import Provisional, Requeue, RetryAfter
 from ...policy import LONGEST_RETRY_AFTER, MOST_RETRY_AFTERS, Operation, Retry
-from ...pool.attempt import current_task
-from ..plan import Handler, as_json, call, logger
-from ..rows import DONE, FAILED, PENDING, Row, encode, error_text
-from ..values import check_key
+from ..attempt import Outcome, call, is_retried, outcome_of_error, outcome_of_result
+from ..plan import Handler, Plan, logger
+from ..rows import PENDING, UNSTORABLE, Row, decode, encode
+from ..values import JobId, check_key
 
 SUSPECT, GUILTY = 2, 3  # strikes: after so many a job runs alone in its process, and after so many it fails
 
@@ -40,20 +38,20 @@ class Claim(Operation):
     pause: float | None = None  # for its key
     new_key: str | None = None
 
-    def __call__(self, handler: Handler, retry: Retry) -> object:
+    def __call__(self, handler: Handler, plan: Plan, cut_short: list[JobId]) -> object:
         """It raises nothing, as it is for the cluster to retry the job and not for this scheduler."""
 
         async def guarded(coroutine: Coroutine[Any, Any, object]) -> None:
             try:
                 await coroutine
             except BaseException as error:
-                self._judge(error, retry)
+                self._judge(error, plan)
 
         self.tried = True
         try:
-            rest = call(handler, self.row, self._succeed)
+            rest = call(handler, self.row, plan, self.end, lambda: cut_short.append(decode(self.row.id)))
         except BaseException as error:
-            self._judge(error, retry)
+            self._judge(error, plan)
             return None
         return guarded(rest) if isinstance(rest, CoroutineType) else None
 
@@ -70,30 +68,22 @@ class Claim(Operation):
             0 if self.tried else self.strikes,
         )
 
-    def _succeed(self, value: str, complaint: str | None) -> None:
-        self.state, self.value, self.complaint = DONE, value, complaint
+    def end(self, outcome: Outcome) -> None:
+        self.state, self.value = outcome
+        if outcome.state == UNSTORABLE:
+            self.complaint = f"job {decode(self.row.id)!r}: {decode(outcome.value)}"
 
-    def fail(self, error: BaseException) -> None:
-        if isinstance(error, Provisional):
-            self._succeed(*as_json(self.row, error.result))
-        else:
-            self.state, self.value = FAILED, encode(error_text(error))
-
-    def _judge(self, error: BaseException, retry: Retry) -> None:
-        task = current_task()
-        if (
-            task is not None
-            and task.cancelled
-            and isinstance(error, (CancelledError, asyncio.CancelledError))
-        ):
-            return
+    def _judge(self, error: BaseException, plan: Plan) -> None:
         try:
-            again = self._goes_again(error, retry)
+            if self._goes_again(error, plan.retry):
+                return
         except BaseException:
             logger.exception("a job's error could not be judged for a retry")
-            again = False
-        if not again:
-            self.fail(error)
+        self.end(
+            outcome_of_result(error.result, plan)
+            if isinstance(error, Provisional)
+            else outcome_of_error(error)
+        )
 
     def _goes_again(self, error: BaseException, retry: Retry) -> bool:
         """The rules of `Scheduler`, with the counts kept in the store."""
@@ -105,7 +95,8 @@ class Claim(Operation):
             seconds = checks.non_negative("seconds", error.seconds)
             self.delay, self.pause = (seconds, None) if self.key == "null" else (0, seconds)
             self.retry_afters += 1
-            return self.retry_afters <= MOST_RETRY_AFTERS and seconds <= LONGEST_RETRY_AFTER
+            within_bounds = self.retry_afters <= MOST_RETRY_AFTERS and seconds <= LONGEST_RETRY_AFTER
+            return within_bounds and is_retried(retry, error)
         self.delay = retry.backoff(self.failures, random.SystemRandom().random())
         self.failures += 1
-        return self.failures <= retry.retries and retry.selects(error)
+        return self.failures <= retry.retries and is_retried(retry, error)

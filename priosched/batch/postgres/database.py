@@ -1,20 +1,19 @@
 """A connection, and the schema behind it. Everything is in the schema `priosched`, PgQueuer's tables too."""
 
 import hashlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
-import asyncpg
 from pgqueuer import AsyncpgDriver, Queries
 from pgqueuer.adapters.persistence import qb
 from pgqueuer.domain.settings import DBSettings, Durability
 
-from ..rows import check_version
+from ..rows import FAILED, check_version, encode, redact_stored
 from ..values import StoreError
 from .address import Address
+from .connection import Connection
 
-VERSION = 1
+VERSION = 2
 
 # Every name is given, as the user's own PGQUEUER_ variables would fill in any that is not.
 _NAMES: dict[str, Any] = {
@@ -72,18 +71,12 @@ CREATE INDEX ON keys (batch, refresh_at);
 """
 
 
-_SESSION = """
-SET application_name = priosched; SET search_path = priosched; SET synchronous_commit = on;
-SET default_transaction_isolation = 'read committed';
--- The queue's statistics are always out of date, and planning a claim costs more than running it.
-SET enable_seqscan = off; SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan; SET jit = off
-"""
-_END_FROZEN = """
-SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-WHERE locktype = 'advisory' AND granted AND (classid::bigint << 32) + objid::bigint = $1
-    AND datname = current_database() AND usename = current_user AND application_name = 'priosched'
-    AND wait_event_type = 'Client' AND state_change < clock_timestamp() - $2::int * interval '1 ms'
-"""
+# Version 2 adds this table and the state UNSTORABLE, and keeps no URL's query or password in an error.
+_MEMBERS = """
+CREATE TABLE members (                      -- the processes that work on a batch
+    id uuid PRIMARY KEY, name text NOT NULL, is_caller bool NOT NULL, expires_at timestamptz NOT NULL,
+    pid int                                 -- of its server process, unless it comes through a pooler
+)"""
 
 
 def lock_number(*words: object) -> int:
@@ -91,49 +84,18 @@ def lock_number(*words: object) -> int:
 
 
 class Database:
-    def __init__(self, address: Address, connection: Any) -> None:
+    def __init__(self, address: Address, connection: Connection) -> None:
         self.address, self.sql = address, connection
         settings = DBSettings(**_NAMES)
         self.queue = Queries(
-            AsyncpgDriver(connection),
+            AsyncpgDriver(cast(Any, connection)),
             qbe=qb.QueryBuilderEnvironment(settings),
             qbq=qb.QueryQueueBuilder(settings),
         )
 
     @classmethod
     async def connect(cls, address: Address) -> "Database":
-        try:
-            connection = await asyncpg.connect(address.dsn, timeout=10)
-        except (ValueError, OverflowError):
-            raise StoreError("the store's URL is not a valid PostgreSQL URL") from None
-        await connection.execute(_SESSION)
-        return cls(address, connection)
-
-    async def try_to_begin(self, lock: int, takeover: float) -> bool:
-        """Begin a transaction that holds a lock, or give up soon, so that heartbeats can go on.
-
-        A holder that has frozen for half of `takeover` is ended: by the server if it is between statements,
-        else by whoever waits. After an error in the transaction, the connection is of no more use.
-        """
-        patience, wait = min(round(takeover * 500), 10**9) + 1, min(round(takeover * 100), 1000) + 1
-        try:
-            await self.sql.execute(
-                f"""BEGIN; SET LOCAL idle_in_transaction_session_timeout = {patience};
-                SET LOCAL lock_timeout = {wait}; SELECT pg_advisory_xact_lock({lock});
-                SET LOCAL lock_timeout = 0"""
-            )
-        except asyncpg.LockNotAvailableError:
-            await self.sql.execute("ROLLBACK")
-            await self.sql.execute(_END_FROZEN, lock, patience)
-            return False
-        return True
-
-    @asynccontextmanager
-    async def locked(self, lock: int) -> AsyncIterator[None]:
-        while not await self.try_to_begin(lock, max(self.address.takeover, 10)):
-            pass
-        yield
-        await self.sql.execute("COMMIT")
+        return cls(address, await Connection.open(address))
 
     async def is_store(self) -> bool:
         tables = await self.sql.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
@@ -145,10 +107,48 @@ class Database:
         return bool(names)
 
     async def install(self) -> None:
-        async with self.locked(lock_number("schema")):
+        """Create the schema, or bring it up to date."""
+        async with self.sql.transaction():
+            await self.sql.lock(lock_number("schema"), self.address.takeover)
             if not await self.is_store():
                 exists = await self.sql.fetchval(
                     "SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'"
                 )
                 await self.queue.install(create_schema=not exists)
-                await self.sql.execute(_SCHEMA)
+                await self.sql.execute(_SCHEMA + _MEMBERS)
+            elif await self.sql.fetchval("SELECT version FROM format") == 1:
+                await self._migrate_from_version_1()
+
+    async def _migrate_from_version_1(self) -> None:
+        errors = await self.sql.fetch(f"SELECT number, value FROM jobs WHERE state = {FAILED}")
+        await self.sql.execute(
+            """UPDATE jobs SET value = new.value FROM unnest($1::bigint[], $2::text[]) AS new (job, value)
+            WHERE number = job""",
+            [number for number, _ in errors],
+            [redact_stored(text) for _, text in errors],
+        )
+        await self.sql.execute(f"{_MEMBERS}; UPDATE format SET version = {VERSION}")
+
+    async def heartbeat(self, me: UUID, name: str, is_caller: bool, takeover: float) -> None:
+        """Show, for the next `takeover` seconds, that this process works on the batch."""
+        await self.sql.execute(
+            """INSERT INTO members VALUES ($1, $2, $3, clock_timestamp() + $4 * interval '1 s', $5)
+            ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, pid = excluded.pid""",
+            *(me, encode(name), is_caller, min(takeover, 1e9), self.sql.server_pid),
+        )
+
+    async def live_members(self, name: str) -> list[bool]:
+        """For each live process that works on the batch, whether it is a call of `run_batch`."""
+        await self.sql.execute(
+            """DELETE FROM members WHERE name = $1 AND (expires_at < clock_timestamp()
+                OR pid NOT IN (SELECT pid FROM pg_stat_activity))""",
+            encode(name),
+        )
+        return [
+            row[0]
+            for row in await self.sql.fetch("SELECT is_caller FROM members WHERE name = $1", encode(name))
+        ]
+
+    async def leave(self, me: UUID) -> None:
+        async with self.sql.transaction():
+            await self.sql.execute("DELETE FROM members WHERE id = $1", me)

@@ -1,10 +1,11 @@
 """A call of `run_batch` arrives: it starts the batch, takes it up again, or joins it."""
 
 import hashlib
+from uuid import UUID
 
 from ..intake import Intake
 from ..plan import Plan
-from ..rows import DONE, FAILED, PENDING, check_same_data, encode
+from ..rows import DONE, FAILED, PENDING, UNSTORABLE, check_same_data, decode, encode
 from ..values import StoreError
 from .database import Database, lock_number
 from .tiers import Batch, encode_plan, open_tier, touch_keys
@@ -18,28 +19,23 @@ def digest(jobs: Intake) -> str:
     return f"{sum(hashes):x}"
 
 
-async def attend(db: Database, name: str) -> None:
-    """Show, for as long as the connection lasts, that a call waits for this batch."""
-    await db.sql.execute("SELECT pg_advisory_lock_shared($1)", lock_number("callers", name))
-
-
-async def enter(db: Database, plan: Plan, jobs: Intake, jobs_digest: str) -> None:
+async def enter(db: Database, me: UUID, plan: Plan, jobs: Intake, jobs_digest: str) -> Batch:
     """All of it, or nothing."""
-    await db.sql.execute(
-        "CREATE TEMPORARY TABLE given (id text, data text, key text, rank float8, named int, position bigint)"
-    )
-    await db.sql.copy_records_to_table("given", records=jobs.rows())
-    await db.sql.execute("ANALYZE given")
-    async with db.locked(lock_number("batch", plan.name)):
+    async with db.sql.transaction():
+        await db.sql.execute(
+            """CREATE TEMPORARY TABLE given
+            (id text, data text, key text, rank float8, named int, position bigint) ON COMMIT DROP"""
+        )
+        await db.sql.copy("given", jobs.rows())
+        await db.sql.execute("ANALYZE given")
+        await db.sql.lock(lock_number("batch", plan.name), db.address.takeover)
         await db.sql.execute("SET LOCAL enable_seqscan = on; SET LOCAL plan_cache_mode = auto")
         await db.sql.execute(
             "INSERT INTO batches (name) VALUES ($1) ON CONFLICT DO NOTHING", encode(plan.name)
         )
         batch, _ = await Batch.read(db, plan.name)
         assert batch is not None
-        alone = await db.sql.fetchval(
-            "SELECT pg_try_advisory_xact_lock($1)", lock_number("callers", plan.name)
-        )
+        alone = not any(await db.live_members(plan.name))
         same_jobs = batch.digest == jobs_digest
         if not (alone or same_jobs):
             raise StoreError(f"the batch {plan.name!r} is already running, with other jobs")
@@ -59,15 +55,38 @@ async def enter(db: Database, plan: Plan, jobs: Intake, jobs_digest: str) -> Non
         if alone:
             await db.sql.execute("UPDATE keys SET refused_until = 0 WHERE batch = $1", batch.number)
         await batch.write(db)
-        await attend(db, plan.name)
-    await db.sql.execute("DROP TABLE given")
+        await db.heartbeat(me, plan.name, True, batch.takeover)
+    return batch
+
+
+async def reset(db: Database, name: str, ids: list[str]) -> None:
+    await db.install()
+    async with db.sql.transaction():
+        await db.sql.lock(lock_number("batch", name), db.address.takeover)
+        batch, _ = await Batch.read(db, name)
+        if batch is None:
+            raise StoreError(f"the store has no batch named {name!r}")
+        members = await db.live_members(name)
+        if any(members) or (members and batch.outstanding and not batch.complaint):
+            raise StoreError(f"the batch {name!r} is already running")
+        found = await db.sql.fetch(
+            f"""UPDATE jobs SET {_FRESH}, started = NULL FROM unnest($2::text[]) AS chosen
+            WHERE batch = $1 AND md5(id) = md5(chosen) RETURNING id""",
+            *(batch.number, ids),
+        )
+        known = {id for (id,) in found}
+        for id in ids:
+            if id not in known:
+                raise KeyError(decode(id))
+        batch.digest = None  # so that the next call counts and queues the jobs afresh
+        await batch.write(db)
 
 
 async def _replace_jobs(db: Database, batch: Batch, jobs: Intake) -> None:
     changed = """FROM given JOIN jobs USING (id)
         WHERE batch = $1 AND md5(jobs.id) = md5(given.id) AND jobs.data != given.data"""
     done = f"SELECT id, jobs.data, given.data {changed} AND state = {DONE}"
-    async for id, recorded, given in db.sql.cursor(done, batch.number):
+    for id, recorded, given in await db.sql.fetch(done, batch.number):
         check_same_data(id, recorded, given)
     # What comes of an attempt on the old data must not be recorded for the new.
     await db.sql.execute(
@@ -96,5 +115,8 @@ async def _requeue(db: Database, batch: Batch) -> None:
     batch.completed = await db.sql.fetchval(
         f"SELECT count(*) FROM jobs WHERE {these} AND state = {DONE}", batch.number, batch.run
     )
-    batch.failed, batch.complaint, batch.rank = 0, None, None
-    await open_tier(db, batch, None)
+    batch.failed = await db.sql.fetchval(
+        f"SELECT count(*) FROM jobs WHERE {these} AND state = {UNSTORABLE}", batch.number, batch.run
+    )
+    batch.complaint = batch.rank = None
+    await open_tier(db, batch)

@@ -15,18 +15,29 @@ import asyncpg
 
 from ...scheduler import Scheduler
 from ..intake import Intake
-from ..plan import Handler, OnProgress, Plan, logger, tell
+from ..plan import (
+    Handler,
+    OnProgress,
+    Plan,
+    log_cut_short,
+    logger,
+    reset_command,
+    stopping_on_error,
+    tell,
+    warn_if_complete,
+)
 from ..rows import PENDING, decode, decode_key
-from ..values import BatchResult, StoreError, check_key
+from ..values import BatchResult, JobId, StoreError, check_key
 from . import entering, reading
 from .address import FAULTS, Address
 from .claim import Claim
+from .connection import NoAnswer, patience
 from .database import Database, lock_number
 from .tiers import Batch
 from .turn import Turn
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
-_LONGEST_TURN = 600  # seconds; after that, the connection is taken for lost
+_JOBS_ENTERED_PER_SECOND = 1000  # at least; a statement that enters very many jobs gets more time
 _LAST_WORDS = 5  # seconds to record what has finished, after Ctrl-C
 _NEVER = 1e9
 # SQLSTATEs: a lost connection, a shutdown, a rollback, our own freeze, a failover, and no free connection.
@@ -42,7 +53,8 @@ def run(
         caller = _Caller(Address(place), handler, plan, jobs, teller, on_progress)
         caller.serve()
     assert caller.outcome is not None
-    return caller.outcome
+    result, complaint = caller.outcome
+    return replace(result, started=len(caller.started)), complaint
 
 
 def work(place: str, name: str, handler: Handler, concurrency: int | None, stop: threading.Event) -> None:
@@ -66,15 +78,21 @@ class _Member:
         # After an outage, the others have missed their heartbeats too, so nothing is taken over until then.
         self.wary_until = 0.0
         self.slots = 1
+        self.silences = 0  # statements in a row that got no answer
+        self.cut_short: list[JobId] = []
         self.sched = Scheduler(self.slots, "batch")
 
     def serve(self) -> None:
         # Ctrl-C leaves the inner block first, so the loop is there to record the jobs that finish.
-        with self.address.as_store_error(), Scheduler(1, "batch-store") as loop, self.sched:
-            try:
-                loop.schedule(self._main).result()
-            finally:
-                self.leaving = True
+        loop = Scheduler(1, "batch-store")
+        try:
+            with self.address.as_store_error(), stopping_on_error(loop), stopping_on_error(self.sched):
+                try:
+                    loop.schedule(self._main).result()
+                finally:
+                    self.leaving = True
+        finally:
+            log_cut_short(self.name, self.cut_short)
 
     @property
     def takeover(self) -> float:
@@ -99,7 +117,11 @@ class _Member:
                 await asyncio.wait([turns], timeout=_LAST_WORDS)
                 raise
         finally:
-            self.db.sql.terminate()
+            with suppress(*FAULTS):  # if this fails, the row expires
+                self.db.sql.patience = 1
+                await self.db.sql.execute("ROLLBACK")
+                await self.db.leave(self.me)
+            self.db.sql.close()
 
     def _claims(self) -> list[Claim]:
         return [*self.running, *self.held, *self.ended]
@@ -109,12 +131,14 @@ class _Member:
         while not self.stopping() or self._claims():
             self.wake.clear()
             try:
-                async with asyncio.timeout(_LONGEST_TURN):
-                    if lost:
-                        await self.reconnect()
-                    busy, soonest = await self._turn()
-                lost = False
+                if lost:
+                    await self.reconnect()
+                # The patience doubles, in case the statement was only slow.
+                self.db.sql.patience = patience(self.takeover) * 2 ** min(self.silences, 10)
+                busy, soonest = await self._turn()
+                lost, self.silences = False, 0
             except FAULTS as error:
+                self.silences += isinstance(error, NoAnswer)
                 if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(
                     _PASSING
                 ):
@@ -129,8 +153,9 @@ class _Member:
                         await self.wake.wait()
 
     async def reconnect(self) -> None:
-        self.db.sql.terminate()
+        self.db.sql.close()
         self.db = await Database.connect(self.address)
+        self.beaten = 0
         self.wary_until = time.monotonic() + self.takeover / 2
 
     async def _turn(self) -> tuple[bool, float]:
@@ -139,10 +164,12 @@ class _Member:
         soonest: float | None = None
         if self.stopping():
             self.ended, self.held = self.ended + self.held, []
-        if began - self.beaten > self.takeover / 5 and (claims := self._claims()):
-            await db.queue.update_heartbeat([claim.queued.id for claim in claims])
+        if began - self.beaten > self.takeover / 5:
+            async with db.sql.transaction():
+                await db.heartbeat(self.me, self.name, isinstance(self, _Caller), self.takeover)
+                await db.queue.update_heartbeat([claim.queued.id for claim in self._claims()])
             self.beaten = began
-        if not await db.try_to_begin(self.lock, self.takeover):
+        if not await db.sql.try_to_begin(self.lock, self.takeover):
             return True, 0
         batch, now = await Batch.read(db, self.name, self.batch)
         if batch is None:
@@ -208,14 +235,14 @@ class _Member:
         self.running.add(claim)
         id, key = decode(claim.row.id), decode_key(claim.key)
         try:
-            self.sched.schedule(claim, args=(self.handler, plan.retry), id=id, key=key).add_done_callback(
-                on_done
-            )
+            self.sched.schedule(
+                claim, args=(self.handler, plan, self.cut_short), id=id, key=key
+            ).add_done_callback(on_done)
         except (RuntimeError, ValueError):  # Ctrl-C; or an earlier claim of the same job still runs here
             claim.delay = _LONGEST_POLL
             end()
 
-    # A caller overrides these, `arrive` and `reconnect`
+    # A caller overrides these, `arrive` and `_start`
 
     def plan(self, batch: Batch) -> Plan:
         if batch.rules.retry.on is not None:
@@ -223,7 +250,7 @@ class _Member:
                 f"the batch {self.name!r} has Retry(on=...), which is code and so not in the store: "
                 "join it by running its script"
             )
-        return batch.rules
+        return replace(batch.rules, reset_command=reset_command("STORE", self.name))
 
     def missing(self) -> tuple[bool, float]:
         self.ended.clear()
@@ -248,16 +275,19 @@ class _Caller(_Member):
         super().__init__(address, handler, plan.name, None, threading.Event())
         self.own_plan, self.jobs, self.digest = plan, jobs, entering.digest(jobs)
         self.teller, self.on_progress = teller, on_progress
+        self.started: set[int] = set()
         self.told: tuple[int, int] | None = None
         self.outcome: tuple[BatchResult, str | None] | None = None
 
     async def arrive(self) -> None:
         await super().arrive()
-        await entering.enter(self.db, self.own_plan, self.jobs, self.digest)
+        self.db.sql.patience += self.jobs.count / _JOBS_ENTERED_PER_SECOND
+        batch = await entering.enter(self.db, self.me, self.own_plan, self.jobs, self.digest)
+        warn_if_complete(self.own_plan, batch.completed, batch.total)
 
-    async def reconnect(self) -> None:
-        await super().reconnect()
-        await entering.attend(self.db, self.name)
+    def _start(self, claim: Claim, plan: Plan) -> None:
+        self.started.add(claim.number)
+        super()._start(claim, plan)
 
     def plan(self, batch: Batch) -> Plan:
         if batch.digest != self.digest:

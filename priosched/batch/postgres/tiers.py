@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ...policy import Limit, Retry
 from ..plan import Plan
-from ..rows import PENDING, decode, decode_key, encode
+from ..rows import DONE, PENDING, decode, decode_key, encode
 from .database import Database
 
 _PAGE = 5000
@@ -111,14 +111,15 @@ async def touch_keys(db: Database, batch: Batch, keys: Iterable[str]) -> None:
     )
 
 
-async def open_tier(db: Database, batch: Batch, after: float | None) -> None:
-    """Queue the first tier past `after` that has jobs to do; or, if the batch is not strict, all."""
+async def open_tier(db: Database, batch: Batch) -> None:
+    """Queue the pending jobs of the first tier that has not succeeded, or without `strict` of all tiers."""
     pending = f"FROM jobs WHERE batch = $1 AND run = $2 AND state = {PENDING}"
     first, last = -math.inf, math.inf
     if batch.rules.strict:
-        start = -math.inf if after is None else math.nextafter(after, math.inf)
-        sql = f"SELECT rank {pending} AND rank >= $3 ORDER BY rank LIMIT 1"
-        if (rank := await db.sql.fetchval(sql, batch.number, batch.run, start)) is None or rank == after:
+        sql = f"""SELECT rank FROM jobs WHERE batch = $1 AND run = $2 AND state != {DONE} AND rank >= $3
+            ORDER BY rank LIMIT 1"""
+        start = -math.inf if batch.rank is None else batch.rank
+        if (rank := await db.sql.fetchval(sql, batch.number, batch.run, start)) is None:
             return
         first = last = batch.rank = rank
     place, before = (first, -1), batch.outstanding

@@ -12,6 +12,7 @@ from pgqueuer.queries import EntrypointExecutionParameter
 
 from ...errors import RetryAfter
 from ...policy import LONGEST_RETRY_AFTER
+from ..attempt import outcome_of_error
 from ..rows import DONE, FAILED, PENDING, Row
 from .claim import GUILTY, SUSPECT, Claim
 from .database import Database
@@ -80,7 +81,7 @@ class Turn:
             ended.append(claim.queued)
             if runs[claim.queued.id] == batch.run:
                 batch.completed += claim.state == DONE
-                batch.failed += claim.state == FAILED
+                batch.failed += claim.state >= FAILED
                 batch.complaint = batch.complaint or claim.complaint
                 self.counts.append((batch.completed, batch.failed))
         await self._remove(ended)
@@ -100,8 +101,8 @@ class Turn:
             return
         await db.queue.log_jobs([(each, "successful", None) for each in queued])
         batch.outstanding -= len(queued)
-        if not batch.outstanding and batch.rank is not None and not batch.failed:
-            await open_tier(db, batch, batch.rank)
+        if not batch.outstanding and batch.rank is not None:
+            await open_tier(db, batch)
         if not batch.outstanding:
             await db.sql.execute("DELETE FROM queue_log WHERE entrypoint LIKE $1", f"{batch.number}:%")
 
@@ -133,11 +134,10 @@ class Turn:
             key = keys[queued.entrypoint]
             claim = Claim(queued, row[0], Row(*row[1:7]), key["key"], *row[7:])
             if key["refused_until"] > self.now:
-                claim.fail(RetryAfter(key["refused_until"] - self.now))
+                claim.end(outcome_of_error(RetryAfter(key["refused_until"] - self.now)))
             elif claim.strikes >= GUILTY:
-                claim.fail(
-                    RuntimeError(f"the process that ran it died or froze, {claim.strikes} times in a row")
-                )
+                why = f"the process that ran it died or froze, {claim.strikes} times in a row"
+                claim.end(outcome_of_error(RuntimeError(why)))
             elif (claim.is_suspect and any(other.is_suspect for other in claims)) or not self._spend(key):
                 surplus.append(claim)  # for another process, or another token
                 continue

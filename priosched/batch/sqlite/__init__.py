@@ -1,6 +1,6 @@
 """Batches on one machine, in a SQLite file."""
 
 from .runner import run
-from .store import status
+from .store import has_batch, reset, status
 
-__all__ = ["run", "status"]
+__all__ = ["has_batch", "reset", "run", "status"]

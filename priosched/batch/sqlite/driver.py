@@ -116,7 +116,7 @@ class Driver(ABC):
     def count(self, state: int) -> None:
         with self._counting:
             self.completed += state == DONE
-            self.failed += state == FAILED
+            self.failed += state >= FAILED
             tell(self.on_progress, self.total, self.completed, self.failed)
 
     def stop(self, fault: StoreError | None = None) -> None:

@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..rows import check_version
+from ..rows import FAILED, check_version, redact_stored
 from ..values import StoreError
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"prio")
 _BUSY_SECONDS = 300  # another batch in the same file may be taking in a million jobs
 
@@ -90,10 +90,22 @@ def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
 
 
 def prepare(db: sqlite3.Connection, path: str) -> None:
-    """Make a connection durable, begin a transaction, and create the tables if there are none."""
+    """Make a connection durable, begin a transaction, and create the tables or bring them up to date."""
     for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
         execute(db, f"PRAGMA {setting}")
     execute(db, "BEGIN IMMEDIATE")
     if not is_store(db, path):
         for statement in _SCHEMA:
             db.execute(statement)
+    elif db.execute("PRAGMA user_version").fetchone() == (1,):
+        _migrate_from_version_1(db)
+
+
+def _migrate_from_version_1(db: sqlite3.Connection) -> None:
+    """Version 2 adds the state UNSTORABLE, and keeps no URL's query or password in an error."""
+    errors = db.execute(f"SELECT value, job FROM outcomes WHERE state = {FAILED}").fetchall()
+    db.execute("PRAGMA secure_delete = ON")  # or the old texts would stay in the file's free space
+    db.executemany(
+        "UPDATE outcomes SET value = ? WHERE job = ?", [(redact_stored(text), job) for text, job in errors]
+    )
+    db.execute(f"PRAGMA user_version = {VERSION}")

@@ -9,7 +9,18 @@ from itertools import chain
 from typing import Self
 
 from ..intake import Intake, as_store_error
-from ..rows import DONE, FAILED, PENDING, Row, check_same_data, decode, encode, result_of, status_of
+from ..rows import (
+    DONE,
+    FAILED,
+    PENDING,
+    UNSTORABLE,
+    Row,
+    check_same_data,
+    decode,
+    encode,
+    result_of,
+    status_of,
+)
 from ..values import BatchResult, BatchStatus, StoreError
 from . import file
 from .commits import SharedCommits
@@ -93,6 +104,25 @@ class Records:
             self._writer.executemany("DELETE FROM outcomes WHERE job = ?", void)
             self._writer.execute("COMMIT")
 
+    def reset(self, ids: list[str]) -> None:
+        db = self._writer
+        with self._writing, as_store_error(self._shown):
+            file.prepare(db, self._path)
+            sql = (
+                "SELECT number FROM jobs WHERE batch = (SELECT number FROM batches WHERE name = ?) AND id = ?"
+            )
+            for id in ids:
+                if (number := db.execute(sql, (encode(self._name), id)).fetchone()) is None:
+                    raise KeyError(decode(id))
+                db.execute("DELETE FROM outcomes WHERE job = ?", number)
+            db.execute("COMMIT")
+
+    def unstorable_ranks(self) -> list[float]:
+        """The rank of each of this call's jobs that stays failed until it is reset."""
+        sql = f"SELECT rank FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN} AND state = {UNSTORABLE}"
+        with self._query(sql) as cursor:
+            return [rank for (rank,) in cursor]
+
     def record(self, outcome: Outcome) -> None:
         """Return once it is on disk."""
         self._commits.save(outcome)
@@ -150,6 +180,20 @@ class Records:
             return result_of(cursor)
 
 
+def has_batch(place: str, name: str) -> bool:
+    path = os.path.realpath(place)
+    sql = "SELECT 1 FROM batches WHERE name = ?"
+    with as_store_error(place):
+        return file.read(
+            path, lambda db: file.is_store(db, path) and bool(db.execute(sql, [encode(name)]).fetchall())
+        )
+
+
+def reset(place: str, name: str, ids: list[str]) -> None:
+    with Records(place, name) as records:
+        records.reset(ids)
+
+
 def status(place: str) -> list[BatchStatus]:
     path = os.path.realpath(place)
 
@@ -160,13 +204,10 @@ def status(place: str) -> list[BatchStatus]:
         return status_of(
             [name for (name,) in db.execute("SELECT name FROM batches ORDER BY number")],
             db.execute(
-                f"""SELECT name, rank, sum(state IS {DONE}), sum(state IS {FAILED}), count(*) FROM {jobs}
-                WHERE jobs.run = batches.run OR state = {DONE} GROUP BY name, rank ORDER BY name, rank"""
+                f"""SELECT name, rank, sum(state IS {DONE}), sum(coalesce(state, 0) >= {FAILED}), count(*)
+                FROM {jobs} GROUP BY name, rank ORDER BY name, rank"""
             ),
-            db.execute(
-                f"SELECT name, id, value FROM {jobs} WHERE state = {FAILED} AND jobs.run = batches.run "
-                "ORDER BY rank, position"
-            ),
+            db.execute(f"SELECT name, id, value FROM {jobs} WHERE state >= {FAILED} ORDER BY rank, position"),
         )
 
     with as_store_error(place):

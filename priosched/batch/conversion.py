@@ -1,0 +1,75 @@
+"""Turning a job's data and results into JSON text, with nothing lost on the way."""
+
+import dataclasses
+import datetime
+import inspect
+import json
+import os
+from collections.abc import Callable
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_SCALARS = (str, int, float, type(None))
+
+
+def _convert(value: Any) -> Any:
+    """What stands for a value that JSON has no type for. That may need converting in its turn."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    if isinstance(value, (Decimal, UUID)):
+        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, (set, frozenset)):
+        members = [_plain(member, _convert) for member in value]
+        try:
+            return sorted(members)
+        except TypeError:
+            return sorted(members, key=encode)
+    if hasattr(value, "model_dump"):
+        knows_json = "mode" in inspect.signature(value.model_dump).parameters
+        return value.model_dump(mode="json") if knows_json else value.model_dump()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.tolist() if hasattr(value, "tolist") else _refuse(value)
+
+
+def _refuse(value: object) -> Any:
+    raise TypeError(f"JSON has no type for a value of type {type(value).__name__}")
+
+
+def _plain(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """The value in JSON's own types. `convert` is called for each part that has another type."""
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, convert) for item in value]
+    if not isinstance(value, dict):
+        return _plain(convert(value), convert)
+    members = {}
+    for key, item in value.items():
+        name = key if type(key) is str else _member_name(_plain(key, convert))
+        if name in members:
+            raise ValueError(f"two keys of one dict would both become {name!r}")
+        members[name] = _plain(item, convert)
+    return members
+
+
+def _member_name(key: object) -> str:
+    if not isinstance(key, _SCALARS):
+        raise TypeError("the keys of a dict must be text or numbers")
+    return str.__str__(key) if isinstance(key, str) else encode(key)
+
+
+def encode_data(data: object) -> str:
+    """A job's data must be JSON as it is, because the handler gets it back as JSON decodes it."""
+    return encode(_plain(data, _refuse))
+
+
+def encode_result(result: object) -> str:
+    return "null" if result is None else encode(_plain(result, _convert))

@@ -1,0 +1,72 @@
+"""Reading the HTTP status and headers from the error of any client library, without importing the library."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+_LONGEST_CHAIN = 20
+_QUOTA_REMAINING = ("x-ratelimit-remaining", "ratelimit-remaining")
+# The error codes that botocore's own retry rules take for throttling.
+_AWS_THROTTLING = frozenset(
+    {
+        "BandwidthLimitExceeded",
+        "EC2ThrottledException",
+        "LimitExceededException",
+        "PriorRequestNotComplete",
+        "ProvisionedThroughputExceededException",
+        "RequestLimitExceeded",
+        "RequestThrottled",
+        "RequestThrottledException",
+        "SlowDown",
+        "ThrottledException",
+        "Throttling",
+        "ThrottlingException",
+        "TooManyRequestsException",
+        "TransactionInProgressException",
+    }
+)
+
+
+class Answer(NamedTuple):
+    """What a service said when it refused a call."""
+
+    status: int
+    headers: Mapping[str, str]  # with names in lower case
+    aws_code: str | None = None
+
+    @property
+    def is_throttling(self) -> bool:
+        if self.status == 403 and (
+            "retry-after" in self.headers or any(self.headers.get(name) == "0" for name in _QUOTA_REMAINING)
+        ):
+            return True
+        return self.status == 429 or self.aws_code in _AWS_THROTTLING
+
+
+def causes(error: BaseException, implicit_too: bool = False) -> Iterator[BaseException]:
+    """The error, and those that it was raised from. With `implicit_too`, also those being handled then."""
+    link: BaseException | None = error
+    for _ in range(_LONGEST_CHAIN):  # a chain may be a circle
+        if link is None:
+            return
+        yield link
+        link = link.__context__ if link.__cause__ is None and implicit_too else link.__cause__
+
+
+def answer_in(error: BaseException) -> Answer | None:
+    """The HTTP answer that this error, or one that it was raised from, reports."""
+    for cause in causes(error):
+        response: Any = getattr(cause, "response", None)
+        aws_code = None
+        if isinstance(response, Mapping):  # botocore
+            metadata, aws_code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
+            status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+        elif hasattr(response, "status_code"):  # requests, httpx, openai and anthropic
+            status, headers = response.status_code, getattr(response, "headers", None)
+        elif hasattr(cause, "headers"):  # urllib, aiohttp and PyGithub
+            status, headers = getattr(cause, "status", None), cause.headers
+        else:
+            continue
+        if isinstance(status, int) and 100 <= status < 600:
+            pairs = headers.items() if headers is not None and hasattr(headers, "items") else ()
+            return Answer(status, {str(name).lower(): str(value).strip() for name, value in pairs}, aws_code)
+    return None
