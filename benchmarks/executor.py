@@ -1,12 +1,13 @@
 """Plain tasks, beside ThreadPoolExecutor. Metrics are on, as they always are."""
 
 import random
+import sys
 import threading
 import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from priosched import Scheduler
@@ -60,14 +61,33 @@ def round_trips(kind: Any, queue: Queue, count: int = 20_000) -> float:
         return count / (perf_counter() - started)
 
 
+def short_tasks(kind: Any, count: int = 30_000) -> float:
+    with kind(64) as pool:
+        started = perf_counter()
+        for future in [pool.submit(sleep, 0.001) for _ in range(count)]:
+            future.result()
+        return count / (perf_counter() - started)
+
+
 def run(report: Report) -> None:
-    for work, unit, measure, bound in (
-        ("no-op tasks", "a second", throughput, {"at_least": 2}),
-        ("memory per waiting task", "bytes", memory, {"at_most": 1 / 3}),
-        ("round trips", "a second", round_trips, {"at_least": 1}),
-    ):
-        for queue in (submit, schedule):
+    # The standard pool has become faster with each Python, so the bounds depend on the version.
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        least = {submit: 0.9, schedule: 0.9}
+    elif sys.version_info >= (3, 12):
+        least = {submit: 1.2, schedule: 1.2}
+    else:
+        least = {submit: 1.8, schedule: 1.6}
+    for queue in (submit, schedule):
+        for work, unit, measure, bound in (
+            ("no-op tasks", "a second", throughput, {"at_least": least[queue]}),
+            ("memory per waiting task", "bytes", memory, {"at_most": 1 / 4}),
+            ("round trips", "a second", round_trips, {"at_least": 0.9}),
+        ):
             peer = {"ThreadPoolExecutor": partial(measure, ThreadPoolExecutor, submit)}
             report.compare(
                 f"{work}, {queue.__name__}", unit, partial(measure, Scheduler, queue), peer, **bound
             )
+    peer = {"ThreadPoolExecutor": partial(short_tasks, ThreadPoolExecutor)}
+    report.compare(
+        "1 ms tasks on 64 workers", "a second", partial(short_tasks, Scheduler), peer, at_least=0.9
+    )

@@ -45,6 +45,18 @@ class Provisional(Exception):
         self.result = result
 
 
+def well_formed(error: BaseException) -> BaseException:
+    """Return `error`, or else what is wrong with it: a subclass of ours may have left its field unset."""
+    try:
+        if isinstance(error, RetryAfter):
+            error.seconds = max(0, checks.number("RetryAfter.seconds", error.seconds))
+        if isinstance(error, Requeue):
+            checks.hashable("Requeue.key", error.key)
+    except Exception as fault:
+        return fault
+    return error
+
+
 def mark_final(outcome: object) -> None:
     """Note on an error or a response that a scheduler has made all the attempts that it should get."""
     vars(outcome)["_priosched_final"] = True

@@ -42,25 +42,34 @@ class Metrics:
     keys: Mapping[Hashable, KeyMetrics]
 
 
-BATCH = 1024
+_BATCH = 1024
 _GROWTH = 1.08  # a bucket's middle is within 4% of both its ends
 _EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]  # each bucket's top, from 1 ns to 30 years
 
 
 class Recorder:
-    """Append durations to `samples`, and `fold` them into buckets when there are `BATCH`.
+    """Counts durations in buckets whose widths grow exponentially.
 
-    Sorting a batch and cutting it at the buckets' edges costs far less than a logarithm a sample.
+    Samples are put into the buckets a batch at a time, because sorting a batch and cutting it at the buckets'
+    edges costs far less than a logarithm for each sample.
     """
 
+    __slots__ = ("_buckets", "_max", "_samples", "_sum")
+
     def __init__(self) -> None:
-        self.samples: list[float] = []
+        self._samples: list[float] = []
         self._buckets = [0] * len(_EDGES)
         self._sum = 0.0
         self._max = 0.0
 
-    def fold(self) -> None:
-        samples, self.samples = sorted(self.samples), []
+    def add(self, seconds: float) -> None:
+        samples = self._samples
+        samples.append(seconds)
+        if len(samples) >= _BATCH:
+            self._empty_samples()
+
+    def _empty_samples(self) -> None:
+        samples, self._samples = sorted(self._samples), []
         start, count, buckets = 0, len(samples), self._buckets
         while start < count:
             bucket = bisect_left(_EDGES, samples[start])
@@ -71,7 +80,7 @@ class Recorder:
         self._max = max([self._max, *samples[-1:]])
 
     def snapshot(self) -> Histogram:
-        self.fold()
+        self._empty_samples()
         ranks = list(accumulate(self._buckets))
         tops = (_EDGES[bisect_left(ranks, ranks[-1] * percent / 100)] for percent in (50, 95, 99))
         p50, p95, p99 = (min(top / math.sqrt(_GROWTH), self._max) for top in tops)

@@ -1,15 +1,11 @@
 """What users choose: limits, retries, and the rules that a task may bring with it."""
 
-import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from . import checks
 from .errors import RetryAfter, TaskTimeout
-
-MOST_RETRY_AFTERS = 10
-LONGEST_RETRY_AFTER = 600.0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -101,9 +97,10 @@ class Settings:
     default_limit: Limit | None = None
     retry: Retry | None = None
     dedupe_ttl: float = 0
-    max_size: int = sys.maxsize
+    max_size: int | None = None
     on_full: str = "block"
     aging: float = 0
+    max_abandoned: int = 0
 
     def update(self, changes: Mapping[str, Any]) -> None:
         """Apply what `check_changes` returned."""
@@ -145,7 +142,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "default_limit": _check_limit,
     "retry": check_retry,
     "dedupe_ttl": checks.non_negative,
-    "max_size": lambda name, value: sys.maxsize if value is None else checks.count(name, value),
+    "max_size": lambda name, value: None if value is None else checks.count(name, value),
 }
 
 

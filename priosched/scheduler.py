@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from . import checks
-from .core.task import Extra, Task, Terms
+from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event
 from .metrics import Metrics
 from .policy import Limit, Retry, Settings, check_changes, check_retry
@@ -49,6 +49,7 @@ class Scheduler(ThreadPoolExecutor):
         max_size: int | None = None,
         on_full: str = "block",
         aging: float = 0,
+        max_abandoned: int = 0,
     ) -> None:
         if concurrency is not None and max_workers is not None:
             raise TypeError("concurrency and max_workers are two names for one setting: give one")
@@ -62,7 +63,12 @@ class Scheduler(ThreadPoolExecutor):
             raise ValueError(f"on_full must be 'block' or 'raise', not {on_full!r}")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        settings = Settings(concurrency, on_full=on_full, aging=checks.non_negative("aging", aging))
+        settings = Settings(
+            concurrency,
+            on_full=on_full,
+            aging=checks.non_negative("aging", aging),
+            max_abandoned=checks.count("max_abandoned", max_abandoned, least=0),
+        )
         settings.update(
             check_changes(
                 limits=limits,
@@ -121,12 +127,12 @@ class Scheduler(ThreadPoolExecutor):
             if not isinstance(kwargs, Mapping):
                 raise checks.wrong_type("kwargs", "a mapping", kwargs)
             kwargs = dict(kwargs)
-        extra = terms = None
+        options = subscriber_options = None
         if not (
             delay is _NO_DELAY
             and None is id is key is dedupe_key is retry is attempt_timeout is total_timeout
         ):
-            extra = Extra(
+            options = TaskOptions(
                 _check_id(id),
                 checks.hashable("key", key),
                 checks.hashable("dedupe_key", dedupe_key),
@@ -135,17 +141,17 @@ class Scheduler(ThreadPoolExecutor):
                 checks.time_limit("attempt_timeout", attempt_timeout),
             )
             if not (None is id is dedupe_key is total_timeout):
-                terms = Terms(id, priority, checks.time_limit("total_timeout", total_timeout), monotonic())
-        work = Task(task, args, kwargs, copy_context() or None, priority, True, extra)
-        future: Future[Any] = TaskFuture(self._pool, work, terms)
-        self._pool.add(work)
+                total_timeout = checks.time_limit("total_timeout", total_timeout)
+                subscriber_options = SubscriberOptions(id, priority, total_timeout, monotonic())
+        work = Task(task, args, kwargs, copy_context() or None, priority, True, options)
+        future: Future[Any] = TaskFuture(self._pool, work, subscriber_options)
+        self._pool.add(work, total_timeout)
         return future
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Run `fn(*args, **kwargs)` at priority 0."""
         if not callable(fn):
             raise checks.not_callable("fn", fn)
-        # As in `schedule` and `map`, and written out: a shared helper would cost a call for every task.
         work = Task(fn, args, kwargs or None, copy_context() or None, 0, False, None)
         future: Future[T] = TaskFuture(self._pool, work, None)
         self._pool.add(work)
@@ -179,17 +185,17 @@ class Scheduler(ThreadPoolExecutor):
     @property
     def size(self) -> int:
         """How many tasks wait, those delayed or in backoff included."""
-        return self._pool.holding(lambda: self._pool.core.size)
+        return self._pool.count_waiting()
 
     @property
     def pending(self) -> int:
         """How many tasks run."""
-        return self._pool.holding(lambda: self._pool.core.pending)
+        return self._pool.count_running()
 
     @property
     def _max_workers(self) -> int:  # type: ignore[override]
         """Libraries that take an executor read this, to size their work."""
-        return self._pool.settings.concurrency
+        return self._pool.concurrency
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait until nothing waits or runs. False if `timeout` passed first."""
@@ -201,7 +207,7 @@ class Scheduler(ThreadPoolExecutor):
 
     def interrupt(self) -> None:
         """Stop as Ctrl-C does: cancel the tasks that wait, signal those that run, and wait for them."""
-        process.interrupt(self._pool)
+        process.interrupt([self._pool])
 
     def __exit__(
         self,
@@ -210,8 +216,8 @@ class Scheduler(ThreadPoolExecutor):
         exc_tb: TracebackType | None,
     ) -> None:
         if exc_val is not None:
-            process.shut_down(self._pool, False, False, exc_val)
-        if not process.leaves_at_once(exc_val):
+            process.close_after_error(self._pool, exc_val)
+        if not process.is_second_ctrl_c(exc_val):
             self.shutdown(wait=True)
 
     def cancel(self, id_or_future: Hashable) -> bool:
@@ -220,33 +226,21 @@ class Scheduler(ThreadPoolExecutor):
 
     def reprioritize(self, id_or_future: Hashable, priority: float) -> bool:
         """Give a waiting task another priority. False if it is unknown, running or settled."""
-        pool, priority = self._pool, checks.number("priority", priority)
-
-        def reprioritize(target: Hashable, now: float) -> bool:
-            caller = pool.find(target)
-            return caller is not None and pool.core.reprioritize(caller, priority, now)
-
-        return bool(pool.post(reprioritize, checks.hashable("id_or_future", id_or_future)))
+        priority = checks.number("priority", priority)
+        return self._pool.reprioritize(checks.hashable("id_or_future", id_or_future), priority)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
         """Start no task, or none of one key, for `seconds` or until `resume`."""
-        pool, span = self._pool, None if seconds is None else checks.non_negative("seconds", seconds)
-        pool.post(lambda key, now: pool.core.pause(key, span, now), checks.hashable("key", key))
+        seconds = None if seconds is None else checks.non_negative("seconds", seconds)
+        self._pool.pause(checks.hashable("key", key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
         """End the pause of the whole scheduler, or that of one key, `RetryAfter`'s included."""
-        self._pool.post(self._pool.core.line.resume, checks.hashable("key", key))
+        self._pool.resume(checks.hashable("key", key))
 
     def configure(self, **changes: Any) -> None:
         """Change `concurrency`, `limits`, `default_limit`, `retry`, `dedupe_ttl` or `max_size` at once."""
-        pool = self._pool
-
-        def configure(checked: dict[str, Any], now: float) -> None:
-            pool.core.configure(checked, now)
-            if len(pool.crew.workers) > pool.settings.concurrency:
-                pool.crew.ring_all()
-
-        pool.post(configure, check_changes(**changes))
+        self._pool.configure(check_changes(**changes))
 
     def metrics(self) -> Metrics:
         """A snapshot of the counts, the timings and the live keys."""
@@ -258,13 +252,9 @@ class Scheduler(ThreadPoolExecutor):
             raise ValueError(f"unknown event {event!r}: choose from {', '.join(EVENTS)}")
         if not callable(callback):
             raise checks.not_callable("callback", callback)
-        pool, token = self._pool, object()
-
-        def subscribe(hook: Callable[[Event], object] | None) -> None:
-            pool.post(lambda hook, now: pool.hooks.set(event, token, hook), hook)
-
-        subscribe(callback)
-        return partial(subscribe, None)
+        token = object()
+        self._pool.set_hook(event, token, callback)
+        return partial(self._pool.set_hook, event, token, None)
 
 
 def _check_id(id: Hashable) -> Hashable:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from priosched import KeyMetrics, Limit, Retry
-from priosched.metrics import BATCH, Recorder
+from priosched.metrics import Recorder
 
 from .support import Flaky, fail
 
@@ -16,9 +16,7 @@ def test_percentiles_are_within_five_percent(seed):
     rng, recorder = random.Random(seed), Recorder()
     values = [rng.lognormvariate(-4, seed) for _ in range(20_000)] + [0.0]
     for value in values:
-        recorder.samples.append(value)
-        if len(recorder.samples) >= BATCH:
-            recorder.fold()
+        recorder.add(value)
     seen, exact = recorder.snapshot(), sorted(values)
     assert (seen.count, seen.max, seen.mean) == (
         len(values),
@@ -51,8 +49,8 @@ def test_outcomes_count_callers_and_sizes_count_tasks(blocked, gate):
         m.keys["other"] = None
 
 
-def test_histograms_keep_a_bounded_number_of_samples(make):
-    sched = make(2)
-    list(sched.map(abs, range(3 * BATCH)))
-    core = sched._pool.core
-    assert all(len(times.samples) < BATCH + 2 for times in (core.queue_time, core.run_time, core.total_time))
+def test_a_recorder_keeps_a_bounded_number_of_samples():
+    recorder = Recorder()
+    for _ in range(10_000):
+        recorder.add(1.0)
+    assert len(recorder._samples) < 2000

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..errors import RetryAfter, is_final
 from ..policy import Retry
-from ..pool.attempt import current_task
+from ..pool.current import current_task
 from ..rules.http_errors import answer_in, causes
 from .conversion import encode, encode_result
 from .plan import Handler, Plan

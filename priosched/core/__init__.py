@@ -1,1 +1,4 @@
-"""Who runs next, as a state machine: no thread, clock, randomness, I/O or user code."""
+"""Which task runs next, as a state machine. It has no thread, clock, randomness or I/O, and runs no user code.
+
+Start at `dispatcher.py`.
+"""

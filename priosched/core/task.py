@@ -1,61 +1,53 @@
-"""The records that the core moves: a task, and the callers who wait for it.
+"""The records that the core works on: a task, and the subscribers who wait for its outcome.
 
-Every waiting task pays for each slot of `Task` and `Caller`, so what a plain task does not need is
-in `Extra` and `Terms`.
+Every waiting task pays for each slot of `Task` and `Subscriber`. So whatever a plain task does not need is in
+separate records, which are made on first use.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Hashable, MutableSequence
 from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any
 
 from ..events import Event
 from ..policy import Retry
-from .heap import Node
+from ..rules.retry import RetryCounts
+from .deadlines import Deadline
+from .heap import Heap, HeapItem
+from .key_queue import KeyQueue
 
-if TYPE_CHECKING:
-    from .lane import Lane
-    from .lending import Loan
 
-# A task's state. The diagram is in machine.py.
-GONE, SLEEPING, QUEUED, STARTING, RUNNING, OVERDUE, ABANDONED = range(7)
+class State(Enum):
+    """Where a task is. From ASSIGNED on, it holds a slot and a place in its key's cap."""
 
-# A caller's status. Only OPEN is false.
+    INACTIVE = auto()  # it is new or has ended; also, within one transition, its function has just returned
+    DELAYED = auto()  # it waits for its `delay` or its backoff
+    QUEUED = auto()  # it waits for a slot, or for its key's limits
+    ASSIGNED = auto()  # it has a slot, and no thread has taken it yet
+    RUNNING = auto()
+    TIMED_OUT = auto()  # its function still runs after `attempt_timeout`, and a retry may follow
+    ABANDONED = auto()  # its function still runs, and nobody wants the outcome
+
+
+# Looking a member up on its enum is slow on Python 3.11, so the code uses these names.
+INACTIVE, DELAYED, QUEUED, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
+ON_A_THREAD = (RUNNING, TIMED_OUT, ABANDONED)
+
+# Every legal change of state. The model test checks each change against this table.
+TRANSITIONS = {
+    INACTIVE: {DELAYED, QUEUED},  # it is added, or is to run again
+    DELAYED: {QUEUED, INACTIVE},
+    QUEUED: {ASSIGNED, INACTIVE},
+    ASSIGNED: {RUNNING, INACTIVE},
+    RUNNING: {TIMED_OUT, ABANDONED, INACTIVE},
+    TIMED_OUT: {ABANDONED, INACTIVE},
+    ABANDONED: {INACTIVE},
+}
+
+# A subscriber's status. Only OPEN is false.
 OPEN, DONE, FAILED, CANCELLED = range(4)
 
-
-class Alarm(Node):
-    """A time limit, on a caller or on a task's attempt."""
-
-    __slots__ = ("subject",)
-
-    def __init__(self, subject: Caller | Task) -> None:
-        self.subject: Caller | Task | None = subject
-
-
-class Terms:
-    """What one caller asked for, and shares with no other."""
-
-    __slots__ = ("alarm", "born", "id", "priority", "timeout")
-
-    def __init__(self, id: Hashable, priority: float, timeout: float | None, born: float) -> None:
-        self.id = id
-        self.priority = priority
-        self.timeout = timeout
-        self.born = born
-        self.alarm: Alarm | None = None
-
-
-class Caller:
-    """The core's half of a future. The names are underscored as users set their own on futures."""
-
-    __slots__ = ("_status", "_task", "_terms", "_value", "_watched")
-    _status: int  # written after `_value`, and read without the lock
-    _value: Any  # the result, or a Failure
-    _task: Task | None  # None once the outcome is decided
-    _terms: Terms | None
-    _watched: bool  # whether anybody has begun to wait
+_NO_RETRIES = RetryCounts()
 
 
 class Failure:
@@ -64,15 +56,41 @@ class Failure:
     def __init__(self, error: BaseException, unread_from: object) -> None:
         self.error = error
         self.traceback = error.__traceback__
-        self.unread_from = unread_from  # the callable, until somebody has seen the error
+        self.unread_from = unread_from  # the callable that raised it, until somebody has read the error
 
 
-class Extra:
-    """A task's options, and the state that only they need."""
+class SubscriberOptions:
+    """What one call of `schedule` asked for, and shares with no other caller of the same task."""
+
+    __slots__ = ("deadline", "id", "priority", "scheduled_at", "total_timeout")
+
+    def __init__(
+        self, id: Hashable, priority: float, total_timeout: float | None, scheduled_at: float
+    ) -> None:
+        self.id = id
+        self.priority = priority
+        self.total_timeout = total_timeout
+        self.scheduled_at = scheduled_at
+        self.deadline: Deadline | None = None
+
+
+class Subscriber:
+    """The core's part of a future. Its fields have underscores, since users set their own on futures."""
+
+    __slots__ = ("_options", "_status", "_task", "_value", "_watched")
+    _status: int  # it is written after `_value`, and read without the lock
+    _value: Any  # the result, or a Failure
+    _task: "Task | None"  # None once the outcome is decided
+    _options: SubscriberOptions | None
+    _watched: bool  # whether anybody has begun to wait, or added a callback
+
+
+class TaskOptions:
+    """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
-        "alarm", "attempt_timeout", "callers", "dedupe_key", "delay", "error", "events", "failures", "handle",
-        "id", "key", "loan", "retry", "retry_afters", "retry_at", "signalled_at",
+        "attempt_timeout", "dedupe_key", "delay", "id", "key", "outbox", "priorities", "retry", "retry_counts",
+        "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -90,29 +108,41 @@ class Extra:
         self.retry = retry
         self.delay = delay
         self.attempt_timeout = attempt_timeout
-        self.callers: dict[Caller, None] | None = None  # with a dedupe_key, in place of `Task.caller`
-        self.events: MutableSequence[Event] | None = None  # not yet delivered, oldest first
-        self.failures = 0  # retries spent
-        self.retry_afters = 0
-        # The rest is about the current attempt.
-        self.alarm: Alarm | None = None
-        self.error: BaseException | None = None  # its time-out, until that has been ruled on and is over
-        self.retry_at: float | None = None  # the ruling, while the attempt is overdue
+        self.retry_counts = _NO_RETRIES
+        self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
+        # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
+        self.subscribers: dict[Subscriber, HeapItem | None] | None = None
+        self.priorities: Heap | None = None
+
+
+class AttemptState:
+    """What there is to know about an attempt beyond its being under way."""
+
+    __slots__ = ("deadline", "depth", "grace_deadline", "handle", "retry_at", "signalled_at", "timeout_error")
+
+    def __init__(self) -> None:
+        self.deadline: Deadline | None = None  # its `attempt_timeout`; after that, when its retry is given up
+        self.timeout_error: BaseException | None = None
+        self.retry_at: float | None = None  # when a TIMED_OUT task is to run again, once that is decided
         self.signalled_at: float | None = None
-        self.handle: Any = None  # what current_task() gave out
-        self.loan: Loan | None = None  # the slot that it borrowed
+        self.grace_deadline: Deadline | None = None  # when it counts as ignoring the signal
+        self.handle: Any = None  # what `current_task()` has given out
+        self.depth = 0  # how many waiters have passed its slot down to it
 
 
-class Task(Node):
+class Task(HeapItem):
+    """A callable with its arguments, and its place in the scheduler."""
+
     __slots__ = (
-        "args", "attempt", "awaits", "born", "caller", "context", "extra", "fn", "kwargs", "lane", "priority",
-        "serial", "since", "state",
+        "args", "attempt", "attempts", "awaits", "context", "fn", "kwargs", "options", "priority", "queue",
+        "ready_at", "scheduled_at", "serial", "started_at", "state", "subscriber",
     )  # fmt: skip
-    # These are set when the core accepts the task.
-    serial: int
-    born: float
-    since: float  # when it may start, while it waits; when it started, while it runs
-    lane: Lane
+    # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
+    serial: int  # the order of arrival
+    scheduled_at: float
+    ready_at: float  # when its delay or backoff ends
+    started_at: float
+    queue: KeyQueue
 
     def __init__(
         self,
@@ -122,25 +152,34 @@ class Task(Node):
         context: Context | None,
         priority: float,
         awaits: bool,
-        extra: Extra | None,
+        options: TaskOptions | None,
     ) -> None:
         self.fn: Any = fn
         self.args = args
         self.kwargs = kwargs
         self.context = context
         self.priority = priority
-        self.awaits = awaits  # whether to run a coroutine that `fn` returns
-        self.extra = extra
-        self.caller: Caller | None = None
-        self.attempt = 0
-        self.state = GONE
+        self.awaits = awaits  # whether a coroutine that `fn` returns is to be run
+        self.options = options
+        self.subscriber: Subscriber | None = None
+        self.attempts = 0
+        self.attempt: AttemptState | None = None
+        self.state = INACTIVE
 
-    def more(self) -> Extra:
-        if self.extra is None:
-            self.extra = Extra()
-        return self.extra
+    def ensure_options(self) -> TaskOptions:
+        if self.options is None:
+            self.options = TaskOptions()
+        return self.options
 
-    def callers(self) -> list[Caller]:
-        if self.caller is not None:
-            return [self.caller]
-        return list(self.more().callers or ())
+    def ensure_attempt(self) -> AttemptState:
+        if self.attempt is None:
+            self.attempt = AttemptState()
+        return self.attempt
+
+    def subscribers(self) -> list[Subscriber]:
+        if self.subscriber is not None:
+            return [self.subscriber]
+        return list(self.options.subscribers or ()) if self.options else []
+
+    def has_subscribers(self) -> bool:
+        return self.subscriber is not None or bool(self.options and self.options.subscribers)

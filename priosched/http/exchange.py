@@ -16,8 +16,9 @@ from requests.exceptions import ChunkedEncodingError, ContentDecodingError, Unre
 from requests.utils import rewind_body
 
 from ..errors import Requeue, RetryAfter, mark_final
-from ..policy import LONGEST_RETRY_AFTER, Operation, Retry
-from ..pool.attempt import current_task
+from ..policy import Operation, Retry
+from ..pool.current import current_task
+from ..rules.retry import LONGEST_PAUSE
 from . import body
 from .cookies import NoCookies
 from .decoding import check_while_decoding
@@ -214,7 +215,7 @@ class Exchange(Operation):
         self._status = response.status_code
         if self._status != 429:
             self._shared.throttle.accepted(sending, monotonic())
-        elif (pause := _pause(response) or 0) <= LONGEST_RETRY_AFTER:
+        elif (pause := _pause(response) or 0) <= LONGEST_PAUSE:
             self._shared.throttle.refused(sending, pause, monotonic())
 
     def _receive(self, response: Response, draft: Draft, download: body.Download | None) -> None:

@@ -11,6 +11,7 @@ import ssl
 import sys
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -55,10 +56,10 @@ class Wire:
         self._descriptor = -1
 
     def __enter__(self) -> None:
-        self._outer, _local.wire = _local.wire, self
+        self._token = _current_wire.set(self)
 
     def __exit__(self, *exc_info: object) -> None:
-        _local.wire = self._outer
+        _current_wire.reset(self._token)
         self.detach(self._connection)
         if self.aborted or exc_info[0] is not None:
             _clear_tls_errors()
@@ -92,15 +93,12 @@ class Wire:
             return self.aborted
 
 
-class _Local(threading.local):
-    wire: Wire | None = None
-
-
-_local = _Local()
+_current_wire: ContextVar[Wire | None] = ContextVar("current_wire", default=None)
 
 
 def current_owner() -> object:
-    return _local.wire and _local.wire.owner
+    wire = _current_wire.get()
+    return wire and wire.owner
 
 
 class _Connection(HTTPConnection):
@@ -117,7 +115,7 @@ class _Connection(HTTPConnection):
             return False
 
     def _new_conn(self) -> socket.socket:
-        wire = _local.wire
+        wire = _current_wire.get()
         if wire is None:
             return super()._new_conn()
         wire.connected = True
@@ -169,7 +167,7 @@ class _Connection(HTTPConnection):
         raise OSError("the host has no address")
 
     def request(self, *args: Any, **kwargs: Any) -> None:
-        wire = _local.wire
+        wire = _current_wire.get()
         if wire is not None:
             if self.sock is None:
                 self.connect()

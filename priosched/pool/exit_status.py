@@ -1,36 +1,36 @@
-"""Ending the process as Ctrl-C does, once Python has already chosen another exit status."""
+"""Changing the exit status after the script's last line, when Python has already chosen it."""
 
 import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 
 
-class _InterruptWhenFreed:
-    """Sends SIGINT to the process from its finalizer.
+class _ExitWhenFreed:
+    """Ends the process from its finalizer. The modules are empty by then, so it keeps all that it needs."""
 
-    The modules are empty by then, so it keeps its own references to all that it needs.
-    """
-
-    def __init__(self) -> None:
-        self._pid, self._getpid = os.getpid(), os.getpid
-        self._steps = (
-            (gc.collect, ()),  # which flushes files that were never closed
-            *((stream.flush, ()) for stream in (sys.stdout, sys.stderr) if stream is not None),
-            (signal.raise_signal, (int(signal.SIGINT),)),
-            (os._exit, (128 + signal.SIGINT,)),  # the signal cannot end the first process of a container
-        )
-        self._errors = (OSError, ValueError)
+    def __init__(self, error: KeyboardInterrupt | SystemExit) -> None:
+        self._pid, self._getpid, self._harmless = os.getpid(), os.getpid, (OSError, ValueError)
+        self._steps: list[Callable[[], object]] = [gc.collect]  # that flushes files which were never closed
+        self._steps += [stream.flush for stream in (sys.stdout, sys.stderr) if stream is not None]
+        if isinstance(error, SystemExit):
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        else:
+            self._steps.append(partial(signal.raise_signal, int(signal.SIGINT)))
+            status = 128 + signal.SIGINT  # for the first process of a container, which that signal cannot end
+        self._steps.append(partial(os._exit, status))
 
     def __del__(self) -> None:
-        for step, args in self._steps if self._getpid() == self._pid else ():
-            try:  # noqa: SIM105 (contextlib is gone)
-                step(*args)
-            except self._errors:
+        for step in self._steps if self._getpid() == self._pid else ():
+            try:  # noqa: SIM105 (contextlib is gone by now)
+                step()
+            except self._harmless:
                 pass
 
 
-def exit_as_interrupted() -> None:
-    """Have the process die of SIGINT at its very end, after every exit handler and finalizer has run."""
+def exit_as_if_raised(error: KeyboardInterrupt | SystemExit) -> None:
+    """Have the process end as if `error` had ended the script, after every exit handler and finalizer."""
     if "priosched_exit_status" not in vars(sys):
-        vars(sys)["priosched_exit_status"] = _InterruptWhenFreed()  # `sys` is the last module to be cleared
+        vars(sys)["priosched_exit_status"] = _ExitWhenFreed(error)  # `sys` is the last module to be cleared

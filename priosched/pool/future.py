@@ -1,96 +1,117 @@
-"""A Future that builds its waiting machinery only when somebody waits.
+"""A Future that builds its means of waiting only when somebody waits.
 
-This is the one file that knows the insides of `concurrent.futures`: `wait()` and `as_completed()`
-hold each future's `_condition`, read its `_state` and append to its `_waiters`.
+The core writes `_status` and then reads `_watched`. A waiter writes `_watched` and then reads `_status`. So
+at least one of the two sees what the other has done, and they need no lock.
 
-The core writes `_status` and then reads `_watched`; a waiter writes `_watched` and then reads `_status`.
-So one of the two always sees the other, with no lock between them.
+This is the one file that knows the insides of `concurrent.futures`. Its `wait()` and `as_completed()` take
+each future's `_condition`, read its `_state`, and append to its `_waiters`.
 """
 
-from __future__ import annotations
-
 import threading
-from _thread import LockType, RLock, allocate_lock
+from _thread import LockType
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, _base
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from ..core.task import CANCELLED, DONE, FAILED, OPEN, RUNNING, STARTING, Caller, Task, Terms
-from .attempt import local
-from .log import guarded
-
-if TYPE_CHECKING:
-    from .pool import Pool
+from ..core.task import ASSIGNED, CANCELLED, DONE, FAILED, OPEN, RUNNING, Subscriber, SubscriberOptions, Task
+from . import parking
+from .log import call_and_log
+from .monitor import Monitor
+from .thread import own_thread
 
 T = TypeVar("T")
 
+# These are indexed by a subscriber's status.
 _STATES = (_base.PENDING, _base.FINISHED, _base.FINISHED, _base.CANCELLED_AND_NOTIFIED)
-_ANNOUNCEMENTS = ("", "add_result", "add_exception", "add_cancelled")
+_WAITER_METHODS = ("", "add_result", "add_exception", "add_cancelled")
 
 
-class Waiters:
-    """One future as `wait()` sees it.
+class Owner(Protocol):
+    """What a future needs of its scheduler."""
 
-    Settling never blocks on `lock`, which Ctrl-C inside `wait()` can leave taken: if it is, its holder
-    makes the announcement.
+    monitor: Monitor
+
+    def cancel(self, id_or_future: Any, running_too: bool) -> bool: ...
+
+
+class _WaitState:
+    """One future as `wait()` and `as_completed()` see it.
+
+    Ctrl-C inside `wait()` can leave `lock` taken. So the thread that settles the future never blocks on it:
+    if it is taken, its holder tells the waiters instead.
     """
 
-    __slots__ = ("announced", "list", "lock")
+    __slots__ = ("lock", "status", "waiters")
 
     def __init__(self) -> None:
-        self.lock: Any = RLock()
-        self.list: list[Any] = []
-        self.announced = OPEN  # changes only under `lock`
+        self.lock: Any = threading.RLock()
+        self.waiters: list[Any] = []
+        self.status = OPEN  # the status that the waiters have been told; it changes only under `lock`
+
+    def update(self, future: "TaskFuture[Any]", status: int) -> None:
+        """With `lock` held: tell the waiters of the outcome, if there is one and they do not know it."""
+        if status and not self.status:
+            self.status = status
+            for waiter in self.waiters:
+                getattr(waiter, _WAITER_METHODS[status])(future)
+
+    def try_to_update(self, future: "TaskFuture[Any]", status: int) -> None:
+        if status and not self.status and not self.lock._is_owned() and self.lock.acquire(False):
+            try:
+                self.update(future, status)
+            finally:
+                self.lock.release()
 
 
 class _Condition:
-    """What `wait()` locks. Taking it, and releasing it, bring the future's waiters up to date."""
+    """What `wait()` locks. Both taking it and releasing it bring the waiters up to date."""
 
-    __slots__ = ("future", "waiters")
+    __slots__ = ("future", "state")
 
-    def __init__(self, future: TaskFuture[Any]) -> None:
-        self.future = future
-        self.waiters: Waiters = future._seen_by_wait or future._watch("_seen_by_wait", Waiters())
+    def __init__(self, future: "TaskFuture[Any]", state: _WaitState) -> None:
+        self.future, self.state = future, state
 
     def acquire(self) -> None:
-        if not self.waiters.lock._is_owned():  # it is, after a Ctrl-C inside wait()
-            self.waiters.lock.acquire()
-        self.future._announce(self.waiters)
+        if not self.state.lock._is_owned():  # it is, after a Ctrl-C inside `wait()`
+            self.state.lock.acquire()
+        self.state.update(self.future, self.future._read_status())
 
     def release(self, *exc_info: object) -> None:
-        self.waiters.lock.release()
-        self.future._try_to_announce(self.waiters)
+        self.state.lock.release()
+        self.state.try_to_update(self.future, self.future._read_status())
 
     __enter__ = acquire
     __exit__ = release
 
 
-class TaskFuture(Caller, Future[T]):
-    __slots__ = ("_pool",)
-    # Each is made on first need, by `_watch`. Whoever takes a callback from its list calls it.
-    _sleepers: list[LockType] | None = None  # threads in result()
-    _callbacks: list[Callable[[Any], object]] | None = None
-    _seen_by_wait: Waiters | None = None
+class TaskFuture(Subscriber, Future[T]):
+    """The future that `schedule` returns."""
 
-    def __init__(self, pool: Pool, task: Task, terms: Terms | None) -> None:
-        self._pool = pool
+    __slots__ = ("_scheduler",)
+    # `_watch` makes each of these on first need.
+    _latches: list[LockType] | None = None  # one for each thread that is blocked in `result()`
+    _callbacks: list[Callable[[Any], object]] | None = None  # whoever removes a callback calls it
+    _wait_state: _WaitState | None = None
+
+    def __init__(self, scheduler: Owner, task: Task, options: SubscriberOptions | None) -> None:
+        self._scheduler = scheduler
         self._task = task
-        self._terms = terms
+        self._options = options
         self._status = OPEN
         self._watched = False
-        task.caller = self
+        task.subscriber = self
 
     def cancel(self) -> bool:
-        """Cancel the task if it waits. `Scheduler.cancel` also takes one that runs."""
-        return (not self._status and self._pool.cancel(self, False)) or self._status == CANCELLED
+        """Cancel the task if it waits. `Scheduler.cancel` also cancels one that runs."""
+        return (not self._status and self._scheduler.cancel(self, False)) or self._status == CANCELLED
 
     def cancelled(self) -> bool:
         return self._status == CANCELLED
 
     def running(self) -> bool:
         task = self._task
-        return not self._status and (task is None or task.state in (STARTING, RUNNING))
+        return not self._status and (task is None or task.state in (ASSIGNED, RUNNING))
 
     def done(self) -> bool:
         return self._status != OPEN
@@ -101,18 +122,18 @@ class TaskFuture(Caller, Future[T]):
         if self._status == DONE:
             return self._value  # type: ignore[no-any-return]
         try:
-            # From the saved traceback, or each reader would make it longer.
-            raise self._error().with_traceback(self._value.traceback)
+            # The traceback starts again from the saved one, or each reader would make it longer.
+            raise self._read_error().with_traceback(self._value.traceback)
         finally:
-            del self  # the traceback keeps this frame, which must not keep the future
+            del self  # the traceback keeps this frame alive, which must not keep the future
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self._status:
             self._wait(timeout)
-        return None if self._status == DONE else self._error()
+        return None if self._status == DONE else self._read_error()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        callback = partial(guarded, "a done callback", fn)  # equal to no other
+        callback = partial(call_and_log, "a done callback", fn)  # a partial is equal only to itself
         if not self._status:
             callbacks = self._watch("_callbacks", [])
             callbacks.append(callback)
@@ -121,7 +142,7 @@ class TaskFuture(Caller, Future[T]):
             try:
                 callbacks.remove(callback)
             except ValueError:
-                return  # the settler has it
+                return  # the thread that settled the future has taken it
         callback(self)
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
@@ -133,7 +154,10 @@ class TaskFuture(Caller, Future[T]):
         state = "running" if self.running() else ("pending", "finished", "failed", "cancelled")[self._status]
         return f"<Future at {id(self):#x} state={state}>"
 
-    def _error(self) -> BaseException:
+    def _read_status(self) -> int:
+        return self._status
+
+    def _read_error(self) -> BaseException:
         if self._status == CANCELLED:
             raise CancelledError
         self._value.unread_from = None
@@ -141,78 +165,71 @@ class TaskFuture(Caller, Future[T]):
         return error
 
     def _watch(self, name: str, new: Any) -> Any:
-        """The one that this future has, which is `new` unless another thread was first."""
+        """Return the attribute of this name, and first set it to `new` unless another thread has set it."""
         self._watched = True
         return self.__dict__.setdefault(name, new)
 
     def _wait(self, timeout: float | None) -> None:
-        if timeout is None and local.pool is self._pool:
-            (local.worker or self._pool.courier).help(self)
-        sleepers = self._watch("_sleepers", [])
-        gate = allocate_lock()
-        gate.acquire()
-        sleepers.append(gate)
+        latches, latch = self._watch("_latches", []), parking.new_latch()
+        latches.append(latch)
+        try:
+            if self._status:
+                return
+            if timeout is None and (thread := own_thread(self._scheduler.monitor)) is not None:
+                thread.wait_for(self, latch)
+            else:
+                parking.wait_on(latch, timeout)
+        finally:
+            latches.remove(latch)
         if not self._status:
-            gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
-        if not self._status:
-            sleepers.remove(gate)
             raise TimeoutError
 
-    def _wake(self) -> None:
-        """Wake whoever waits for this settled future. It runs no user code, and may be repeated."""
-        if self._seen_by_wait is not None:
-            self._try_to_announce(self._seen_by_wait)
-        for gate in self._sleepers.copy() if self._sleepers else ():
-            try:  # noqa: SIM105 (suppress is too slow for a round trip)
-                gate.release()
-            except RuntimeError:
-                pass  # a repeat
+    # The pool calls these.
 
-    def _try_to_announce(self, waiters: Waiters) -> None:
-        lock = waiters.lock
-        if self._status and not waiters.announced and not lock._is_owned() and lock.acquire(False):
-            try:
-                self._announce(waiters)
-            finally:
-                lock.release()
+    def _wake(self, waiters_too: bool = True) -> None:
+        """Wake whoever waits for this settled future. This runs no user code, and may be repeated."""
+        if self._wait_state is not None and waiters_too:
+            self._wait_state.try_to_update(self, self._status)
+        if self._latches:
+            for latch in self._latches.copy():
+                parking.open_latch(latch)
 
-    def _announce(self, waiters: Waiters) -> None:
-        status = self._status
-        if status and not waiters.announced:
-            waiters.announced = status
-            for waiter in waiters.list:
-                getattr(waiter, _ANNOUNCEMENTS[status])(self)
+    def _has_waiters(self) -> bool:
+        """Whether a call of `wait()` or `as_completed()` is watching this future."""
+        return self._wait_state is not None and bool(self._wait_state.waiters)
 
-    def _call_back(self) -> None:
+    def _run_callbacks(self) -> None:
         while self._callbacks:
             try:
                 callback = self._callbacks.pop(0)
             except IndexError:
-                break  # its adder took it back just now
+                break  # the thread that added it has just taken it back
             callback(self)
 
-    def _disown(self) -> object:
-        """In a forked child: read as cancelled, with nobody waiting. Returns those who did."""
-        self._publish(CANCELLED, None)
-        return [vars(self).pop(name, None) for name in ("_sleepers", "_callbacks", "_seen_by_wait")]
-
     def _publish(self, status: int, value: object) -> None:
-        """Set an outcome that the core has decided, or will never see."""
+        """Set an outcome outside the lock: a copy of a shared result, or the cancel in a forked child."""
         self._value = value
         self._status = status
         self._task = None
 
+    def _cancel_in_child(self) -> object:
+        """In a forked child, become cancelled with nobody waiting. Returns the parent's waiters."""
+        self._publish(CANCELLED, None)
+        return [vars(self).pop(name, None) for name in ("_latches", "_callbacks", "_wait_state")]
+
+    # `concurrent.futures` and asyncio read these.
+
     @property
     def _condition(self) -> _Condition:  # type: ignore[override]
-        return _Condition(self)
+        return _Condition(self, self._wait_state or self._watch("_wait_state", _WaitState()))
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
-        return self._condition.waiters.list
+        return self._condition.state.waiters
 
     @property
     def _state(self) -> str:  # type: ignore[override]
-        status = self._status if self._seen_by_wait is None else self._seen_by_wait.announced
+        status = self._status if self._wait_state is None else self._wait_state.status
         return _base.RUNNING if not status and self.running() else _STATES[status]
 
     @property
@@ -222,4 +239,4 @@ class TaskFuture(Caller, Future[T]):
 
     @property
     def _exception(self) -> BaseException | None:  # type: ignore[override]
-        return self._error() if self._status == FAILED else None
+        return self._read_error() if self._status == FAILED else None

@@ -1,7 +1,6 @@
-"""Where errors go that have no other place: those of callbacks and hooks, and failures nobody read."""
+"""Logging the errors that no caller sees: those of callbacks and hooks, and failures that nobody has read."""
 
 import logging
-import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from ..core.task import Failure
 from ..events import task_name
 from ..rules.redaction import redact
+from .parking import on_main_thread
 
 logger = logging.getLogger("priosched")
 
@@ -35,31 +35,30 @@ def _is_sensitive(error: BaseException) -> bool:
     return any(f"{module}.".startswith(_SENSITIVE) for module in (type(error).__module__, *modules))
 
 
-def report(message: str, error: BaseException) -> None:
+def log_error(message: str, error: BaseException) -> None:
     if any(map(_is_sensitive, _chain(error))):
         logger.error("%s: %s (details left out, as they may hold a secret)", message, type(error).__name__)
     else:
         logger.error("%s", message, exc_info=error)
 
 
-def raise_if_signal(error: BaseException) -> None:
-    """Let through what may come from a signal handler rather than from the code that was running."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if on_main_thread and isinstance(error, (KeyboardInterrupt, SystemExit)):
+def raise_if_from_signal(error: BaseException) -> None:
+    """Raise an error again if it may have come from a signal handler, and not from the code that was running."""
+    if on_main_thread() and isinstance(error, (KeyboardInterrupt, SystemExit)):
         raise error
 
 
-def guarded(what: str, callback: Callable[..., object], *args: object) -> None:
+def call_and_log(what: str, callback: Callable[..., object], *args: object) -> None:
     """Run a user's callback, and log what it raises."""
     try:
         callback(*args)
     except BaseException as error:
-        raise_if_signal(error)
-        report(f"{what} raised", error)
+        raise_if_from_signal(error)
+        log_error(f"{what} raised", error)
 
 
 class LoggedFailure(Failure):
-    """A failure that is logged if its last future goes, or the program ends, with the error unseen."""
+    """A failure that is logged if it is still unread when it is freed, or when the program ends."""
 
     def __init__(self, error: BaseException, unread_from: object) -> None:
         super().__init__(error, unread_from)
@@ -69,7 +68,7 @@ class LoggedFailure(Failure):
     def log(self) -> None:
         task, self.unread_from = self.unread_from, None
         if task is not None:
-            report(f"{task_name(task)} failed, and nobody read the error", self.error)
+            log_error(f"{task_name(task)} failed, and nobody read the error", self.error)
 
     __del__ = log
     unread_from: object = None  # for a `__del__` after Ctrl-C in `__init__`

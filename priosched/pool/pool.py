@@ -1,377 +1,289 @@
-"""The lock around the core. Every change is decided under it, and acted on after it."""
+"""The pool: it puts the core and the threads together, and works out what follows from each transaction."""
 
-from __future__ import annotations
-
-import math
-import threading
-from collections import deque
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
-from concurrent.futures.thread import BrokenThreadPool
-from time import monotonic, sleep
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
-from ..core.ledger import Effects
-from ..core.machine import Machine
-from ..core.repair import repair
-from ..core.task import CANCELLED, FAILED, RUNNING, Caller, Task
+from ..core.dispatcher import Dispatcher
+from ..core.effects import Effects, EffectSink
+from ..core.task import Subscriber
 from ..errors import DeadlockError
 from ..metrics import Metrics
-from ..policy import Operation, Settings
-from .attempt import local
-from .effects import Hooks, perform
+from ..policy import Settings
+from . import parking
+from .admission import Admission, broken_pool
+from .effects import has_callbacks, notify_waiters, perform
 from .future import TaskFuture
-from .lobby import Lobby, Ticket
+from .helpers import Helpers
+from .hooks import Hook, Hooks
+from .lifecycle import Lifecycle, OnHold, Phase
 from .log import LoggedFailure
-from .timer import Courier, Timer
-from .worker import Crew
+from .monitor import REENTERED, Job, Monitor
+from .thread import calling_thread, own_thread
+from .workers import WorkerPool
 
-T = TypeVar("T")
-Action = Callable[[Any, float], Any]  # runs under the lock, on a subject and the time
-REENTERED = object()
-_NAPS = (1e-5, 1e-5, 1e-4, 1e-4, 2e-4, 4e-4, 1e-3, 2e-3)
+_OPEN, _KEEP = Phase.OPEN, OnHold.KEEP  # looking a member up on its enum is slow on Python 3.11
 
 
 class Pool:
+    """All of a scheduler but its public class. Its threads keep it alive after that has been dropped."""
+
     def __init__(self, settings: Settings, name: str, initializer: Callable[[], object] | None) -> None:
-        self.settings = settings
-        self.name = name
-        self.initializer = initializer
-        self.hooks = Hooks()
-        self.reset()
+        self._settings = settings
+        self._name = name
+        self._initializer = initializer
+        self._hooks = Hooks()
+        self._start_empty()
 
-    def reset(self) -> None:
-        """Start with no task and no thread."""
-        self.lock = threading.RLock()
-        self.changed = threading.Condition(self.lock)
-        self.busy = False  # a transition is under way
-        self.torn = False  # one was cut short, and so was the repair
-        self.deferred: deque[tuple[Action, Any]] = deque()  # calls that interrupted one
-        self.core = Machine(self.settings, self.hooks.by_event, LoggedFailure)
-        self.crew, self.timer, self.courier, self.lobby = Crew(self), Timer(self), Courier(self), Lobby(self)
-        self.admit = self.lobby.admit
-        self.waiting: dict[object, Callable[[], bool]] = {}  # what the threads in `changed` wait for
-        self.helpers = 0  # workers that wait in a callback
-        self.closed = False  # only its own threads may add tasks
-        self.draining = False  # nobody outside is going to resume a pause
-        self.failing = False  # so cancel its tasks, rather than lift it
-        self.finished = False  # closed and drained, so the threads leave
-        self.broken: str | None = None
-        self.hooks.delivering.clear()
+    def _start_empty(self) -> None:
+        settings, hooks, name = self._settings, self._hooks, self._name
+        self.monitor = monitor = Monitor(self)
+        self._lifecycle = lifecycle = Lifecycle()
+        self._sink = sink = EffectSink()
+        self._dispatcher = dispatcher = Dispatcher(settings, sink, hooks.by_event, LoggedFailure)
+        self._admission = Admission(monitor, lifecycle, dispatcher, settings)
+        self._helpers = helpers = Helpers(monitor, lifecycle, dispatcher, settings, hooks, name)
+        self._workers = WorkerPool(
+            monitor, lifecycle, dispatcher, sink, settings, helpers, name, self._initializer, self._break
+        )
+        self.add = self._admission.add
 
-    # The lock
+    def after_fork(self) -> object:
+        """Start again with no task and no thread. Returns the parent's state, which the child must keep alive.
 
-    def acquire_politely(self) -> None:
-        """Take a busy lock, napping before blocking. Not for the main thread, where Ctrl-C could leak it.
-
-        A thread that blocks gets the lock while it has no GIL, so the next one blocks too, and from
-        then on every task costs a context switch.
+        Its finalizers are for the parent to run.
         """
-        for nap in _NAPS:
-            sleep(nap)
-            if self.lock.acquire(False):
-                return
-        self.lock.acquire()
+        inherited: list[object] = [vars(self).copy()]
+        for future in self._dispatcher.open_subscribers():
+            assert isinstance(future, TaskFuture)
+            inherited.append(future._cancel_in_child())
+        self._hooks.after_fork()
+        self._start_empty()
+        return inherited
 
-    def _give_way(self) -> None:
-        """The same, as far as it is safe on any thread: nap while a transition is under way."""
-        for nap in _NAPS:
-            sleep(nap)
-            if not self.busy:
-                return
+    # What follows from a transaction. The monitor calls these under the lock.
 
-    def reentered(self) -> bool:
-        """Whether this is a signal handler or a finalizer that interrupted a transition."""
-        return self.holding(lambda: self.busy)
+    def conclude(self, now: float) -> Job | None:
+        dispatcher, lifecycle = self._dispatcher, self._lifecycle
+        assigned = dispatcher.dispatch(now)
+        if self._admission.blocked.entries or lifecycle.on_hold is not _KEEP:
+            assigned = self._release_waiters(now)
+        if assigned:
+            try:
+                self._workers.supply(assigned, now)
+            except RuntimeError as error:
+                self._do_without_worker(error, now)
+        if (wakeup := dispatcher.next_wakeup()) < self._helpers.timer.wakes_at:
+            self._set_timer(wakeup, now)
+        job = None if self._sink.pending is None else self._job_for(self._sink.pending)
+        if self._helpers.are_short_of_threads and self._helpers.stand_in_at() <= now:
+            self._workers.work_available.wake_one()
+        if lifecycle.phase is not _OPEN or self.monitor.predicates:
+            self._check_if_idle()
+        self._sink.pending = None
+        return job
 
-    def holding(self, function: Callable[[], T]) -> T:
-        """Call `function` under the lock, on any thread."""
-        entered = False
-        try:
-            with self.lock:
-                entered = True
-                return function()
-        finally:
-            if not entered:
-                self._release_if_leaked()
-
-    def _release_if_leaked(self) -> None:
-        """From Python 3.14, Ctrl-C can land between `__enter__` and its block, and `__exit__` is skipped."""
-        if self.lock._is_owned():  # type: ignore[attr-defined]
-            self.lock.release()
-
-    def call(self, action: Action, subject: Any = None, relay: bool = False) -> Any:
-        """Run one transition and its effects. With `relay`, the callback thread gets the effects."""
-        if self.busy:
-            self._give_way()
-        core, effects, entered = self.core, None, False
-        try:
-            with self.lock:
-                entered = True
-                if self.busy:
-                    return REENTERED
-                try:
-                    self.busy = True
-                    if self.torn:
-                        self.repair()
-                    now = monotonic()
-                    answer = action(subject, now)
-                    self.advance(now)
-                    if relay and core.effects is not None:
-                        self.courier.relay(core.effects, now)
-                        core.effects = None
-                    self.notify(now)
-                    effects, core.effects = core.effects, None
-                except BaseException:
-                    self.torn = True
-                    self.repair()
-                    raise
-                finally:
-                    self.busy = False
-            if effects is not None:
-                perform(effects, self.hooks)
-            return answer
-        except BaseException:
-            if not entered:
-                self._release_if_leaked()
-            if effects is not None:
-                self.post(self.courier.relay, effects)
-            raise
-        finally:
-            if self.deferred:
-                self.run_deferred(relay)
-
-    def post(self, action: Action, subject: Any = None) -> Any:
-        """Like `call`; but a call that interrupted a transition runs just after it, and gets no answer."""
-        answer = self.call(action, subject)
-        if answer is REENTERED:
-            self.deferred.append((action, subject))
-            return None
-        return answer
-
-    def run_deferred(self, relay: bool = False) -> None:
-        while call := self.holding(
-            lambda: self.deferred.popleft() if self.deferred and not self.busy else None
-        ):
-            self.call(*call, relay)
-
-    def advance(self, now: float) -> None:
-        """Start what may start."""
-        core = self.core
-        if core.pending < self.settings.concurrency or core.loans:
-            core.dispatch(now)
-        if self.lobby.tickets.entries:
-            self.lobby.let_in(now)
-        if self.draining and (core.line.held or core.line.held_lanes) and self._stalled():
+    def _release_waiters(self, now: float) -> int:
+        """Admit blocked callers, and end the pauses that nobody is going to end. Returns as `dispatch` does."""
+        dispatcher = self._dispatcher
+        self._admission.admit_blocked(now)
+        # A task may pause the scheduler during shutdown. That holds while anything runs that could resume it.
+        if self._lifecycle.on_hold is not _KEEP and dispatcher.is_stalled() and self._helpers.are_idle():
             self._end_holds(now)
+        return dispatcher.dispatch(now)
 
-    def notify(self, now: float) -> None:
-        """Wake the threads that have something to do."""
-        core, crew = self.core, self.crew
-        if (
-            core.starting
-            and not crew.ringing
-            and (crew.idle or len(crew.workers) < self.settings.concurrency)
-        ):
-            crew.staff()
-        if (core.line.wakeups.entries or core.deadlines.entries) and not self.finished:
-            at = core.next_alarm()
-            if at < self.timer.wakes_at:
-                self.timer.set(at, now)
-        if core.size and not (core.loans or self.helpers):
+    def _do_without_worker(self, error: RuntimeError, now: float) -> None:
+        """The system has no thread to give. Tasks wait for the workers that there are, if those can come."""
+        if self._workers.workers:
+            while self._dispatcher.fail_awaited(error, self._workers.available, now):
+                self._dispatcher.dispatch(now)
             return
-        if self.closed and not self.finished and self.idle():
-            self.finished = True
-            self._dismiss()
-        for ready in self.waiting.values():
-            if ready():
-                self.changed.notify_all()
-                break
+        self._dispatcher.fail_waiting(error, now)
+        if (caller := calling_thread()) is not None:
+            caller.give_way()  # so that a retry of the calling task may find a thread
+        if self._admission.blocked.entries and self._release_waiters(now):
+            self._do_without_worker(error, now)
 
-    def _dismiss(self) -> None:
-        self.crew.ring_all()
-        self.timer.inbox.put(None)
-        self.courier.inbox.put(None)
-
-    def repair(self) -> None:
-        now = monotonic()
-        repair(self.core, now)
-        self.crew.repair()
-        self.lobby.repair()
-        self.timer.wakes_at = math.inf
-        self.advance(now)
-        effects, self.core.effects = self.core.effects, None
-        if effects is not None:
-            self.courier.relay(effects, now)
-        self.notify(now)
-        if self.finished:
-            self._dismiss()
-        self.torn = False
-
-    def wait_until(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
-        """Wait for something that changes only in a transition."""
-
-        # A signal handler can make the change just as the main thread begins to wait, so it looks again.
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        longest = 0.25 if on_main_thread else threading.TIMEOUT_MAX / 2
-        deadline, token = math.inf if timeout is None else monotonic() + timeout, object()
-
-        def wait() -> bool:
-            try:
-                self.waiting[token] = ready
-                while not ready():
-                    if (left := deadline - monotonic()) <= 0:
-                        return False
-                    self.changed.wait(min(left, longest))
-                return True
-            finally:
-                self.waiting.pop(token, None)
-
-        return self.holding(wait)
-
-    # Tasks
-
-    def add(self, task: Task) -> None:
-        answer = self.call(self.admit, task)
-        if answer is not None:
-            self._not_admitted(task, answer)
-
-    def _not_admitted(self, task: Task, answer: Any) -> None:
-        if answer is REENTERED:
-            self.deferred.append((self._admit_late, task))
+    def _set_timer(self, at: float, now: float) -> None:
+        if self._lifecycle.phase is Phase.FINISHED:
             return
-        if isinstance(answer, Ticket):
-            try:
-                if not answer.wait():
-                    self.call(self.lobby.answer, answer)  # to fail as any task does that is out of time
-            except BaseException:
-                self.call(self.lobby.withdraw, answer)
-                raise
-            answer = answer.refusal
-        if answer is not None:
-            task.caller = None
-            raise answer
+        try:
+            self._helpers.timer.wake_at(at)
+        except RuntimeError as error:
+            self._helpers.are_short_of_threads = True
+            self._workers.work_available.wake_all()
+            if not self._workers.workers:
+                self._helpers.timer.reset()
+                self._do_without_worker(error, now)
 
-    def _admit_late(self, task: Task, now: float) -> None:
-        """Admit a task whose caller has gone, and so can be neither blocked nor told."""
-        answer = self.admit(task, now)
-        if isinstance(answer, Ticket):
-            self.lobby.answer(answer, now)
-        elif answer is not None:
-            self.core.scheduled += 1
-            task.born, task.serial = now, 0
-            task.callers()[0]._terms = None
-            self.core.end(task, FAILED, self.core.failure(task, answer), now)
+    def _job_for(self, effects: Effects) -> Job:
+        """Choose who carries out a transaction's effects. Usually the calling thread does."""
+        if (thread := own_thread(self.monitor)) is not None:
+            if not thread.may_run_callbacks() and (
+                thread is self._helpers.timer.thread or has_callbacks(effects)
+            ):
+                return self._helpers.take_over(effects)
+        elif any(future._has_waiters() for future in effects.settled) and parking.on_main_thread():
+            # This may be a signal handler that has interrupted `wait()`, which then holds locks of its own.
+            self._helpers.run_urgently(partial(notify_waiters, list(effects.settled)))
+            return partial(perform, effects, self._hooks, waiters_too=False)
+        return partial(perform, effects, self._hooks)
 
-    def find(self, id_or_future: Any) -> Caller | None:
+    def _check_if_idle(self) -> None:
+        if self._lifecycle.phase in (Phase.DRAINING, Phase.STOPPING) and self._is_idle():
+            self._lifecycle.advance(Phase.FINISHED)
+            self._workers.work_available.wake_all()
+            self._helpers.wake_all()
+        self.monitor.check_predicates()
+
+    def _is_idle(self) -> bool:
+        return self._dispatcher.is_idle() and self._helpers.are_idle()
+
+    def recover(self, now: float) -> None:
+        self._dispatcher.recover(now)
+        self._admission.recover()
+        self._workers.recover()
+        self._helpers.recover()
+        if (effects := self._sink.pending) is not None:
+            self.finish_elsewhere(partial(perform, effects, self._hooks), now)
+            self._sink.pending = None
+        if (job := self.conclude(now)) is not None:
+            self.finish_elsewhere(job, now)
+
+    def finish_elsewhere(self, job: Job, now: float) -> None:
+        self._helpers.run_urgently(job)
+
+    def _break(self, cause: BaseException, now: float) -> None:
+        self._lifecycle.broken_by = cause
+        self._lifecycle.advance(Phase.STOPPING)
+        self._dispatcher.fail_waiting(broken_pool(cause), now)
+        self._dispatcher.stop(now)
+
+    def _end_holds(self, now: float) -> None:
+        if self._lifecycle.on_hold is OnHold.RUN:
+            self._dispatcher.lift_holds(now)
+        elif self._dispatcher.has_holds():
+            self._dispatcher.cancel_held(now)
+
+    # Questions
+
+    @property
+    def concurrency(self) -> int:
+        return self._settings.concurrency
+
+    @property
+    def is_finished(self) -> bool:
+        return self._lifecycle.phase is Phase.FINISHED
+
+    def count_waiting(self) -> int:
+        return self.monitor.read_locked(self._dispatcher.count_waiting)
+
+    def count_running(self) -> int:
+        return self.monitor.read_locked(self._dispatcher.count_running)
+
+    def count_unfinished(self) -> int:
+        """How many tasks a shutdown would wait for."""
+        return self.monitor.read_locked(self._dispatcher.count_unfinished)
+
+    def has_holds(self) -> bool:
+        return self.monitor.read_locked(self._dispatcher.has_holds)
+
+    def is_own_thread(self) -> bool:
+        return own_thread(self.monitor) is not None
+
+    def metrics(self) -> Metrics:
+        metrics: Metrics = self.monitor.transact(self._read_metrics)
+        return self._dispatcher.metrics(time.monotonic()) if metrics is REENTERED else metrics
+
+    def _read_metrics(self, _: None, now: float) -> Metrics:
+        return self._dispatcher.metrics(now)
+
+    # Commands. One that comes from a signal handler in the middle of a transaction takes effect just after
+    # it.
+
+    def _find(self, id_or_future: Any) -> Subscriber | None:
         if not isinstance(id_or_future, Future):
-            return self.core.ids.get(id_or_future)
-        return id_or_future if isinstance(id_or_future, TaskFuture) and id_or_future._pool is self else None
+            return self._dispatcher.find(id_or_future)
+        return (
+            id_or_future if isinstance(id_or_future, TaskFuture) and id_or_future._scheduler is self else None
+        )
 
     def cancel(self, id_or_future: Any, running_too: bool) -> bool:
         def cancel(_: None, now: float) -> bool:
-            caller = self.find(id_or_future)
-            return caller is not None and self.core.cancel(caller, running_too, now)
+            subscriber = self._find(id_or_future)
+            return subscriber is not None and self._dispatcher.cancel(subscriber, running_too, now)
 
-        return bool(self.post(cancel))
+        return bool(self.monitor.transact_or_defer(cancel))
 
-    def metrics(self) -> Metrics:
-        metrics: Metrics = self.call(lambda _, now: self.core.metrics(now))
-        return self.core.metrics(monotonic()) if metrics is REENTERED else metrics
+    def reprioritize(self, id_or_future: Any, priority: float) -> bool:
+        def reprioritize(_: None, now: float) -> bool:
+            subscriber = self._find(id_or_future)
+            return subscriber is not None and self._dispatcher.reprioritize(subscriber, priority, now)
 
-    def is_held(self) -> bool:
-        return self.core.line.held or bool(self.core.line.held_lanes)
+        return bool(self.monitor.transact_or_defer(reprioritize))
 
-    def fail_all(self, error: BaseException, now: float) -> None:
-        for task in [*self.core.starting, *self.core.line.tasks()]:
-            self.core.end(task, FAILED, self.core.failure(task, error), now)
+    def pause(self, key: Hashable, seconds: float | None) -> None:
+        self.monitor.transact_or_defer(lambda _, now: self._dispatcher.pause(key, seconds, now))
 
-    def break_down(self, cause: BaseException, now: float) -> None:
-        self.broken = "A thread initializer failed, the thread pool is not usable anymore"
-        self.closed = self.core.stopping = True
-        error = BrokenThreadPool(self.broken)
-        error.__cause__ = cause
-        self.fail_all(error, now)
+    def resume(self, key: Hashable) -> None:
+        self.monitor.transact_or_defer(lambda _, now: self._dispatcher.resume(key, now))
 
-    # The end
+    def configure(self, changes: Mapping[str, Any]) -> None:
+        def configure(_: None, now: float) -> None:
+            self._dispatcher.configure(changes, now)
+            if "concurrency" in changes:
+                self._workers.work_available.wake_all()  # some may now be surplus
 
-    def idle(self) -> bool:
-        return self.core.idle() and not (self.core.occupied or self.helpers or self.courier.owed)
+        self.monitor.transact_or_defer(configure)
 
-    def join(self, timeout: float | None) -> bool:
-        if local.pool is self or self.reentered():
-            raise DeadlockError("a task or a callback cannot wait for its own scheduler to be idle")
-        return self.wait_until(self.idle, timeout)
+    def set_hook(self, event: str, token: object, hook: Hook | None) -> None:
+        self.monitor.transact_or_defer(lambda _, now: self._hooks.set(event, token, hook))
 
-    def drain(self, failing: bool, now: float) -> None:
-        """See that what was accepted comes to an end with no more help from outside."""
-        if not self.draining or failing:
-            self.draining, self.failing = True, failing or self.failing
+    # Shutting down
+
+    def release_holds(self, on_hold: OnHold) -> None:
+        """Say that no other thread is going to call `resume`."""
+        self.monitor.transact_or_defer(self._release_holds, on_hold)
+
+    def _release_holds(self, on_hold: OnHold, now: float) -> None:
+        if self._lifecycle.release_holds(on_hold):
             self._end_holds(now)
 
-    def _stalled(self) -> bool:
-        """Whether a pause with no end holds tasks back, and no task is left to resume it."""
-        core, line = self.core, self.core.line
-        if not core.size or core.stopping or core.occupied or self.courier.owed:
-            return False
-        moving = (task for task in core.running if task not in core.loans and task.callers())
-        return not any(moving) and (line.held or any(lane.size for lane in line.held_lanes))
+    def close(self, on_hold: OnHold = OnHold.RUN, cancel: bool = False) -> None:
+        """Accept no more tasks from outside. With `cancel`, also cancel those that wait."""
 
-    def _end_holds(self, now: float) -> None:
-        line = self.core.line
-        if not self.failing:
-            line.lift_holds(now)
-        elif line.held or line.held_lanes:
-            self.core.cancel_waiting(now, only_held=True)
-        self.core.dispatch(now)
-
-    def close(self, *, failing: bool = False, cancel: bool = False) -> None:
         def close(_: None, now: float) -> None:
-            self.closed = True
+            self._lifecycle.advance(Phase.STOPPING if cancel else Phase.DRAINING)
             if cancel:
-                self.core.stopping = True
-                self.core.cancel_waiting(now)
-                self._spare_wait(now)
-            self.drain(failing, now)
+                self._dispatcher.stop(now)
+            self._release_holds(on_hold, now)
 
-        self.post(close)
-
-    def _spare_wait(self, now: float) -> None:
-        """Leave the futures in `wait()` to the callback thread: this may be a signal handler inside it."""
-        effects, theirs = self.core.effects, Effects()
-        if effects is not None:
-            theirs.settled = [future for future in effects.settled if future._seen_by_wait is not None]
-            if theirs.settled:
-                self.courier.relay(theirs, now)
-                effects.settled = [future for future in effects.settled if future._seen_by_wait is None]
+        self.monitor.transact_or_defer(close)
 
     def interrupt(self, abandon: bool) -> None:
-        """Ctrl-C: signal what runs and cancel what waits. With `abandon`, wait for nothing any more."""
+        """Signal the running tasks and cancel the waiting ones. With `abandon`, wait for nothing any more."""
 
         def signal(_: None, now: float) -> None:
-            core = self.core
-            self.closed = core.stopping = True
-            core.line.pause(None, None, now)  # nothing starts before `close` has cancelled it
-            for task in list(core.running):
-                hopeless = abandon or (isinstance(task.fn, Operation) and task.fn.abandon_on_interrupt)
-                if task.state < RUNNING or (hopeless and task.callers()):
-                    core.end(task, CANCELLED, None, now)
-                else:
-                    core.signal(task, now)
+            self._lifecycle.advance(Phase.STOPPING)
+            self._dispatcher.interrupt(abandon, now)
 
-        self.post(signal)
+        # These are two transactions, so that the signals do not wait for a long backlog to be cancelled.
+        self.monitor.transact_or_defer(signal)
         self.close(cancel=True)
 
-    def wait_for_threads(self) -> None:
-        """After `close`: wait for the work, and for every thread that is not in an abandoned task."""
-        if local.pool is self:
-            raise DeadlockError("a task or a callback cannot wait for its own scheduler to shut down")
-        if self.reentered():
-            return  # the transition that this handler interrupted cannot go on until it returns
-        self.wait_until(lambda: self.finished)
-        for thread in self.holding(self._threads):
-            thread.join()
+    def join(self, timeout: float | None) -> bool:
+        if self.is_own_thread() or self.monitor.is_held_here():
+            raise DeadlockError("a task or a callback cannot wait for its own scheduler to be idle")
+        return self.monitor.wait_until(self._is_idle, timeout)
 
-    def _threads(self) -> list[threading.Thread]:
-        workers = [worker.thread for worker in self.crew.workers if not worker.is_stuck()]
-        return [thread for thread in (*workers, self.timer.thread, self.courier.thread) if thread is not None]
+    def wait_for_threads(self) -> None:
+        """After `close`: wait for the work, and then for every thread that is not in an abandoned task."""
+        if self.is_own_thread():
+            raise DeadlockError("a task or a callback cannot wait for its own scheduler to shut down")
+        if self.monitor.is_held_here():
+            return  # the transaction that this signal handler has interrupted cannot go on until it returns
+        self.monitor.wait_until(lambda: self.is_finished)
+        for thread in self.monitor.read_locked(lambda: [*self._workers.joinable(), *self._helpers.threads()]):
+            thread.join()

@@ -1,7 +1,7 @@
-"""A pool in the life of its process: Ctrl-C, exit and fork.
+"""What becomes of a pool at Ctrl-C, at the end of the program, and at a fork.
 
-Workers are daemon threads, so that an abandoned task cannot hold the process, and accepted work is
-waited for here.
+Workers are daemon threads, so that an abandoned task cannot keep the process alive. So Python does not wait
+for the accepted work at exit, and this file does.
 """
 
 import atexit
@@ -13,30 +13,30 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from .attempt import local
-from .exit_status import exit_as_interrupted
-from .future import TaskFuture
-from .log import unread_failures
+from .exit_status import exit_as_if_raised
+from .lifecycle import OnHold
+from .log import log_error, unread_failures
 from .pool import Pool
+from .thread import calling_thread
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
-_inherited: list[object] = []  # a parent's tasks: their finalizers are not for the child to run
-_SECOND = "_priosched_leave_at_once"  # marks a second KeyboardInterrupt, for the schedulers further out
-_leaving = False
+_inherited: list[object] = []  # in a forked child, the parent's tasks, whose finalizers must not run here
+_SECOND_CTRL_C = "_priosched_second_ctrl_c"  # it marks the exception, for the `with` blocks further out
+_is_too_late = False  # whether nothing would wait for a new pool's work any more
 
 
 def register(pool: Pool) -> None:
     _pools[id(pool)] = pool
-    if _leaving:
-        pool.close()  # nothing would wait for its work
+    if _is_too_late:
+        pool.close()
 
 
 def _live_pools() -> list[Pool]:
-    return [pool for ref in _pools.valuerefs() if (pool := ref()) is not None and not pool.finished]
+    return [pool for ref in _pools.valuerefs() if (pool := ref()) is not None and not pool.is_finished]
 
 
-def _ctrl_c(error: BaseException | None) -> BaseException | None:
-    """The exception that stands for a Ctrl-C, if `error` is one or exits for one."""
+def _as_ctrl_c(error: BaseException | None) -> BaseException | None:
+    """The exception that stands for a Ctrl-C, if `error` is one or is an exit because of one."""
     if isinstance(error, SystemExit):
         error = error.__context__
     elif type(error).__module__ == "asyncio.exceptions":  # asyncio.run() turns Ctrl-C into a cancel
@@ -45,116 +45,130 @@ def _ctrl_c(error: BaseException | None) -> BaseException | None:
     return error if isinstance(error, KeyboardInterrupt) else None
 
 
-def leaves_at_once(error: BaseException | None) -> bool:
-    return hasattr(_ctrl_c(error), _SECOND)
+def is_second_ctrl_c(error: BaseException | None) -> bool:
+    return hasattr(_as_ctrl_c(error), _SECOND_CTRL_C)
 
 
-def _is_failure(error: BaseException | None) -> bool:
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+def _on_hold_after(error: BaseException | None) -> OnHold:
+    has_failed = bool(error.code) if isinstance(error, SystemExit) else error is not None
+    return OnHold.CANCEL if has_failed else OnHold.RUN
 
 
-def _finish(pools: list[Pool], error: BaseException | None, finish: Callable[[], object]) -> None:
-    """Call `finish`; but stop the pools if `error` is a Ctrl-C, or one comes meanwhile."""
-    interrupt = _ctrl_c(error)
-    if interrupt is not None:
-        return _stop(pools, leaves_at_once(error))
-    try:
-        finish()
-    except KeyboardInterrupt:
-        _stop(pools, False)
-        raise
-
-
-def _stop(pools: list[Pool], at_once: bool) -> None:
+def interrupt(pools: list[Pool], at_once: bool = False) -> None:
+    """Stop the pools as Ctrl-C does, and wait for their running tasks unless `at_once`."""
     try:
         for pool in pools:
             pool.interrupt(abandon=at_once)
         for pool in pools:
-            if not at_once and local.pool is not pool:
+            if not at_once and not pool.is_own_thread():
                 pool.wait_for_threads()
     except KeyboardInterrupt as second:
-        setattr(second, _SECOND, True)
+        setattr(second, _SECOND_CTRL_C, True)
         for pool in pools:
             pool.interrupt(abandon=True)
         raise
 
 
-def interrupt(pool: Pool) -> None:
-    """Stop as for Ctrl-C, and wait for the running tasks unless this is one of the pool's own threads."""
-    _stop([pool], at_once=False)
+def _drain_or_interrupt(pools: list[Pool], error: BaseException | None, drain: Callable[[], object]) -> None:
+    """Call `drain`. But if `error` is a Ctrl-C, or if one comes meanwhile, interrupt the pools."""
+    if _as_ctrl_c(error) is not None:
+        return interrupt(pools, is_second_ctrl_c(error))
+    try:
+        drain()
+    except KeyboardInterrupt:
+        interrupt(pools)
+        raise
 
 
-def shut_down(pool: Pool, wait: bool, cancel: bool, error: BaseException | None = None) -> None:
-    """`error` is what ended the `with` block."""
-
-    def finish() -> None:
-        pool.close(failing=_is_failure(error), cancel=cancel)
+def shut_down(pool: Pool, wait: bool, cancel: bool) -> None:
+    def drain() -> None:
+        pool.close(cancel=cancel)
         if wait:
             pool.wait_for_threads()
 
-    _finish([pool], error, finish)
+    _drain_or_interrupt([pool], None, drain)
 
 
-def _at_exit(last: bool) -> None:
-    """Runs when the main thread ends, and again as an `atexit` handler.
+def close_after_error(pool: Pool, error: BaseException) -> None:
+    """Begin the shutdown at the end of a `with` block that `error` is leaving."""
 
-    The first time comes before other handlers clean up what tasks use, and is the only one in a
-    `multiprocessing` child. It leaves the pools open, as other threads may still add work or resume.
+    def close() -> None:
+        pool.close(_on_hold_after(error))
+        # Python shows the error only when the block has been left, which may take hours.
+        is_failure = _on_hold_after(error) is OnHold.CANCEL and not isinstance(error, GeneratorExit)
+        if is_failure and (count := pool.count_unfinished()):
+            tasks = "1 task is" if count == 1 else f"{count:,} tasks are"
+            log_error(
+                f"an exception is leaving a scheduler's with block, but first {tasks} still to run", error
+            )
+
+    _drain_or_interrupt([pool], error, close)
+
+
+def _drain_all(error: BaseException | None, other_threads_run: bool) -> None:
+    """Wait until every pool is idle. The tasks of one may add tasks to another, so this may take several rounds."""
+    accepted_before = None
+    while (accepted := [pool.metrics().scheduled for pool in _live_pools()]) != accepted_before:
+        accepted_before = accepted
+        while [pool for pool in _live_pools() if not _drain_briefly(pool, error, other_threads_run)]:
+            pass
+
+
+def _drain_briefly(pool: Pool, error: BaseException | None, other_threads_run: bool) -> bool:
+    """Wait a moment for one pool, and say whether there is no need to wait for it any longer."""
+    if (
+        other_threads_run
+    ):  # one of them may still end a pause, and the second call of `_at_exit` will see to it
+        return pool.join(0.1) or pool.has_holds()
+    pool.release_holds(_on_hold_after(error))
+    return pool.join(0.1)
+
+
+def _at_exit(is_last: bool) -> None:
+    """This is called twice: when the main thread ends, and again as an `atexit` handler.
+
+    The first call comes before other exit handlers clean up what the tasks use, and it is the only one in a
+    `multiprocessing` child. It leaves the pools open, as other threads may still add tasks.
     """
-    global _leaving
+    global _is_too_late
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    others = any(
-        not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()
-    )
-    if last and others:
-        error = KeyboardInterrupt()  # only that ends Python's wait for them
-        if not all(pool.join(0) for pool in _live_pools()):
-            exit_as_interrupted()
-
-    def finish(pool: Pool) -> bool:
-        if not others:
-            pool.post(pool.drain, _is_failure(error))
-        return pool.join(0.1) or (others and pool.is_held())
-
-    def finish_all() -> None:
-        seen = None
-        while seen != (seen := [pool.core.scheduled for pool in _live_pools()]):  # one may feed another
-            while sum(not finish(pool) for pool in _live_pools()):
-                pass
-
+    main = threading.main_thread()
+    other_threads_run = any(not thread.daemon and thread is not main for thread in threading.enumerate())
+    if is_last and other_threads_run:  # only Ctrl-C ends Python's own wait for them
+        error = KeyboardInterrupt()
+        if any(pool.count_unfinished() for pool in _live_pools()):
+            exit_as_if_raised(error)
     try:
-        if not _leaving:
-            _finish(_live_pools(), error, finish_all)
-    except KeyboardInterrupt:
-        _leaving = True
-        exit_as_interrupted()
+        if not _is_too_late:
+            _drain_or_interrupt(_live_pools(), error, lambda: _drain_all(error, other_threads_run))
+    except KeyboardInterrupt as ctrl_c:
+        _is_too_late = True
+        exit_as_if_raised(ctrl_c)
         raise
+    except SystemExit as exit:  # from a signal handler, which wants the program to end now
+        _is_too_late = True
+        exit_as_if_raised(exit)
+        interrupt(_live_pools())
     finally:
-        if last:
-            _leaving = True
+        if is_last:
+            _is_too_late = True
             for pool in _live_pools():
                 pool.close()
-        if last or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()):
+        if is_last or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()):
             for failure in unread_failures():
                 failure.log()
 
 
 def _after_fork() -> None:
-    local.pool = local.worker = None
+    if (thread := calling_thread()) is not None:
+        thread.monitor = None
     for failure in unread_failures():
         failure.unread_from = None
-    for pool in _live_pools():
-        core = pool.core
-        for task in [*core.line.tasks(), *core.running]:
-            for caller in task.callers():
-                assert isinstance(caller, TaskFuture)
-                _inherited.append(caller._disown())
-        _inherited.append(vars(pool).copy())
-        pool.reset()
+    _inherited.extend(pool.after_fork() for pool in _live_pools())
 
 
 atexit.register(_at_exit, True)
-with suppress(RuntimeError):  # imported after the main thread ended
+with suppress(RuntimeError):  # it is imported after the main thread has ended
     threading._register_atexit(_at_exit, False)  # type: ignore[attr-defined]
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

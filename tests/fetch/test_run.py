@@ -97,9 +97,7 @@ def test_a_host_at_its_cap_or_rate_blocks_no_other(serve, tmp_path, make):
     until(lambda: healthy.log and len(full.log) == 2 and slow.log)
     with pytest.raises(StoreError, match="already running"):
         fetch([], tmp_path)
-    schedulers[0].shutdown(wait=False, cancel_futures=True)
-    for future in schedulers[0]._pool.core.running.copy():
-        [schedulers[0].cancel(caller) for caller in future.callers()]
+    schedulers[0].interrupt()
     assert running.result(PATIENCE).errors and (len(full.log), len(slow.log)) == (2, 1)
 
 

@@ -1,6 +1,7 @@
 import gc
 import io
 import threading
+import tracemalloc
 
 import pytest
 import requests
@@ -227,3 +228,11 @@ def test_a_child_that_is_forked_while_a_worker_holds_a_lock_can_send(server, bus
     """
     url = server.url(status=429, h=["Retry-After:0", "Set-Cookie:a=1"])
     assert run_script(script, url, busy_with) == ["429"]
+
+
+def test_a_huge_concurrency_costs_nothing_until_it_is_used(client, server):
+    tracemalloc.start()
+    client(3_000_000).get(server.url()).result()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5_000_000

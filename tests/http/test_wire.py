@@ -145,3 +145,11 @@ def test_an_aborted_tls_write_leaves_no_error_for_the_threads_next_read(serve, c
                 doomed.send(b"x")
             next_one.send(b"GET /?wait=0.005 HTTP/1.1\r\n\r\n")
             assert next_one.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_slow_hook_does_not_delay_the_abort_of_a_timed_out_request(http, server, gate):
+    http.on("error", lambda event: gate())
+    http.get(server.url("/first", fault="hang"), total_timeout=0.1)
+    gate.reached()
+    http.get(server.url("/second", fault="hang"), attempt_timeout=0.2, **FOREVER)
+    until(lambda: len(server.log) == 2 and server.log[1].ended)

@@ -63,4 +63,4 @@ def test_a_trace_may_begin_and_end_in_the_middle_of_tasks(blocked, gate, tmp_pat
         sched.schedule(int, delay=100)
         gate.open()
         earlier.result()
-    assert [span["name"] for span in checked(path)[1]] == ["int"] and not sched._pool.hooks.by_event
+    assert [span["name"] for span in checked(path)[1]] == ["int"] and not sched._pool._hooks.by_event

@@ -2,7 +2,7 @@ import itertools
 import threading
 
 from priosched import Operation, TaskTimeout, current_task
-from priosched.core.cache import CAPACITY
+from priosched.core.dedupe import MOST_RESULTS
 
 from ..support import PATIENCE, Flaky, in_thread, until
 
@@ -49,15 +49,15 @@ def test_a_time_to_live_keeps_successes_only(make):
     assert [sched.schedule(flaky, dedupe_key=1).result() for _ in range(3)] == ["ok"] * 3
     assert len(flaky.times) == 2
     sched.configure(dedupe_ttl=0.01)
-    until(lambda: not sched._pool.core.cache.results)
+    until(lambda: not sched._pool._dispatcher._dedupe._results)
     assert sched.schedule(int, dedupe_key=1).result() == 0
 
 
 def test_the_cache_is_bounded(make):
     sched, count = make(1, dedupe_ttl=100), itertools.count().__next__
-    for key in range(CAPACITY + 1):
+    for key in range(MOST_RESULTS + 1):
         sched.schedule(count, dedupe_key=key).result()
-    assert [sched.schedule(count, dedupe_key=key).result() for key in (1, 0)] == [1, CAPACITY + 1]
+    assert [sched.schedule(count, dedupe_key=key).result() for key in (1, 0)] == [1, MOST_RESULTS + 1]
 
 
 def test_an_operation_gives_each_caller_its_own_copy(blocked, gate):

@@ -174,7 +174,7 @@ def test_finalizers_run_outside_the_lock(blocked, gate, ending):
 
     class Finalized(Payload):
         def __del__(self):
-            if not (sched._pool.lock._is_owned() or "timer" in threading.current_thread().name):
+            if not (sched._pool.monitor.is_held_here() or "timer" in threading.current_thread().name):
                 freed.set()
 
     sched.on("error", lambda event: None)

@@ -1,21 +1,93 @@
+import gc
 import threading
 import time
 
 import pytest
 
-from priosched import DeadlockError, Limit, Retry, current_task
+from priosched import DeadlockError, Limit, Retry, TaskTimeout, current_task
 
-from ..support import PATIENCE, Flaky, Gate
+from ..support import PATIENCE, Flaky, Gate, threads_of, until
 
 
-def test_a_task_lends_its_slot_and_thread(make):
-    sched = make(1)
+def test_a_task_lends_its_slot_but_not_its_thread_local_state(make):
+    local = threading.local()
+    sched = make(1, initializer=lambda: setattr(local, "transaction", []))
+
+    def child():
+        local.transaction.append("child")
+        return local.transaction, sched.pending, current_task().id
 
     def parent():
-        child = sched.schedule(lambda: (threading.current_thread(), sched.pending, current_task().id), id="c")
-        return child.result() == (threading.current_thread(), 1, "c"), current_task().id
+        local.transaction.append("parent")
+        return sched.schedule(child, id="c").result(), local.transaction, current_task().id
 
-    assert sched.schedule(parent, id="p").result(PATIENCE) == (True, "p")
+    assert sched.schedule(parent, id="p").result(PATIENCE) == ((["child"], 1, "c"), ["parent"], "p")
+
+
+def test_extra_threads_are_reused_and_end_when_idle(make):
+    sched = make(1, "nesting")
+    threads = sched.submit(lambda: {sched.submit(threading.current_thread).result() for _ in range(50)})
+    assert len(threads.result(PATIENCE)) == 1
+    until(lambda: len(threads_of("nesting")) == 1)
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_an_awaited_task_that_can_get_no_thread_fails_with_the_systems_error(make, thread_limit, concurrency):
+    sched = make(concurrency)
+    thread_limit(1)
+    assert "new thread" in str(sched.submit(lambda: sched.submit(int).exception()).result(PATIENCE))
+
+
+@pytest.mark.parametrize("limit", ["attempt_timeout", "total_timeout"])
+def test_a_time_limit_on_the_awaited_task_frees_its_waiter(make, gate, limit):
+    sched = make(1)
+    parent = sched.submit(lambda: sched.schedule(gate, **{limit: 0.2}).exception())
+    assert isinstance(parent.result(PATIENCE / 2), TaskTimeout)
+    assert sched.pending == 1  # the abandoned task now has the slot
+
+
+def test_a_thousand_callbacks_may_each_wait_for_a_follow_up(make):
+    sched, got = make(2, "following"), []
+    sched.pause()
+    for n in range(1000):
+        future = sched.submit(int, n)
+        future.add_done_callback(lambda done: got.append(sched.submit(str, done.result()).result()))
+    sched.resume()
+    assert sched.join(PATIENCE)
+    assert sorted(got, key=int) == list(map(str, range(1000)))
+    assert len(threads_of("following")) <= 4
+
+
+def test_so_may_a_thousand_callbacks_of_time_limits(make):
+    sched, got = make(2), []
+    for _ in range(1000):
+        future = sched.schedule(int, delay=100, total_timeout=0.2)
+        future.add_done_callback(lambda done: done.exception() and got.append(sched.submit(int).result()))
+    assert sched.join(PATIENCE)
+    assert got == [0] * 1000
+
+
+def test_lowering_concurrency_strands_no_task_that_a_waiter_depends_on(make, gate):
+    for _ in range(30):
+        sched = make(2, limits={"k": Limit(concurrency=1)})
+        for future in [sched.submit(time.sleep, 0.001) for _ in range(2)]:  # so that both workers exist
+            future.result()
+        parent = sched.submit(lambda sched=sched: sched.schedule(int, key="k").result())
+        sched.schedule(int, key="k")
+        sched.configure(concurrency=1)
+        assert parent.result(PATIENCE) == 0
+
+
+def test_a_finalizer_on_an_idle_worker_may_wait_for_a_task(make, gate):
+    sched, got = make(1), []
+
+    class Finalized:
+        def __del__(self):
+            got.append(sched.submit(str).result())
+
+    sched.submit(lambda argument: gate(), Finalized())
+    gate.open()
+    until(lambda: gc.collect() >= 0 and got == [""])
 
 
 def test_divide_and_conquer_ends_on_few_workers(make, racy):

@@ -73,7 +73,7 @@ BACKLOG = """
         rest[0].add_done_callback(lambda future: None)
         return rest
     def when_closing(pool):
-        while not pool.waiting:
+        while not pool.monitor.predicates:
             time.sleep(0.005)
         say("ready")
     def watch(sched):
@@ -210,7 +210,7 @@ def test_shutdown_in_a_signal_handler_at_any_step_of_schedule_strands_nothing(ca
         except RuntimeError as error:
             assert "after shutdown" in str(error)
         gate.set()
-        while fired and not sched._pool.finished:
+        while fired and not sched._pool.is_finished:
             time.sleep(0.001)
         assert not wait(futures, 10).not_done, (n, options)
         sched.shutdown()
@@ -361,3 +361,30 @@ def test_work_that_comes_too_late_for_exit_is_refused():
     )
     child.finish()
     assert "after shutdown" in child.errors
+
+
+def test_sys_exit_in_a_signal_handler_ends_the_wait_after_the_last_line_with_its_status():
+    child = Child("""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        sched = Scheduler(1)
+        sched.schedule(say, args=("draining",), delay=0.3)
+        sched.schedule(say, args=("backlog",), delay=100)
+    """)
+    child.expect("draining")
+    child.terminate()
+    assert (child.finish(), child.returncode, child.errors) == ([], 143, "")
+
+
+def test_it_works_when_imported_before_gevent_patches_the_standard_library():
+    lines = run_script("""
+        import warnings; warnings.simplefilter("ignore")
+        from gevent import monkey
+        monkey.patch_all()
+        def task(n):
+            time.sleep(0.01)
+            return current_task().id, sched.schedule(str, args=(n,), delay=0.01).result()
+        with Scheduler(2) as sched:
+            futures = [sched.schedule(task, args=(n,), id=n) for n in range(4)]
+            say([future.result() for future in futures] == [(n, str(n)) for n in range(4)], current_task())
+    """)
+    assert lines == ["True None"]

@@ -5,13 +5,18 @@ import time
 import pytest
 
 from priosched import DeadlockError, Limit, Retry, Scheduler, current_task
+from priosched.pool.lifecycle import Phase
 
 from ..support import PATIENCE, Flaky, in_thread, threads_of, until
 
 
+def is_closed(sched):
+    return sched._pool._lifecycle.phase is not Phase.OPEN
+
+
 def test_with_finishes_retries_and_what_running_tasks_schedule(gate):
     def parent():
-        until(lambda: sched._pool.closed)
+        until(lambda: is_closed(sched))
         return sched.submit(lambda: sched.submit(str, "grandchild"))
 
     with Scheduler(2) as sched:
@@ -60,7 +65,7 @@ def test_after_an_exception_only_paused_tasks_are_cancelled():
 
 def test_a_task_may_pause_during_shutdown_but_cannot_hang_it():
     def pauser():
-        until(lambda: sched._pool.closed)
+        until(lambda: is_closed(sched))
         sched.pause()
         follower = sched.submit(int)
         assert sched.size == 1
@@ -156,3 +161,18 @@ def test_interrupt_stops_as_ctrl_c_does_and_a_task_knows_whether_it_saw_that(mak
     entered.wait(PATIENCE)
     sched.interrupt()
     assert (watching.result(0), oblivious.result(0)) == ((True, True), (False, False))
+
+
+def test_an_exception_that_leaves_with_is_logged_before_the_backlog_drains(caplog):
+    with pytest.raises(KeyError), Scheduler(1) as sched:
+        logged = sched.submit(until, lambda: caplog.records)
+        sched.submit(int)
+        raise KeyError("the cause")
+    assert logged.exception() is None
+    assert "2 tasks are still to run" in caplog.text and "the cause" in caplog.text
+
+
+def test_it_is_not_logged_if_nothing_delays_it(caplog):
+    with pytest.raises(KeyError), Scheduler(1):
+        raise KeyError
+    assert not caplog.records

@@ -60,7 +60,7 @@ def test_total_timeout_covers_backoff(make):
     assert isinstance(future.exception(PATIENCE), TaskTimeout)
 
 
-def test_the_two_helper_threads_start_on_need_and_the_timer_runs_no_user_code(make):
+def test_the_helper_threads_start_on_need_and_the_timer_runs_no_user_code(make):
     sched, threads = make(1, "timed"), set()
 
     def note(*_):
@@ -75,7 +75,7 @@ def test_the_two_helper_threads_start_on_need_and_the_timer_runs_no_user_code(ma
         sched.schedule(int, delay=100, total_timeout=0.01)
     sched.join()
     assert "timed_callbacks" in threads and "timed_timer" not in threads
-    assert len(threads_of("timed")) == 3
+    until(lambda: len(threads_of("timed")) == 3)
     sched.shutdown()
     until(lambda: not threads_of("timed"))
 
@@ -135,7 +135,33 @@ def test_a_timeouts_hook_may_wait_for_a_task_that_needs_the_callback_thread(make
     assert sched.join(PATIENCE) and isinstance(got[0], TaskTimeout)
 
 
-def test_a_nested_task_with_a_time_limit_prefers_a_free_worker(make, gate):
-    sched = make(2)
-    parent = sched.submit(lambda: sched.schedule(gate, delay=0.02, total_timeout=0.2).exception())
-    assert isinstance(parent.result(PATIENCE / 2), TaskTimeout)
+def test_a_slow_hook_does_not_delay_the_signal_to_a_timed_out_task(make, gate):
+    sched, told = make(1), threading.Event()
+    sched.on("error", lambda event: gate())
+    sched.schedule(int, delay=100, total_timeout=0.01)
+    gate.reached()
+    sched.schedule(lambda: (current_task().on_cancel(told.set), told.wait(PATIENCE)), attempt_timeout=0.05)
+    assert told.wait(PATIENCE / 2)
+
+
+def test_nor_does_another_tasks_slow_on_cancel_callback(make, gate):
+    sched, told = make(2), threading.Event()
+    slow = sched.schedule(lambda: (current_task().on_cancel(gate), told.wait(PATIENCE)), attempt_timeout=0.05)
+    gate.reached()
+    quick = sched.schedule(
+        lambda: (current_task().on_cancel(told.set), told.wait(PATIENCE)), total_timeout=0.2
+    )
+    assert told.wait(PATIENCE / 2)
+    assert slow.exception() and quick.exception()
+
+
+def test_a_callback_thread_that_could_not_start_is_tried_again(make, gate, thread_limit):
+    sched, called = make(1), threading.Semaphore(0)
+    thread_limit(2)
+    sched.submit(gate)
+    sched.on("error", lambda event: called.release())
+    assert sched.schedule(int, total_timeout=0.01).exception(PATIENCE)
+    until(lambda: sched._pool._helpers.are_short_of_threads)
+    thread_limit(5)
+    sched.schedule(int, total_timeout=0.01)
+    assert called.acquire(timeout=PATIENCE / 2) and called.acquire(timeout=PATIENCE / 2)

@@ -10,7 +10,8 @@ from pgqueuer.models import Job as Queued
 
 from ... import checks
 from ...errors import Provisional, Requeue, RetryAfter
-from ...policy import LONGEST_RETRY_AFTER, MOST_RETRY_AFTERS, Operation, Retry
+from ...policy import Operation, Retry
+from ...rules.retry import LONGEST_PAUSE, MOST_RETRY_AFTERS
 from ..attempt import Outcome, call, is_retried, outcome_of_error, outcome_of_result
 from ..plan import Handler, Plan, logger
 from ..rows import PENDING, UNSTORABLE, Row, decode, encode
@@ -95,7 +96,7 @@ class Claim(Operation):
             seconds = checks.non_negative("seconds", error.seconds)
             self.delay, self.pause = (seconds, None) if self.key == "null" else (0, seconds)
             self.retry_afters += 1
-            within_bounds = self.retry_afters <= MOST_RETRY_AFTERS and seconds <= LONGEST_RETRY_AFTER
+            within_bounds = self.retry_afters <= MOST_RETRY_AFTERS and seconds <= LONGEST_PAUSE
             return within_bounds and is_retried(retry, error)
         self.delay = retry.backoff(self.failures, random.SystemRandom().random())
         self.failures += 1

@@ -11,7 +11,7 @@ from typing import Any
 from pgqueuer.queries import EntrypointExecutionParameter
 
 from ...errors import RetryAfter
-from ...policy import LONGEST_RETRY_AFTER
+from ...rules.retry import LONGEST_PAUSE
 from ..attempt import outcome_of_error
 from ..rows import DONE, FAILED, PENDING, Row
 from .claim import GUILTY, SUSPECT, Claim
@@ -72,7 +72,7 @@ class Turn:
                 continue
             self._touched.add(claim.queued.entrypoint)
             if claim.pause is not None:
-                column = "paused_until" if claim.pause <= LONGEST_RETRY_AFTER else "refused_until"
+                column = "paused_until" if claim.pause <= LONGEST_PAUSE else "refused_until"
                 sql = f"UPDATE keys SET {column} = greatest({column}, $2) WHERE entrypoint = $1"
                 await db.sql.execute(sql, claim.queued.entrypoint, self.now + claim.pause)
             if claim.state == PENDING:

@@ -6,8 +6,7 @@ from ..support import PATIENCE, in_thread, until
 
 
 def blocked_callers(sched):
-    tickets = sched._pool.lobby.tickets
-    return tickets.length - tickets.blanks
+    return sched._pool._admission.blocked.count()
 
 
 def test_a_full_queue_blocks_and_admits_the_most_urgent_caller_first(blocked, gate):

@@ -1,0 +1,31 @@
+"""The time limits that are running."""
+
+from typing import Any
+
+from .heap import Heap, HeapItem
+
+
+class Deadline(HeapItem):
+    """A time at which something is to happen to `subject`, which is a task or a subscriber."""
+
+    __slots__ = ("subject",)
+
+    def __init__(self, subject: object) -> None:
+        self.subject: Any = subject  # None once it is cancelled, so that a tombstone keeps nothing alive
+
+
+class Deadlines(Heap):
+    """The deadlines, the earliest first."""
+
+    __slots__ = ()
+
+    def add(self, subject: object, at: float) -> Deadline:
+        deadline = Deadline(subject)
+        self.push(at, 0, deadline)
+        return deadline
+
+    def cancel(self, deadline: Deadline | None) -> None:
+        """Remove a deadline, unless it is None or has been removed already."""
+        if deadline is not None and deadline.subject is not None:
+            deadline.subject = None
+            self.remove(deadline)

@@ -1,0 +1,561 @@
+"""The dispatcher: every change of a task's state begins here.
+
+    add -> DELAYED -> QUEUED -> ASSIGNED -> RUNNING -> (ended)
+              ^          ^                   |  |  |
+              +----------+---- a retry ------+  |  +-> ABANDONED -> (ended)
+              +----------+---- TIMED_OUT <------+
+
+`task.py` explains the states. The dispatcher is not thread-safe, and it reads no clock: the pool calls it
+under one lock, with the time as an argument. After any change the pool calls `dispatch`, releases the lock,
+and then carries out the effects that have collected in the `EffectSink`.
+
+An exception from a signal handler can cut a call short at any point. So a task is always put in its new place
+before it is taken from its old one. Then no task is lost, and `recover` can work out everything else again.
+"""
+
+import math
+from collections.abc import Callable, Container, Hashable, Mapping
+from concurrent.futures import CancelledError
+from typing import Any
+
+from ..errors import Provisional, TaskTimeout
+from ..metrics import Metrics
+from ..policy import Operation, Settings
+from ..rules.retry import LONGEST_PAUSE, Action, Decision, refusal
+from . import dedupe
+from .counters import Counters
+from .deadlines import Deadlines
+from .effects import EffectSink
+from .key_queue import KeyQueue
+from .nested import NestedWait
+from .ready_queue import ReadyQueue
+from .slots import Slots
+from .subscriptions import NewFailure, Subscriptions
+from .task import (
+    ABANDONED,
+    ASSIGNED,
+    CANCELLED,
+    DELAYED,
+    DONE,
+    FAILED,
+    INACTIVE,
+    ON_A_THREAD,
+    QUEUED,
+    RUNNING,
+    TIMED_OUT,
+    AttemptState,
+    Failure,
+    Subscriber,
+    Task,
+    TaskOptions,
+)
+
+GRACE = 1.0  # the seconds that a signalled attempt has to return
+
+
+class Dispatcher:
+    """Decides which task runs when, and what becomes of it afterwards."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        sink: EffectSink,
+        hooked_events: Container[str] = (),
+        new_failure: NewFailure = Failure,
+    ) -> None:
+        self._settings = settings
+        self._sink = sink
+        self._hooked_events = hooked_events
+        self._counters = Counters()
+        self._deadlines = Deadlines()
+        self._subscriptions = Subscriptions(sink, self._deadlines, self._counters, hooked_events, new_failure)
+        self._dedupe = dedupe.Dedupe(settings, sink)
+        self._ready = ReadyQueue(settings, sink)
+        self._slots = Slots(settings, self._ready, sink)
+        self._serial = 0
+        self._live = 0  # tasks that wait or are in `_slots`
+        self._is_stopped = False  # whether nothing is retried any more
+
+    # Questions
+
+    def count_waiting(self) -> int:
+        return self._live - len(self._slots.tasks)
+
+    def count_running(self) -> int:
+        return self._slots.count_running()
+
+    def count_unfinished(self) -> int:
+        """How many tasks wait or run, apart from the abandoned ones."""
+        return self._live - sum(task.state is ABANDONED for task in self._slots.tasks)
+
+    def has_assigned(self) -> bool:
+        return bool(self._slots.assigned)
+
+    def has_waits(self) -> bool:
+        return bool(self._slots.awaited())
+
+    def is_idle(self) -> bool:
+        """Whether nothing waits, and nothing runs but abandoned tasks."""
+        return self._live == len(self._slots.tasks) and self._slots.are_idle()
+
+    def has_holds(self) -> bool:
+        """Whether there is a pause with no end."""
+        return self._ready.has_holds()
+
+    def is_stalled(self) -> bool:
+        """Whether a pause with no end holds tasks back, and no task or callback is left to resume it."""
+        ready = self._ready
+        if self._is_stopped or not ready.has_holds() or not self.count_waiting():
+            return False
+        return self._slots.are_all_waiting() and ready.holds_tasks_back()
+
+    def find(self, id: Hashable) -> Subscriber | None:
+        return self._subscriptions.find(id)
+
+    def can_share(self, dedupe_key: Hashable, now: float) -> bool:
+        """Whether a task with this key would join a live one or get a kept result, and so need no room."""
+        return self._dedupe.live_task(dedupe_key) is not None or self._dedupe.has_result(dedupe_key, now)
+
+    def has_accepted(self, subscriber: Subscriber) -> bool:
+        """Whether `add` has taken effect for this subscriber. It may have, even if it was cut short."""
+        return subscriber._task is None or subscriber._task.state is not INACTIVE
+
+    def open_subscribers(self) -> list[Subscriber]:
+        tasks = (*self._ready.tasks(), *self._slots.tasks)
+        return [subscriber for task in tasks for subscriber in task.subscribers()]
+
+    def next_wakeup(self) -> float:
+        """When `expire` must next be called."""
+        at = self._ready.next_wakeup()
+        if self._deadlines.entries:
+            at = min(at, self._deadlines.entries[0][0])
+        return at if at < self._dedupe.next_expiry else self._dedupe.next_expiry
+
+    def metrics(self, now: float) -> Metrics:
+        return self._counters.snapshot(
+            self.count_waiting(), self.count_running(), self._ready.key_metrics(now)
+        )
+
+    # A task arrives
+
+    def add(self, task: Task, now: float) -> None:
+        self._counters.scheduled += 1
+        task.serial = self._serial = self._serial + 1
+        task.scheduled_at = task.ready_at = now
+        options = task.options
+        if options is None:
+            if self._hooked_events:
+                self._subscriptions.emit("queued", task, now)
+            task.queue = self._ready.keyless
+            self._live += 1
+            self._ready.put(task, now)
+        elif self._needs_to_run(task, options, now):
+            task.queue = self._ready.queue_of(options.key)
+            self._live += 1
+            self._enqueue(task, now + options.delay, now)
+
+    def reject(self, task: Task, error: BaseException, now: float) -> None:
+        """Fail a new task that may not be added, if its caller cannot be given the error to raise."""
+        (subscriber,) = task.subscribers()
+        subscriber._options = None  # its id may be another task's
+        self._counters.scheduled += 1
+        task.serial, task.scheduled_at = 0, now
+        self._subscriptions.settle(task, subscriber, FAILED, self._subscriptions.failure(task, error), now)
+
+    def _needs_to_run(self, task: Task, options: TaskOptions, now: float) -> bool:
+        """Open a new task's subscription. False if it has joined another task, or has its outcome already."""
+        (subscriber,), subscriptions, key = task.subscribers(), self._subscriptions, options.dedupe_key
+        subscriptions.open(subscriber)
+        if key is not None and (shared := self._dedupe.live_task(key)) is not None:
+            self._counters.deduped += 1
+            dedupe.add_subscriber(shared, subscriber)
+            subscriber._task, task.subscriber = shared, None
+            subscriptions.emit("queued", shared, now, subscriber)
+            if task.priority > shared.priority:
+                self._set_priority(shared, task.priority, now)
+            return False
+        subscriptions.emit("queued", task, now, subscriber, delay=options.delay or None)
+        deadline = subscriber._options and subscriber._options.deadline
+        if deadline and deadline.entry[0] <= now:  # the caller has waited that long for room
+            subscriptions.settle(task, subscriber, FAILED, self._total_timeout(task, subscriber), now)
+            return False
+        if key is not None and self._dedupe.has_result(key, now):
+            self._counters.deduped += 1
+            subscriptions.settle(task, subscriber, DONE, self._dedupe.result(key), now, copy=True)
+            return False
+        if key is not None:
+            self._dedupe.share(task, [subscriber])
+        return True
+
+    def _enqueue(self, task: Task, ready_at: float, now: float) -> None:
+        task.ready_at = ready_at
+        self._ready.put(task, now)
+        self._slots.check_for_deadlocks()
+        self._fail_if_refused(task, now)
+
+    def _fail_if_refused(self, task: Task, now: float) -> None:
+        refused_until = task.queue.limiter.refused_until
+        if refused_until > now and refused_until > task.ready_at:
+            self._give_up(task, refusal(refused_until, now), now)
+
+    # A task starts
+
+    def dispatch(self, now: float) -> int:
+        """Fill the free slots, and return how many tasks wait for a thread to `take` them."""
+        return self._slots.fill(now)
+
+    def take(self, now: float, worker: str) -> Task | None:
+        """Start the next task on the calling worker, if there is one."""
+        slots = self._slots
+        if not slots.assigned and not slots.fill(now):
+            return None
+        task = slots.assigned.popleft()
+        task.state = RUNNING
+        task.attempts += 1
+        task.started_at = now
+        self._counters.queue_time.add(now - task.ready_at)
+        if not task.queue.is_direct:
+            task.queue.limiter.commit(now)
+            self._ready.reindex(task.queue, now)
+        if task.options is not None and task.options.attempt_timeout is not None:
+            task.ensure_attempt().deadline = self._deadlines.add(task, now + task.options.attempt_timeout)
+        if self._hooked_events:
+            self._subscriptions.emit("sent", task, now, worker=worker)
+        return task
+
+    def attach_handle(self, task: Task, new_handle: Callable[[bool], Any]) -> Any:
+        """The handle through which a running task is signalled. `new_handle` is told if it has been already."""
+        attempt = task.ensure_attempt()
+        if attempt.handle is None:
+            attempt.handle = new_handle(attempt.signalled_at is not None)
+        return attempt.handle
+
+    def begin_wait(self, wait: NestedWait) -> None:
+        self._slots.begin_wait(wait)
+
+    def end_wait(self, wait: NestedWait) -> None:
+        self._slots.end_wait(wait)
+
+    def hold_slot(self) -> None:
+        """Keep a slot for a worker that has callbacks to run, as it can take no task until `release_slot`."""
+        self._slots.hold_for_callbacks()
+
+    def release_slot(self) -> None:
+        self._slots.release_from_callbacks()
+
+    # A task's function returns
+
+    def finish(self, task: Task, result: Any, now: float) -> None:
+        """A task's function has returned `result`."""
+        if task.attempt is not None or task.options is not None:
+            self._conclude(task, result, None, None, now)
+            return
+        # A plain task that has never been signalled, as most are, needs much less.
+        self._counters.run_time.add(now - task.started_at)
+        self._slots.vacate(task)
+        self._live -= 1
+        assert task.subscriber is not None
+        self._subscriptions.settle(task, task.subscriber, DONE, result, now)
+        if not task.queue.is_direct:
+            self._ready.reindex(task.queue, now)
+
+    def fail(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
+        """A task's function has raised `error`."""
+        self._conclude(task, None, error, decision, now)
+
+    def _conclude(
+        self, task: Task, result: Any, error: BaseException | None, decision: Decision | None, now: float
+    ) -> None:
+        self._counters.run_time.add(now - task.started_at)
+        queue, was = task.queue, task.state
+        attempt = self._end_attempt(task)
+        if decision is not None and decision.pause is not None:
+            self._pause_key(queue, decision.pause, now)
+        if was is ABANDONED:
+            self._end(task, CANCELLED, None, now)
+        elif was is TIMED_OUT:
+            assert attempt is not None
+            # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
+            self._enqueue(task, math.inf if attempt.retry_at is None else max(attempt.retry_at, now), now)
+        elif error is None or decision is None:
+            self._succeed(task, result, now)
+        elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
+            self._end(task, CANCELLED, None, now)
+        elif self._goes_again(task, error, decision, now):
+            if decision.action is Action.MOVE:
+                self._move(task, decision.new_key)
+            self._enqueue(task, now + decision.delay, now)
+        self._ready.reindex(queue, now)
+
+    def _end_attempt(self, task: Task) -> AttemptState | None:
+        self._slots.vacate(task)
+        attempt, task.attempt = task.attempt, None
+        if attempt is not None:
+            self._deadlines.cancel(attempt.deadline)
+            self._deadlines.cancel(attempt.grace_deadline)
+            self._sink.drop_after_unlock(attempt)
+        return attempt
+
+    def _succeed(self, task: Task, result: object, now: float) -> None:
+        key = task.options and task.options.dedupe_key
+        may_be_kept = key is not None and self._settings.dedupe_ttl > 0
+        if may_be_kept and (not isinstance(task.fn, Operation) or task.fn.cacheable):
+            self._dedupe.keep(key, result, now)
+        self._end(task, DONE, result, now, copy=may_be_kept)
+
+    def _goes_again(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
+        """Count a retry, or else end the task and return False."""
+        if self._is_stopped and decision.action is Action.MOVE:
+            self._end(task, CANCELLED, None, now)
+            return False
+        if self._is_stopped or decision.action is Action.GIVE_UP:
+            self._give_up(task, error, now)
+            return False
+        task.ensure_options().retry_counts = decision.counts
+        self._counters.retried += 1
+        self._subscriptions.emit("retry", task, now, error=error, delay=decision.pause or decision.delay)
+        return True
+
+    def _move(self, task: Task, key: Hashable) -> None:
+        options = task.ensure_options()
+        self._sink.drop_after_unlock(options.key)
+        options.key, task.queue = key, self._ready.queue_of(key)
+
+    def _pause_key(self, queue: KeyQueue, seconds: float, now: float) -> None:
+        """A service has asked for a wait. That also holds back the key's tasks that were about to start."""
+        if seconds <= LONGEST_PAUSE:
+            queue.limiter.pause_until(now + seconds)
+        else:
+            queue.limiter.refuse_until(now + seconds)
+            for task in [*queue.queued.items(), *queue.delayed]:
+                self._fail_if_refused(task, now)
+        for task in [task for task in self._slots.assigned if task.queue is queue]:
+            self._end_attempt(task)
+            self._enqueue(task, task.ready_at, now)
+
+    # A task ends
+
+    def _give_up(self, task: Task, error: BaseException, now: float) -> None:
+        if isinstance(error, Provisional):
+            self._end(task, DONE, error.result, now)
+        else:
+            self._end(task, FAILED, self._subscriptions.failure(task, error), now)
+
+    def _end(self, task: Task, status: int, value: object, now: float, copy: bool = False) -> None:
+        """Give all of a task's subscribers the same outcome, and withdraw the task."""
+        subscribers = task.subscribers()
+        for subscriber in subscribers:
+            self._subscriptions.settle(task, subscriber, status, value, now, copy or len(subscribers) > 1)
+        self._sink.drop_after_unlock(subscribers)
+        self._withdraw(task, now)
+
+    def _unsubscribe(
+        self, task: Task, subscriber: Subscriber, status: int, value: object, now: float
+    ) -> None:
+        """Give one subscriber its outcome. The task goes on if it has another."""
+        self._subscriptions.settle(task, subscriber, status, value, now)
+        self._sink.drop_after_unlock(subscriber)
+        if not task.has_subscribers():
+            self._withdraw(task, now)
+
+    def _withdraw(self, task: Task, now: float) -> None:
+        """Remove a task that has no subscriber left, from whatever state. One that runs is abandoned."""
+        options, state = task.options, task.state
+        if options is not None and options.subscribers is not None:
+            self._dedupe.unshare(options.dedupe_key)
+            options.subscribers = None  # another task may take the key while this one still runs
+        if state in ON_A_THREAD:
+            task.state = ABANDONED
+            self._deadlines.cancel(task.ensure_attempt().deadline)
+            return self._signal(task, now)
+        if state is ASSIGNED:
+            self._end_attempt(task)
+            self._ready.reindex(task.queue, now)
+        elif state is not INACTIVE:
+            self._ready.remove(task, now)
+            task.state = INACTIVE
+        self._live -= 1
+        # A tombstone may keep the task alive, but must not keep the user's objects.
+        self._sink.drop_after_unlock((task.fn, task.args, task.kwargs, task.context, options))
+        task.fn = task.kwargs = task.context = task.options = None
+        task.args = ()
+
+    def _signal(self, task: Task, now: float) -> None:
+        """Ask a task that is on a thread to stop."""
+        attempt = task.ensure_attempt()
+        if attempt.signalled_at is None:
+            if attempt.handle is not None:
+                self._sink.effects().signalled.append(attempt.handle)
+            attempt.signalled_at = now
+        if attempt.grace_deadline is None and task.state is not RUNNING:
+            attempt.grace_deadline = self._deadlines.add(task, attempt.signalled_at + GRACE)
+
+    # Time passes
+
+    def expire(self, now: float) -> list[tuple[Task, BaseException]]:
+        """Act on all that was due by now. Call `resolve_timeout` for each timed-out attempt returned."""
+        self._ready.wake_up(now)
+        self._dedupe.trim(now)
+        timed_out: list[tuple[Task, BaseException]] = []
+        while (deadline := self._deadlines.due(now)) is not None:
+            subject = deadline.subject
+            self._deadlines.cancel(deadline)
+            if isinstance(subject, Subscriber):
+                task = subject._task
+                assert task is not None
+                self._unsubscribe(task, subject, FAILED, self._total_timeout(task, subject), now)
+            elif deadline is subject.attempt.grace_deadline:
+                self._slots.note_unresponsive(subject)
+            elif subject.state is TIMED_OUT:  # its retry is due, and attempts must not overlap
+                self._give_up(subject, subject.attempt.timeout_error, now)
+            else:
+                timed_out.append((subject, self._time_out(subject, now)))
+        return timed_out
+
+    def _total_timeout(self, task: Task, subscriber: Subscriber) -> Failure:
+        assert subscriber._options is not None
+        error = TaskTimeout(f"the task passed its total_timeout of {subscriber._options.total_timeout:g} s")
+        return self._subscriptions.failure(task, error)
+
+    def _time_out(self, task: Task, now: float) -> BaseException:
+        kind = task.fn.timeout_error if isinstance(task.fn, Operation) else TaskTimeout
+        error = kind.__new__(kind)  # a subclass's `__init__` would be user code
+        error.args = (
+            f"attempt {task.attempts} passed its limit of {task.ensure_options().attempt_timeout:g} s",
+        )
+        task.ensure_attempt().timeout_error = error
+        task.state = TIMED_OUT
+        self._signal(task, now)
+        return error
+
+    def resolve_timeout(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
+        """Say what follows an attempt that has timed out. Its function may have returned by now."""
+        if task.state not in (TIMED_OUT, DELAYED) or not self._goes_again(task, error, decision, now):
+            return
+        if task.state is DELAYED:
+            self._enqueue(task, now + decision.delay, now)
+        else:
+            attempt = task.ensure_attempt()
+            assert attempt.signalled_at is not None
+            attempt.retry_at = now + decision.delay
+            attempt.deadline = self._deadlines.add(task, max(attempt.retry_at, attempt.signalled_at + GRACE))
+
+    # Commands
+
+    def cancel(self, subscriber: Subscriber, running_too: bool, now: float) -> bool:
+        task = subscriber._task
+        if task is None or (not running_too and task.state in (ASSIGNED, RUNNING)):
+            return False
+        self._unsubscribe(task, subscriber, CANCELLED, None, now)
+        return True
+
+    def reprioritize(self, subscriber: Subscriber, priority: float, now: float) -> bool:
+        task = subscriber._task
+        if task is None or task.state in (ASSIGNED, RUNNING):
+            return False
+        self._set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
+        return True
+
+    def _set_priority(self, task: Task, priority: float, now: float) -> None:
+        task.priority = priority
+        if task.state is QUEUED:
+            task.ensure_options()  # so that it ends through `_withdraw`, since it now leaves a tombstone
+            self._ready.put(task, now)
+
+    def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
+        self._ready.pause(key, seconds, now)
+
+    def resume(self, key: Hashable, now: float) -> None:
+        self._ready.resume(key, now)
+
+    def configure(self, changes: Mapping[str, Any], now: float) -> None:
+        self._dedupe.trim(now)  # a longer `dedupe_ttl` must not revive what has expired
+        self._sink.drop_after_unlock(self._settings.retry)
+        self._settings.update(changes)
+        if "default_limit" in changes:
+            self._ready.apply_all_limits(self._slots.with_a_place(), self._slots.assigned, now)
+        else:
+            self._ready.apply_limits(changes.get("limits", ()), now)
+        self._dedupe.trim(now)
+        self._slots.check_for_deadlocks()
+
+    def lift_holds(self, now: float) -> None:
+        self._ready.lift_holds(now)
+
+    def cancel_held(self, now: float) -> None:
+        """Cancel the tasks that wait in a pause with no end."""
+        self._cancel_all([task for task in self._not_started() if self._ready.is_held(task)], now)
+
+    def stop(self, now: float) -> None:
+        """Cancel the tasks that wait, and retry nothing from now on."""
+        self._is_stopped = True
+        self._cancel_all(self._not_started(), now)
+
+    def interrupt(self, abandon: bool, now: float) -> None:
+        """Start nothing more, and signal the running tasks. With `abandon`, cancel those too."""
+        self._is_stopped = True
+        self._ready.pause(None, None, now)
+        for task in list(self._slots.tasks):
+            is_expendable = abandon or (isinstance(task.fn, Operation) and task.fn.abandon_on_interrupt)
+            if task.state is ASSIGNED or is_expendable:
+                self._end(task, CANCELLED, None, now)
+            else:
+                self._signal(task, now)
+
+    def fail_waiting(self, error: BaseException, now: float) -> None:
+        """Fail every task that no thread has taken."""
+        for task in [*self._slots.assigned, *self._ready.tasks()]:
+            self._end(task, FAILED, self._subscriptions.failure(task, error), now)
+
+    def fail_awaited(self, error: BaseException, free_threads: int, now: float) -> bool:
+        """Fail the assigned tasks that a worker waits for and no free thread will take. True if there were any."""
+        awaited = self._slots.awaited()
+        tasks = (
+            [task for task in list(self._slots.assigned)[free_threads:] if task in awaited] if awaited else []
+        )
+        for task in tasks:
+            self._end(task, FAILED, self._subscriptions.failure(task, error), now)
+        return bool(tasks)
+
+    def _not_started(self) -> list[Task]:
+        """The tasks whose next attempt has not been given a slot."""
+        return self._ready.tasks() + [task for task in self._slots.tasks if task.state is TIMED_OUT]
+
+    def _cancel_all(self, tasks: list[Task], now: float) -> None:
+        for task in reversed(tasks):  # the last entries of a heap are the cheapest to remove
+            self._end(task, CANCELLED, None, now)
+
+    def recover(self, now: float) -> None:
+        """Rebuild every heap, table and count, after a call that was cut short.
+
+        A task that was being added stays if it had reached a heap.
+        """
+        tasks = dict.fromkeys([*self._ready.tasks(removed_too=True), *self._slots.tasks])
+        self._ready.clear()
+        self._slots.recover()
+        self._deadlines.rebuild([e for e in self._deadlines.entries if isinstance(e[2].subject, Task)])
+        self._subscriptions.forget_all()
+        self._dedupe.unshare_all()
+        self._live = len(self._slots.tasks)
+        waiting = [task for task in tasks if self._recover_task(task, now)]
+        for task in waiting:
+            self._live += 1
+            self._ready.put(task, now)
+        self._ready.apply_all_limits(self._slots.with_a_place(), (), now)
+        self._dedupe.trim(now)
+
+    def _recover_task(self, task: Task, now: float) -> bool:
+        """Record a task's subscribers again, and say whether it is to wait."""
+        subscribers = self._subscriptions.recover(task)
+        options = task.ensure_options()
+        if options.subscribers is not None:
+            self._dedupe.share(task, subscribers)
+        elif not subscribers:
+            task.subscriber = None
+        if task.state in ON_A_THREAD:
+            if not subscribers:
+                options.subscribers = None
+                self._withdraw(task, now)
+            return False
+        task.state, task.entry, task.attempt = INACTIVE, None, None
+        return bool(subscribers)

@@ -1,0 +1,40 @@
+"""The core's output: what it has decided under the lock, and others are to do once the lock is released."""
+
+from collections.abc import MutableSequence
+from typing import Any
+
+from ..events import Event
+from ..policy import Operation
+
+
+class Effects:
+    """What one transition has left to be done."""
+
+    __slots__ = ("copies", "deadlocked", "garbage", "outboxes", "settled", "signalled", "warnings")
+
+    def __init__(self) -> None:
+        self.settled: list[Any] = []  # subscribers that somebody watches
+        self.signalled: list[Any] = []  # the handles of attempts that are to stop
+        self.deadlocked: list[Any] = []  # nested waits that can never end
+        self.copies: list[tuple[Any, Operation, object]] = []  # subscribers who are owed a copy of a result
+        self.outboxes: list[MutableSequence[Event]] = []  # those that have new events
+        self.warnings: list[str] = []
+        self.garbage: list[object] = []  # perhaps the last references to objects with finalizers
+
+
+class EffectSink:
+    """Collects the effects of the transition that is under way. The pool empties it at the end of each."""
+
+    __slots__ = ("pending",)
+
+    def __init__(self) -> None:
+        self.pending: Effects | None = None  # most transitions have none
+
+    def effects(self) -> Effects:
+        if self.pending is None:
+            self.pending = Effects()
+        return self.pending
+
+    def drop_after_unlock(self, reference: object) -> None:
+        """Keep a user's object alive for now, so that its finalizer does not run under the lock."""
+        self.effects().garbage.append(reference)

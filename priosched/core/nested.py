@@ -1,0 +1,47 @@
+"""Waits of tasks and callbacks for other tasks of the same scheduler, and whether such a wait can end."""
+
+from collections import Counter
+from collections.abc import Container
+from typing import Any
+
+from .task import DELAYED, QUEUED, Subscriber, Task
+
+
+class NestedWait:
+    """A worker that is blocked on a future, and offers its slot to that future's task."""
+
+    def __init__(self, waiter: Task | None, awaited: Subscriber, handle: Any) -> None:
+        self.waiter = waiter  # None if the worker is in a callback
+        self.awaited = awaited
+        self.handle = handle  # what the pool needs to wake the worker
+        self.borrower: Task | None = None  # the awaited task, while it has the slot
+        self.is_deadlocked = False
+
+
+def find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[NestedWait]:
+    """The waits that must fail so that the others can end. `waits` are oldest first, and the newest fail.
+
+    A waiter is stuck if it waits for a stuck waiter, or for a task of a key whose cap stuck waiters fill.
+    Nothing waits for a callback, so a callback's wait ends if the tasks' waits do.
+    """
+    stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
+    places_held = Counter(waiter.queue for waiter in stuck if waiter not in evicted)
+
+    def can_end(task: Task | None) -> bool:
+        if task is not None and task.state in (DELAYED, QUEUED):
+            return places_held[task.queue] < task.queue.limiter.cap
+        return task not in stuck
+
+    def set_free(waiter: Task) -> NestedWait:
+        places_held[waiter.queue] -= waiter not in evicted
+        return stuck.pop(waiter)
+
+    deadlocked = []
+    while stuck:
+        before = len(stuck)
+        for waiter, wait in list(stuck.items()):
+            if can_end(wait.awaited._task):
+                set_free(waiter)
+        if len(stuck) == before:
+            deadlocked.append(set_free(next(iter(stuck))))
+    return deadlocked

@@ -1,0 +1,254 @@
+"""Which waiting task is next.
+
+Each key has a `KeyQueue`, with its own heap of tasks. One heap, `_ready`, lists the keys whose limiter allows
+a start now, ranked by their most urgent task. Another, `_wakeups`, lists whatever waits for the clock:
+delayed tasks, keys that wait for a token or the end of a pause, and idle keys that can be forgotten later. A
+key that is full is in neither, and is listed again when one of its tasks ends. So finding the next task scans
+nothing, however many keys there are.
+
+Tasks with no key share one `KeyQueue`. While it has no limit it is direct: it is never listed, its limiter is
+not told of its tasks, and `peek` looks at it for itself. That keeps the most common kind of task cheap.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from ..metrics import KeyMetrics
+from ..policy import Limit, Settings
+from ..rules.limiter import NEVER, Limiter
+from .effects import EffectSink
+from .heap import Heap, discard
+from .key_queue import KeyQueue
+from .task import DELAYED, QUEUED, Task
+
+
+class ReadyQueue:
+    """Holds every waiting task, and gives out the most urgent one that its key's limits allow."""
+
+    def __init__(self, settings: Settings, sink: EffectSink) -> None:
+        self._settings = settings
+        self._sink = sink
+        self.keyless = KeyQueue(None, Limiter(settings.default_limit))
+        self.keyless.is_direct = self.keyless.limiter.is_unlimited
+        self._queues: dict[Hashable, KeyQueue] = {}
+        self._ready = Heap()
+        self._wakeups = Heap()
+        # Tasks that still run but have given up their slot and their place in a cap. Their keys stay alive.
+        self.evicted: dict[Task, None] = {}
+        # A hold is a pause with no end.
+        self._held_queues: dict[KeyQueue, None] = {}
+        self._all_held = False
+        self._all_paused_until = NEVER  # it is set back to NEVER when the time has come
+        self._all_stopped = False  # by either of the two above
+
+    # Tasks
+
+    def queue_of(self, key: Hashable) -> KeyQueue:
+        """The key's queue. A new one is forgotten again only after it has been passed to `reindex`."""
+        if key is None:
+            return self.keyless
+        queue = self._queues.get(key)
+        if queue is None:
+            queue = self._queues[key] = KeyQueue(key, Limiter(self._limit_of(key)))
+        return queue
+
+    def put(self, task: Task, now: float) -> None:
+        """Make a task DELAYED or QUEUED, by its `ready_at`. A task that waits already is moved."""
+        queue, was = task.queue, task.state
+        if task.ready_at > now:
+            self._wakeups.push(task.ready_at, task.serial, task)
+            task.state = DELAYED
+            queue.delayed[task] = None
+        else:
+            aging = self._settings.aging
+            # Aging adds the same to every task, so the order by this rank never changes.
+            rank = aging * task.scheduled_at - task.priority if aging else -task.priority
+            queue.queued.push(rank, task.serial, task)
+            task.state = QUEUED
+        if was is QUEUED:
+            queue.queued.note_tombstone()
+        elif was is DELAYED:
+            self._wakeups.note_tombstone()
+            if task.state is QUEUED:
+                discard(queue.delayed, task)
+        if not queue.is_direct:
+            self.reindex(queue, now)
+
+    def remove(self, task: Task, now: float) -> None:
+        queue = task.queue
+        if task.state is QUEUED:
+            queue.queued.remove(task)
+        else:
+            self._wakeups.remove(task)
+            discard(queue.delayed, task)
+        self.reindex(queue, now)
+
+    def peek(self, now: float) -> Task | None:
+        """The most urgent task that may start now."""
+        if self._wakeups.entries or self._all_stopped:
+            self.wake_up(now)
+            if self._all_stopped:
+                return None
+        keyless = self.keyless
+        best = keyless.queued.entries[0] if keyless.is_direct and keyless.queued.entries else None
+        if self._ready.entries:
+            keyed = self._ready.entries[0][2].queued.entries[0]
+            if best is None or keyed < best:
+                best = keyed
+        return None if best is None else best[2]
+
+    def may_start(self, task: Task, now: float) -> bool:
+        """Whether a task could start now, were it the most urgent."""
+        return task.state is QUEUED and not self._all_stopped and self._ready_at(task.queue) <= now
+
+    def reserve(self, task: Task, now: float) -> None:
+        """Remove a QUEUED task, and set a token and a place in its key's cap aside for it."""
+        queue = task.queue
+        queue.queued.remove(task)
+        if not queue.is_direct:
+            queue.limiter.reserve(now)
+            self.reindex(queue, now)
+
+    def has_tasks(self) -> bool:
+        return self.keyless.size > 0 or any(queue.size for queue in self._queues.values())
+
+    def tasks(self, removed_too: bool = False) -> list[Task]:
+        """Every waiting task. `removed_too` adds those that have left a tombstone."""
+        heaps = (self._wakeups, *(queue.queued for queue in self._all_queues()))
+        return [item for heap in heaps for item in heap.items(removed_too) if isinstance(item, Task)]
+
+    # Keys
+
+    def reindex(self, queue: KeyQueue, now: float) -> None:
+        """List a key where it now belongs, or forget it. Call this after any change to it or its limiter."""
+        heap, position = None, (0.0, 0)
+        if not queue.is_direct:
+            entries = queue.queued.entries
+            at = self._ready_at(queue) if entries else self._forgettable_at(queue)
+            if now < at < math.inf:
+                heap, position = self._wakeups, (at, 0)
+            elif at <= now and entries:
+                heap, position = self._ready, entries[0][:2]
+            elif at <= now:
+                self._forget(queue)
+        was = queue.listed_in
+        if heap is was and (queue.entry is None or queue.entry[:2] == position):
+            return
+        queue.listed_in, queue.entry = heap, None
+        if heap is not None:
+            heap.push(*position, queue)
+        if was is not None:
+            was.note_tombstone()
+
+    def _ready_at(self, queue: KeyQueue) -> float:
+        return math.inf if queue in self._held_queues else queue.limiter.ready_at()
+
+    def _forgettable_at(self, queue: KeyQueue) -> float:
+        at = math.inf if queue.delayed or queue in self._held_queues else queue.limiter.forgettable_at()
+        return math.inf if at < math.inf and any(task.queue is queue for task in self.evicted) else at
+
+    def _forget(self, queue: KeyQueue) -> None:
+        if self._queues.get(queue.key) is queue:
+            discard(self._queues, queue.key)
+            if type(queue.key) is not str:
+                self._sink.drop_after_unlock(queue.key)
+            queue.key = None  # a tombstone may keep the queue alive
+
+    def _limit_of(self, key: Hashable) -> Limit | None:
+        return self._settings.limits.get(key, self._settings.default_limit)
+
+    def _all_queues(self) -> list[KeyQueue]:
+        return [self.keyless, *self._queues.values()]
+
+    def apply_limits(self, keys: Iterable[Hashable], now: float) -> None:
+        """Follow a change of these keys' limits in the settings."""
+        for key in keys:
+            if (queue := self._queues.get(key)) is not None:
+                queue.limiter.set_limit(self._limit_of(key), now)
+                self.reindex(queue, now)
+
+    def apply_all_limits(self, running: Iterable[Task], assigned: Iterable[Task], now: float) -> None:
+        """Follow a change of any limit, and count again the tasks that have a place in a cap.
+
+        `running` are all those tasks, and `assigned` the ones among them that have not started.
+        """
+        places, reserved = Counter(task.queue for task in running), Counter(task.queue for task in assigned)
+        for queue in self._all_queues():
+            queue.limiter.set_usage(places[queue], reserved[queue])
+            queue.limiter.set_limit(self._limit_of(queue.key), now)
+            queue.is_direct = queue is self.keyless and queue.limiter.is_unlimited
+            self.reindex(queue, now)
+
+    def key_metrics(self, now: float) -> dict[Hashable, KeyMetrics]:
+        return {
+            key: KeyMetrics(queue.size, queue.limiter.running, queue.limiter.tokens(now))
+            for key, queue in self._queues.items()
+        }
+
+    # Time and pauses
+
+    def next_wakeup(self) -> float:
+        """When `wake_up` will next have something to do."""
+        at = self._wakeups.entries[0][0] if self._wakeups.entries else math.inf
+        return min(at, self._all_paused_until) if self._all_paused_until > NEVER else at
+
+    def wake_up(self, now: float) -> None:
+        """Move on whatever has waited for the clock until now."""
+        while (item := self._wakeups.due(now)) is not None:
+            if isinstance(item, Task):
+                self.put(item, now)
+            else:
+                self.reindex(item, now)
+        if self._all_paused_until <= now:
+            self._all_paused_until, self._all_stopped = NEVER, self._all_held
+
+    def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
+        """Pause one key, or with None all tasks. With no `seconds`, it lasts until `resume`."""
+        if key is None:
+            self._all_stopped = True
+            if seconds is None:
+                self._all_held = True
+            else:
+                self._all_paused_until = max(self._all_paused_until, now + seconds)
+            return
+        queue = self.queue_of(key)
+        if seconds is None:
+            self._held_queues[queue] = None
+        else:
+            queue.limiter.pause_until(now + seconds)
+        self.reindex(queue, now)
+
+    def resume(self, key: Hashable, now: float) -> None:
+        if key is None:
+            self._all_held, self._all_paused_until, self._all_stopped = False, NEVER, False
+        elif (queue := self._queues.get(key)) is not None:
+            queue.limiter.resume()
+            discard(self._held_queues, queue)
+            self.reindex(queue, now)
+
+    def has_holds(self) -> bool:
+        return self._all_held or bool(self._held_queues)
+
+    def is_held(self, task: Task) -> bool:
+        return self._all_held or task.queue in self._held_queues
+
+    def holds_tasks_back(self) -> bool:
+        return self._all_held or any(queue.size for queue in self._held_queues)
+
+    def lift_holds(self, now: float) -> None:
+        """End the pauses that have no end of their own."""
+        self._all_held = False
+        held, self._held_queues = self._held_queues, {}
+        for queue in held:
+            self.reindex(queue, now)
+        self.wake_up(now)
+
+    def clear(self) -> None:
+        """Begin a recovery: remove every task, and keep the keys with their tokens and pauses."""
+        self._ready.rebuild([])
+        self._wakeups.rebuild([])
+        for queue in self._all_queues():
+            queue.queued.rebuild([])
+            queue.delayed.clear()
+            queue.entry = queue.listed_in = None

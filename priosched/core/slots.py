@@ -1,0 +1,196 @@
+"""Who holds the scheduler's slots.
+
+A slot is held by a task from its assignment until its function returns, and then by the same worker for as
+long as that runs the task's callbacks. There are two exceptions. A task that a worker waits for may borrow
+that worker's slot. And with `max_abandoned`, a task that ignores its signal to stop gives its slot up.
+"""
+
+from collections import deque
+
+from ..events import task_name
+from ..policy import Settings
+from .effects import EffectSink
+from .nested import NestedWait, find_deadlocks
+from .ready_queue import ReadyQueue
+from .task import ABANDONED, ASSIGNED, INACTIVE, ON_A_THREAD, Task
+
+_MOST_NAMED = 5
+
+
+class Slots:
+    """Gives free slots to the most urgent tasks that may start, and takes them back."""
+
+    def __init__(self, settings: Settings, ready: ReadyQueue, sink: EffectSink) -> None:
+        self._settings = settings
+        self._ready = ready
+        self._sink = sink
+        self.tasks: dict[Task, None] = {}  # every task that is ASSIGNED or on a thread
+        self.assigned: deque[Task] = deque()  # the ASSIGNED ones, in the order in which threads take them
+        self._in_use = 0
+        self._held_for_callbacks = 0
+        self._waits: dict[NestedWait, None] = {}  # oldest first
+        self._lent: dict[Task, NestedWait] = {}  # by borrower
+        self._may_be_deadlocked = False
+        self._unresponsive: dict[Task, None] = {}  # tasks that have ignored their signal and keep their slot
+        self._evicted = ready.evicted  # such tasks that have had to give it up
+        self._has_warned = False
+
+    def fill(self, now: float) -> int:
+        """Assign every task that may start now, and return how many have yet to be taken by a thread."""
+        if self._unresponsive:
+            self._evict(now)
+        if self._waits:
+            self._lend(now)
+        while self._in_use < self._settings.concurrency and (task := self._ready.peek(now)) is not None:
+            self.tasks[task] = None
+            self._ready.reserve(task, now)
+            task.state = ASSIGNED
+            self._in_use += 1
+            self.assigned.append(task)
+        if self._may_be_deadlocked:
+            self._break_deadlocks()
+        return len(self.assigned)
+
+    def vacate(self, task: Task) -> None:
+        """Take back a task's slot and its place in its key's cap. The caller is to `reindex` the key."""
+        del self.tasks[task]
+        if task.attempt is None:
+            self._in_use -= 1
+            has_place = True
+        else:
+            has_place = self._vacate_special(task)
+        queue = task.queue
+        if task.state is ASSIGNED:
+            self.assigned.remove(task)
+            if not queue.is_direct:
+                queue.limiter.refund()
+        elif has_place and not queue.is_direct:
+            queue.limiter.release()
+        task.state = INACTIVE
+
+    def _vacate_special(self, task: Task) -> bool:
+        """Vacate the slot of a task that may have borrowed it or given it up. False if it was evicted."""
+        if self._holds_own_slot(task):
+            self._in_use -= 1
+        if (wait := self._lent.pop(task, None)) is not None:
+            wait.borrower = None
+        self._unresponsive.pop(task, None)
+        return self._evicted.pop(task, True) is not None
+
+    def _holds_own_slot(self, task: Task) -> bool:
+        return task not in self._lent and task not in self._evicted
+
+    def hold_for_callbacks(self) -> None:
+        self._held_for_callbacks += 1
+        self._in_use += 1
+
+    def release_from_callbacks(self) -> None:
+        self._held_for_callbacks -= 1
+        self._in_use -= 1
+
+    def count_running(self) -> int:
+        """How many slots tasks are using. A waiter and the task that has borrowed its slot count as one."""
+        lent_by_callbacks = sum(wait.waiter is None for wait in self._lent.values())
+        return self._in_use - self._held_for_callbacks + lent_by_callbacks
+
+    def are_idle(self) -> bool:
+        """Whether nothing runs that anybody would wait for."""
+        return not self._held_for_callbacks and all(task.state is ABANDONED for task in self.tasks)
+
+    def are_all_waiting(self) -> bool:
+        """Whether every task and callback that anybody would wait for is itself blocked on a future."""
+        waiters = [wait.waiter for wait in self._waits if wait.awaited._task is not None]
+        if waiters.count(None) < self._held_for_callbacks:
+            return False
+        return {task for task in self.tasks if task.state is not ABANDONED} <= set(waiters)
+
+    def with_a_place(self) -> list[Task]:
+        """The tasks that count against their keys' caps."""
+        return [task for task in self.tasks if task not in self._evicted]
+
+    # Nested waits
+
+    def begin_wait(self, wait: NestedWait) -> None:
+        self._waits[wait] = None
+        self._may_be_deadlocked = True
+
+    def end_wait(self, wait: NestedWait) -> None:
+        del self._waits[wait]
+        if wait.borrower is not None:
+            self._recall(wait)
+
+    def _recall(self, wait: NestedWait) -> None:
+        """The waiter goes on while the borrower still runs, so the borrower needs a slot of its own."""
+        assert wait.borrower is not None
+        del self._lent[wait.borrower]
+        self._in_use += 1
+        wait.borrower = None
+
+    def check_for_deadlocks(self) -> None:
+        """Have the next `fill` look for deadlocks, after a change that may have caused one."""
+        self._may_be_deadlocked = bool(self._waits)
+
+    def awaited(self) -> set[Task | None]:
+        return {wait.awaited._task for wait in self._waits}
+
+    def _lend(self, now: float) -> None:
+        self._ready.wake_up(now)
+        for wait in reversed(self._waits):
+            task = wait.awaited._task
+            if wait.borrower or wait.is_deadlocked or task is None or not self._ready.may_start(task, now):
+                continue
+            self.tasks[task] = None
+            self._ready.reserve(task, now)
+            task.state = ASSIGNED
+            outer = wait.waiter and wait.waiter.attempt
+            task.ensure_attempt().depth = (outer.depth if outer else 0) + 1
+            wait.borrower, self._lent[task] = task, wait
+            self.assigned.appendleft(task)
+
+    def _break_deadlocks(self) -> None:
+        for wait in find_deadlocks(list(self._waits), self._evicted):
+            self._sink.effects().deadlocked.append(wait)
+            wait.is_deadlocked = True
+        self._may_be_deadlocked = False
+
+    # Tasks that ignore their signal
+
+    def note_unresponsive(self, task: Task) -> None:
+        self._unresponsive[task] = None
+
+    def _evict(self, now: float) -> None:
+        while self._unresponsive and len(self._evicted) < self._settings.max_abandoned:
+            task = next(iter(self._unresponsive))
+            if task in self._lent:
+                self._recall(self._lent[task])
+            self._evicted[task] = None
+            del self._unresponsive[task]
+            self._in_use -= 1
+            if not task.queue.is_direct:
+                task.queue.limiter.release()
+                self._ready.reindex(task.queue, now)
+        if not self._has_warned and len(self._unresponsive) >= self._settings.concurrency:
+            self._warn_if_blocking()
+
+    def _warn_if_blocking(self) -> None:
+        if not self._ready.has_tasks():
+            return
+        names = list(dict.fromkeys(task_name(task.fn) for task in self._unresponsive))
+        self._sink.effects().warnings.append(
+            f"every slot is held by a task that has ignored its cancel or time limit "
+            f"({', '.join(names[:_MOST_NAMED])}), so no other task can start. Give those calls a timeout of "
+            f"their own, or raise max_abandoned (now {self._settings.max_abandoned}) to have them replaced."
+        )
+        self._has_warned = True
+
+    def recover(self) -> None:
+        """Keep the tasks that are on a thread, and count their slots again. The others are queued again."""
+        self.tasks = {task: None for task in self.tasks if task.state in ON_A_THREAD}
+        self.assigned.clear()
+        for wait in self._waits:
+            if wait.borrower not in self.tasks or wait.borrower in self._evicted:
+                wait.borrower = None
+        self._lent = {wait.borrower: wait for wait in self._waits if wait.borrower is not None}
+        self._unresponsive = {task: None for task in self._unresponsive if task not in self._evicted}
+        self._in_use = self._held_for_callbacks + sum(map(self._holds_own_slot, self.tasks))
+        self.check_for_deadlocks()

@@ -1,0 +1,149 @@
+"""The callers' side of the core: their ids and time limits, their outcomes, and the events for their hooks."""
+
+from collections import deque
+from collections.abc import Callable, Container, Hashable
+from typing import Any
+
+from ..errors import mark_final
+from ..events import Event
+from ..policy import Operation
+from . import dedupe
+from .counters import Counters
+from .deadlines import Deadlines
+from .effects import EffectSink
+from .heap import discard
+from .task import DONE, FAILED, OPEN, Failure, Subscriber, Task
+
+_EVENT_OF_STATUS = ("", "done", "error", "cancelled")
+
+NewFailure = Callable[[BaseException, object], Failure]
+
+
+class Subscriptions:
+    """Keeps track of the open subscribers, and gives each its outcome exactly once."""
+
+    def __init__(
+        self,
+        sink: EffectSink,
+        deadlines: Deadlines,
+        counters: Counters,
+        hooked_events: Container[str],
+        new_failure: NewFailure,
+    ) -> None:
+        self._sink = sink
+        self._deadlines = deadlines
+        self._counters = counters
+        self._hooked_events = hooked_events
+        self._new_failure = new_failure
+        self._by_id: dict[Hashable, Subscriber] = {}
+
+    def find(self, id: Hashable) -> Subscriber | None:
+        return self._by_id.get(id)
+
+    def open(self, subscriber: Subscriber) -> None:
+        """Record a subscriber's id, and start its `total_timeout`."""
+        options = subscriber._options
+        if options is not None:
+            if options.id is not None:
+                self._by_id[options.id] = subscriber
+            if options.total_timeout is not None:
+                at = options.scheduled_at + options.total_timeout
+                options.deadline = self._deadlines.add(subscriber, at)
+
+    def failure(self, task: Task, error: BaseException) -> Failure:
+        """Wrap an error for `settle`. An `error` hook counts as reading it."""
+        if isinstance(task.fn, Operation) and task.fn.failure_is_final and task.attempts:
+            mark_final(error)
+        return self._new_failure(error, None if "error" in self._hooked_events else task.fn)
+
+    def settle(
+        self, task: Task, subscriber: Subscriber, status: int, value: Any, now: float, copy: bool = False
+    ) -> None:
+        """Give one subscriber its outcome.
+
+        `value` is the result, a Failure, or None for a cancel. With `copy`, the result is also somebody
+        else's. Copying it is user code, so the future is then settled after the lock is released.
+        """
+        if self._hooked_events:
+            self.emit(
+                _EVENT_OF_STATUS[status], task, now, subscriber, value.error if status == FAILED else None
+            )
+        if copy and status == DONE and isinstance(task.fn, Operation):
+            self._sink.effects().copies.append((subscriber, task.fn, value))
+        else:
+            subscriber._value = value
+            subscriber._status = status
+            if subscriber._watched:
+                self._sink.effects().settled.append(subscriber)
+        subscriber._task = None
+        if task.subscriber is subscriber:
+            task.subscriber = None
+        else:
+            dedupe.remove_subscriber(task, subscriber)
+        options = subscriber._options
+        if options is None:
+            scheduled_at = task.scheduled_at
+        else:
+            scheduled_at, subscriber._options = options.scheduled_at, None
+            discard(self._by_id, options.id)
+            self._deadlines.cancel(options.deadline)
+            self._sink.drop_after_unlock(options)
+        counters = self._counters
+        counters.outcomes[status] += 1
+        counters.total_time.add(now - scheduled_at)
+
+    def emit(
+        self,
+        name: str,
+        task: Task,
+        now: float,
+        subscriber: Subscriber | None = None,
+        error: BaseException | None = None,
+        delay: float | None = None,
+        worker: str | None = None,
+    ) -> None:
+        """Put an event into the task's outbox, if any hook wants it."""
+        if name not in self._hooked_events:
+            return
+        options = task.ensure_options()
+        has_own_id = subscriber is not None and subscriber._options is not None
+        id = subscriber._options.id if has_own_id else options.id  # type: ignore[union-attr]
+        if options.outbox is None:
+            # A deque is large, so only a task that may have very many subscribers gets one.
+            options.outbox = deque() if options.dedupe_key is not None else []
+        options.outbox.append(
+            Event(
+                name,
+                id,
+                task.fn,
+                options.key,
+                task.priority,
+                task.attempts,
+                now,
+                error,
+                delay,
+                task.serial,
+                worker,
+            )
+        )
+        self._sink.effects().outboxes.append(options.outbox)
+
+    def forget_all(self) -> None:
+        """Begin a recovery: `recover` is to be called next for every task."""
+        self._by_id.clear()
+        self._counters.scheduled = sum(self._counters.outcomes)
+
+    def recover(self, task: Task) -> list[Subscriber]:
+        """Record a task's open subscribers again, and return them. Finish settling the others."""
+        still_open = []
+        for subscriber in task.subscribers():
+            if subscriber._status == OPEN:
+                still_open.append(subscriber)
+                subscriber._task = task
+                self._counters.scheduled += 1
+                self.open(subscriber)
+            else:
+                subscriber._task = None
+                if subscriber._watched:
+                    self._sink.effects().settled.append(subscriber)
+        return still_open

@@ -1,0 +1,140 @@
+"""Which new tasks are refused, and which callers wait for room in a full queue."""
+
+from concurrent.futures.thread import BrokenThreadPool
+
+from ..core.dispatcher import Dispatcher
+from ..core.heap import Heap, HeapItem
+from ..core.task import Task
+from ..errors import QueueFull
+from ..policy import Settings
+from . import parking
+from .lifecycle import Lifecycle, Phase
+from .monitor import REENTERED, Monitor
+from .thread import own_thread
+
+OPEN = Phase.OPEN
+
+
+def broken_pool(cause: BaseException) -> BrokenThreadPool:
+    error = BrokenThreadPool("A thread initializer failed, the thread pool is not usable anymore")
+    error.__cause__ = cause
+    return error
+
+
+class BlockedProducer(HeapItem):
+    """A caller that waits in `schedule` for room."""
+
+    def __init__(self, task: Task) -> None:
+        self.task: Task | None = task  # None once it has its answer
+        (self.subscriber,) = task.subscribers()
+        self.refusal: Exception | None = None
+        self.latch = parking.new_latch()
+
+
+class Admission:
+    """Stands between `schedule` and the dispatcher."""
+
+    def __init__(
+        self, monitor: Monitor, lifecycle: Lifecycle, dispatcher: Dispatcher, settings: Settings
+    ) -> None:
+        self._monitor = monitor
+        self._lifecycle = lifecycle
+        self._dispatcher = dispatcher
+        self._settings = settings
+        self.blocked = Heap()  # the most urgent first
+        self._arrivals = 0
+
+    def add(self, task: Task, total_timeout: float | None = None) -> None:
+        """Add a task, waiting for room if need be, or raise why it is refused. Call this outside the lock."""
+        answer = self._monitor.transact(self._try_to_add, task)
+        if answer is None:
+            return
+        if answer is REENTERED:
+            self._monitor.transact_or_defer(self._add_without_caller, task)
+            return
+        refusal = (
+            self._wait_for_room(answer, total_timeout) if isinstance(answer, BlockedProducer) else answer
+        )
+        if refusal is not None:
+            task.subscriber = None
+            raise refusal
+
+    def _wait_for_room(self, producer: BlockedProducer, total_timeout: float | None) -> Exception | None:
+        try:
+            if not parking.wait_on(producer.latch, total_timeout):
+                self._monitor.transact(
+                    self._answer, producer
+                )  # it then fails, as any task that is out of time
+        except BaseException:
+            self._monitor.transact(self._remove, producer)
+            raise
+        return producer.refusal
+
+    # The rest is called under the lock.
+
+    def _try_to_add(self, task: Task, now: float) -> Exception | BlockedProducer | None:
+        may_be_refused = self._lifecycle.phase is not OPEN or task.options is not None
+        if may_be_refused and (refusal := self._refusal(task, is_blocked=False)):
+            return refusal
+        if self._settings.max_size is not None and self._is_full() and not self._needs_no_room(task, now):
+            if self._settings.on_full == "raise":
+                waiting = self._dispatcher.count_waiting()
+                return QueueFull(f"{waiting} tasks wait, and max_size is {self._settings.max_size}")
+            if own_thread(self._monitor) is None:  # blocking a worker could leave nobody to make room
+                self._arrivals += 1
+                self.blocked.push(-task.priority, self._arrivals, producer := BlockedProducer(task))
+                return producer
+        self._dispatcher.add(task, now)
+        return None
+
+    def _add_without_caller(self, task: Task, now: float) -> None:
+        """Add a task from a signal handler or finalizer that has returned, and so can neither wait nor be told."""
+        answer = self._try_to_add(task, now)
+        if isinstance(answer, BlockedProducer):
+            self._answer(answer, now)
+        elif answer is not None:
+            self._dispatcher.reject(task, answer, now)
+
+    def _is_full(self) -> bool:
+        return (
+            self._settings.max_size is not None
+            and self._dispatcher.count_waiting() >= self._settings.max_size
+        )
+
+    def _needs_no_room(self, task: Task, now: float) -> bool:
+        key = task.options and task.options.dedupe_key
+        return key is not None and self._dispatcher.can_share(key, now)
+
+    def _refusal(self, task: Task, is_blocked: bool) -> Exception | None:
+        phase = self._lifecycle.phase
+        if self._lifecycle.broken_by is not None:
+            return broken_pool(self._lifecycle.broken_by)
+        if phase is not OPEN and (phase is not Phase.DRAINING or is_blocked or not own_thread(self._monitor)):
+            return RuntimeError("cannot schedule new futures after shutdown")
+        if task.options is not None and self._dispatcher.find(task.options.id) is not None:
+            return ValueError(f"id {task.options.id!r} belongs to a task that has not settled")
+        return None
+
+    def admit_blocked(self, now: float) -> None:
+        """Answer the blocked callers, the most urgent first, while there is room or the scheduler is closed."""
+        while self.blocked.entries and (self._lifecycle.phase is not OPEN or not self._is_full()):
+            self._answer(self.blocked.entries[0][2], now)
+            self._dispatcher.dispatch(now)
+
+    def _answer(self, producer: BlockedProducer, now: float) -> None:
+        task = producer.task
+        # The task has been accepted already if Ctrl-C cut an earlier call of this method short.
+        if task is not None and not self._dispatcher.has_accepted(producer.subscriber):
+            producer.refusal = self._refusal(task, is_blocked=True)
+            if producer.refusal is None:
+                self._dispatcher.add(task, now)
+        self._remove(producer, now)
+
+    def _remove(self, producer: BlockedProducer, now: float) -> None:
+        if producer.task is not None:
+            parking.open_latch(producer.latch)
+            producer.task = None
+            self.blocked.remove(producer)
+
+    def recover(self) -> None:
+        self.blocked.rebuild([entry for entry in self.blocked.entries if entry[2].task is not None])

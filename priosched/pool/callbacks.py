@@ -1,0 +1,94 @@
+"""Threads that run user code for a thread that must not run it itself, such as the timer."""
+
+import time
+from collections import deque
+
+from .lifecycle import Lifecycle, Phase
+from .monitor import Job, Monitor
+from .thread import SchedulerThread
+
+
+class CallbackThreads:
+    """A queue of jobs, with threads that are started when it needs them. Call its methods under the lock."""
+
+    def __init__(
+        self, monitor: Monitor, lifecycle: Lifecycle, name: str, max_threads: float, keep_alive: float
+    ) -> None:
+        self._monitor = monitor
+        self._lifecycle = lifecycle
+        self._name = name
+        self._max_threads = max_threads
+        self._keep_alive = keep_alive  # the seconds after which an idle thread ends
+        self._jobs: deque[Job] = deque()
+        self._job_available = monitor.new_wait_queue()
+        self.threads: list[_CallbackThread] = []
+
+    def submit(self, job: Job) -> None:
+        self._jobs.append(job)
+        self.supply()
+
+    def supply(self) -> None:
+        """See that a thread comes for the waiting jobs, as far as the system allows."""
+        self._job_available.wake_all()
+        free = sum(not thread.is_busy for thread in self.threads)
+        if len(self._jobs) > free and len(self.threads) < self._max_threads:
+            thread = _CallbackThread(self, self._monitor, self._name)
+            try:
+                thread.start()
+            except RuntimeError:
+                return
+            self.threads.append(thread)
+
+    def is_idle(self) -> bool:
+        return not self._jobs and not any(thread.is_busy for thread in self.threads)
+
+    def is_stranded(self) -> bool:
+        """Whether there are jobs, and no thread could be started for them."""
+        return bool(self._jobs) and not self.threads
+
+    def take_stranded(self) -> list[Job]:
+        """Remove the jobs that have no thread, for a worker to run."""
+        return [self._jobs.popleft() for _ in range(len(self._jobs) if self.is_stranded() else 0)]
+
+    def wake_all(self) -> None:
+        self._job_available.wake_all()
+
+    def serve(self, thread: "_CallbackThread") -> None:
+        """The loop of each thread. This is the one method that is called outside the lock."""
+        while thread in self._monitor.read_locked(
+            self.threads.copy
+        ):  # it is not, if Ctrl-C cut its start short
+            if job := self._monitor.transact(self._take, thread):
+                job()
+                del job
+            elif thread in self.threads:
+                self._job_available.sleep(lambda: self._time_to_sleep(thread, time.monotonic()))
+
+    def _take(self, thread: "_CallbackThread", now: float) -> Job | None:
+        if thread.is_busy:
+            thread.idle_since = now
+        thread.is_busy = bool(self._jobs)
+        if self._jobs:
+            return self._jobs.popleft()
+        if self._time_to_sleep(thread, now) <= 0:
+            self.threads.remove(thread)
+        return None
+
+    def _time_to_sleep(self, thread: "_CallbackThread", now: float) -> float:
+        if self._jobs or self._lifecycle.phase is Phase.FINISHED:
+            return 0
+        return thread.idle_since + self._keep_alive - now
+
+
+class _CallbackThread(SchedulerThread):
+    def __init__(self, owner: CallbackThreads, monitor: Monitor, name: str) -> None:
+        super().__init__(monitor, name)
+        self._owner = owner
+        self.is_busy = False
+        self.idle_since = time.monotonic()
+
+    def serve(self) -> None:
+        self._owner.serve(self)
+
+    def may_run_callbacks(self) -> bool:
+        return self.is_busy

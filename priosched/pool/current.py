@@ -1,0 +1,93 @@
+"""What a running task can know about itself."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError
+
+from .. import checks
+from . import parking
+from .log import call_and_log
+from .thread import calling_thread
+
+
+class CurrentTask:
+    """One attempt of a task, as `current_task()` gives it to the task's own code.
+
+    Attributes:
+        id: The `id` that the task was scheduled with, or None.
+        key: The key under which this attempt runs, or None.
+        attempt: Which attempt this is, counting from 1.
+    """
+
+    __slots__ = ("_callbacks", "_cancelled", "_latch", "_saw_cancel", "attempt", "id", "key")
+
+    def __init__(self, id: Hashable, key: Hashable, attempt: int) -> None:
+        self.id = id
+        self.key = key
+        self.attempt = attempt
+        self._cancelled = self._saw_cancel = False
+        self._callbacks: list[Callable[[], object]] = []
+        self._latch = parking.new_latch()
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether this attempt has been signalled to stop, by `cancel`, a time limit or Ctrl-C."""
+        if self._cancelled:
+            self._saw_cancel = True
+            return True
+        return False
+
+    @property
+    def saw_cancel(self) -> bool:
+        """Whether the task has learned of the signal, and so may have cut its work short.
+
+        It has if `cancelled` was read as true, `sleep` raised, or an `on_cancel` callback was called.
+        """
+        return self._saw_cancel
+
+    def sleep(self, seconds: float) -> None:
+        """Sleep, but stop as soon as this attempt is signalled.
+
+        Args:
+            seconds: How long to sleep.
+
+        Raises:
+            concurrent.futures.CancelledError: The attempt has been signalled.
+        """
+        if parking.wait_on(self._latch, checks.number("seconds", seconds)):
+            parking.open_latch(self._latch)  # for the next sleeper
+        if self.cancelled:
+            raise CancelledError
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """Have a function called when this attempt is signalled, for instance to close what it is blocked on.
+
+        Args:
+            callback: It is called once, with no arguments, on any thread. If the attempt has been signalled
+                already, it is called at once. An exception from it is logged.
+        """
+        if not callable(callback):
+            raise checks.not_callable("callback", callback)
+        self._callbacks.append(callback)
+        if self._cancelled:
+            self._run_callbacks()
+
+    def _signal(self) -> None:
+        """This runs no user code, and may be repeated."""
+        self._cancelled = True
+        parking.open_latch(self._latch)
+
+    def _run_callbacks(self) -> None:
+        while True:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            self._saw_cancel = True
+            call_and_log("an on_cancel callback", callback)
+
+
+def current_task() -> CurrentTask | None:
+    """Return the attempt that runs on the calling thread, or None outside a task."""
+    thread = calling_thread()
+    handle: CurrentTask | None = thread.attempt_handle() if thread is not None else None
+    return handle

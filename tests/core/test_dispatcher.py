@@ -1,0 +1,325 @@
+"""The real core beside the naive model, on a virtual clock. All numbers are binary fractions, and so exact."""
+
+import math
+import random
+import re
+from collections import defaultdict
+
+import pytest
+
+from priosched import Limit, Requeue, Retry, RetryAfter
+from priosched.core.dispatcher import Dispatcher
+from priosched.core.effects import EffectSink
+from priosched.core.nested import NestedWait
+from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions, Task, TaskOptions
+from priosched.events import EVENTS
+from priosched.policy import Settings
+from priosched.rules.retry import decide
+
+from .model import Job, Model, Person, Wait
+
+OUTCOMES = (None, "done", "error", "cancelled")
+KEYS = (None, None, "a", "b", 3)
+
+
+class CheckedSubscriber(Subscriber):
+    _watched = False
+
+    def __init__(self, task, options):
+        self._task, self._options, self._status = task, options, OPEN
+        task.subscriber = self
+
+    def __setattr__(self, name, value):
+        assert name != "_status" or not getattr(self, "_status", OPEN), "settled twice"
+        super().__setattr__(name, value)
+
+
+class CheckedTask(Task):
+    def __setattr__(self, name, value):
+        if name == "state" and (old := getattr(self, "state", value)) is not value:
+            assert value in TRANSITIONS[old], f"{old} to {value}"
+        super().__setattr__(name, value)
+
+
+class Run:
+    """One seed's sequence of operations. Each `do_` method applies one to both the core and the model."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        limits = {key: limit for key in KEYS[2:] if (limit := self.some_limit())}
+        self.settings = Settings(rng.randint(1, 5), limits, self.some_limit(), aging=rng.choice([0, 0, 0.5]))
+        self.settings.max_abandoned = rng.choice([0, 0, 1, 2])
+        self.hooked, self.sink = rng.random() < 0.7, EffectSink()
+        self.promptness = rng.choice([1, 0.7, 0.3, 0.1])  # the chance that a thread comes for a task at once
+        self.core = Dispatcher(self.settings, self.sink, EVENTS if self.hooked else ())
+        self.model = Model(self.settings)
+        self.model.key(None)
+        self.tasks, self.subscribers, self.waits = {}, {}, {}  # the core's twin of each part of the model
+        self.unresolved, self.events = [], defaultdict(list)
+        self.starts = defaultdict(list)  # by key, since the limits last changed
+        self.operations = [getattr(self, name) for name in dir(self) if name.startswith("do_")]
+        usual = {"do_add": 6, "do_finish": 5, "do_pass_time": 3, "do_cancel_held": 0.1, "do_recover": 0.1}
+        self.weights = [usual.get(op.__name__, 0.5) * rng.choice([0.01, 1, 1, 3]) for op in self.operations]
+
+    @property
+    def now(self):
+        return self.model.now
+
+    def maybe(self, *choices):
+        return self.rng.choice(choices) if self.rng.random() < 0.3 else None
+
+    def some_limit(self):
+        rng = self.rng
+        rate, cap = rng.choice([None, 0.5, 2, 4]), rng.choice([None, 1, 2])
+        limit = Limit(rate=rate, per=rng.choice([1, 2]), burst=rng.randint(1, 3), concurrency=cap)
+        return limit if rng.random() < 0.6 else None
+
+    def some_person(self):
+        return self.rng.choice(list(self.subscribers)[-15:]) if self.subscribers else None
+
+    def unblocked(self):
+        waiters = [wait.waiter for wait in self.model.waits]
+        return [job for job in self.model.jobs if job.on_thread and job not in waiters]
+
+    def decision(self, job, error, backoff):
+        policy = None if backoff is None else Retry(1000, base=backoff, cap=backoff, jitter=0)
+        counts = self.tasks[job].ensure_options().retry_counts
+        return decide(error, policy, counts, job.key is not None)
+
+    def do_add(self):
+        number, priority = len(self.subscribers), self.rng.choice([0, 0, 1, 5, -2.5])
+        options, own_options, total = TaskOptions(), None, None
+        if not (is_plain := self.rng.random() < 0.3):
+            total, key, delay = self.maybe(0.5, 2, 8), self.rng.choice(KEYS), self.maybe(0.25, 3) or 0
+            options = TaskOptions(number, key, self.maybe(1, 2), None, delay, self.maybe(0.5, 2))
+            own_options = SubscriberOptions(number, priority, total, self.now)
+        task = CheckedTask(int, (), None, None, priority, False, None if is_plain else options)
+        due, attempt_timeout = self.now + options.delay, options.attempt_timeout or math.inf
+        job = Job(number, options.key, options.dedupe_key, priority, self.now, due, attempt_timeout)
+        person = Person(None if is_plain else number, priority, self.now + (total or math.inf))
+        self.tasks[job], self.subscribers[person] = task, CheckedSubscriber(task, own_options)
+        self.model.add(job, person)
+        self.core.add(task, self.now)
+
+    def do_finish(self, successfully=False):
+        if jobs := self.unblocked():
+            job, rng = self.rng.choice(jobs), self.rng
+            errors = [None, None, OSError(), OSError(), Requeue(rng.choice(KEYS))]
+            error = (
+                None if successfully else rng.choice([*errors, RetryAfter(rng.choice([0, 0.5, 2, 2, 601]))])
+            )
+            backoff = 0 if isinstance(error, RetryAfter) else rng.choice([None, 0, 0.75, 2])
+            if error is None:
+                self.core.finish(self.tasks[job], "value", self.now)
+            else:
+                self.core.fail(self.tasks[job], error, self.decision(job, error, backoff), self.now)
+            self.model.finish(job, error, backoff)
+            if not successfully and rng.random() < 0.2:
+                self.core.hold_slot()
+                self.model.in_callbacks += 1
+
+    def do_end_callbacks(self):
+        if self.model.in_callbacks > sum(not wait.waiter for wait in self.model.waits):
+            self.core.release_slot()
+            self.model.in_callbacks -= 1
+
+    def do_pass_time(self, seconds=None):
+        late = self.model.pass_time(self.rng.choice([0.25, 0.25, 1, 2]) if seconds is None else seconds)
+        theirs = {task: error for task, error in self.core.expire(self.now) if task.has_subscribers()}
+        assert set(theirs) == {self.tasks[job] for job in late}
+        self.unresolved += [(job, theirs[self.tasks[job]]) for job in late]
+
+    def do_resolve_timeout(self):
+        if self.unresolved:
+            (job, error), backoff = self.unresolved.pop(), self.rng.choice([None, 0, 0.5, 3])
+            self.core.resolve_timeout(self.tasks[job], error, self.decision(job, error, backoff), self.now)
+            self.model.resolve_timeout(job, backoff)
+
+    def is_cancellable(self, job):
+        return not job.has_slot or (job.on_thread and job.timed_out)
+
+    def do_cancel(self):
+        if person := self.some_person():
+            running_too = self.rng.random() < 0.6
+            expected = person.job is not None and (running_too or self.is_cancellable(person.job))
+            assert self.core.cancel(self.subscribers[person], running_too, self.now) == expected
+            self.model.settle([person] * expected, "cancelled")
+
+    def do_cancel_held(self):
+        self.core.cancel_held(self.now)
+        for job in list(self.model.jobs):
+            if self.is_cancellable(job) and (self.model.everything.held or self.model.key(job.key).held):
+                self.model.settle(job.people, "cancelled")
+
+    def do_reprioritize(self):
+        if person := self.some_person():
+            job, priority = person.job, self.rng.choice([-3, 0, 1, 9])
+            expected = job is not None and self.is_cancellable(job)
+            assert self.core.reprioritize(self.subscribers[person], priority, self.now) == expected
+            if expected:
+                person.priority = priority
+                job.priority = max(each.priority for each in job.people)
+
+    def do_pause(self):
+        name, seconds = self.rng.choice(KEYS[1:]), self.rng.choice([None, 0.5, 2])
+        self.core.pause(name, seconds, self.now)
+        key = self.model.everything if name is None else self.model.key(name)
+        key.held |= seconds is None
+        key.paused_until = max(key.paused_until, self.now + (seconds or 0))
+
+    def do_resume(self, *names):
+        for name in names or self.rng.sample(KEYS, 3):
+            self.core.resume(name, self.now)
+            key = self.model.everything if name is None else self.model.key(name)
+            key.held, key.paused_until, key.refused_until = False, -1, -1
+
+    def do_configure(self):
+        rng = self.rng
+        possible = {
+            "concurrency": rng.randint(1, 5),
+            "limits": {rng.choice(KEYS[2:]): self.some_limit()},
+            "default_limit": self.some_limit(),
+            "dedupe_ttl": rng.choice([0, 1, 4]),
+        }
+        changes = dict(rng.sample(sorted(possible.items()), 2))
+        self.core.configure(changes, self.now)
+        for name in self.model.keys:
+            if "default_limit" in changes or name in changes.get("limits", ()):
+                self.model.follow_limit(name)
+        self.starts.clear()
+
+    def do_wait(self):
+        waiters = self.unblocked()
+        if self.model.in_callbacks > sum(not wait.waiter for wait in self.model.waits):
+            waiters.append(None)
+        if waiters and (person := self.some_person()) and person.job:
+            wait = Wait(self.rng.choice(waiters), person)
+            self.model.waits.append(wait)
+            self.waits[wait] = NestedWait(self.tasks.get(wait.waiter), self.subscribers[person], None)
+            self.core.begin_wait(self.waits[wait])
+
+    def do_recover(self):
+        self.core.recover(self.now)
+        for job in list(self.model.assigned):
+            self.model.vacate(job)
+        for name in self.model.keys:
+            self.model.follow_limit(name)
+
+    def settle_down(self):
+        """Do what the pool would do after an operation, and compare the two sides at each step."""
+        self.do_pass_time(0)
+        self.compare()
+        while self.end_waits():
+            self.compare()
+        while self.model.assigned and self.rng.random() < self.promptness:
+            job = self.model.take()
+            assert self.core.take(self.now, "worker") is self.tasks[job]
+            self.check_rate(job.key)
+            self.compare()
+
+    def compare(self):
+        core, model = self.core, self.model
+        assigned = core.dispatch(self.now)
+        self.follow_evictions()
+        model.dispatch()
+        assert assigned == len(model.assigned)
+        assert list(core._slots.assigned) == [self.tasks[job] for job in model.assigned]
+        assert (core.count_waiting(), core.count_running()) == (len(model.waiting()), model.pending())
+        assert core.next_wakeup() > self.now
+        for person, subscriber in self.subscribers.items():
+            assert OUTCOMES[subscriber._status] == person.outcome
+            assert (core.find(person.id) is subscriber) == (person.id is not None and person.outcome is None)
+        effects, self.sink.pending = self.sink.pending, None
+        for outbox in effects.outboxes if effects else ():
+            for event in outbox:
+                self.events[event.serial].append(event.name)
+            outbox.clear()
+        sizes = {name: (its.size, its.pending) for name, its in core._ready.key_metrics(self.now).items()}
+        assert sizes == {
+            name: (sum(job.key == name for job in model.waiting()), len(model.in_cap(name)))
+            for name in model.keys
+            if name is not None
+        }
+
+    def follow_evictions(self):
+        """The core may evict any of the unresponsive jobs, but must evict as many as it is allowed."""
+        model = self.model
+        for job in model.unresponsive():
+            if self.tasks[job] in self.core._slots._evicted:
+                job.evicted, job.borrows_from = True, None
+        evicted = sum(job.evicted for job in model.jobs)
+        assert evicted == len(self.core._slots._evicted)
+        assert evicted == min(self.settings.max_abandoned, evicted + len(model.unresponsive()))
+
+    def check_rate(self, key):
+        limit, starts = self.model.limit(key), self.starts[key]
+        if limit and limit.rate and self.promptness == 1:  # else tasks may hold tokens of an earlier limit
+            starts.append(self.now)
+            for count, at in enumerate(reversed(starts), 1):
+                assert count <= limit.burst + (self.now - at) * limit.rate / limit.per
+
+    def end_waits(self):
+        stuck = self.model.stuck() if self.model.waits else []
+        ended = [wait for wait in self.model.waits if self.waits[wait].is_deadlocked or not wait.person.job]
+        for wait in ended:
+            assert not self.waits[wait].is_deadlocked or wait in stuck
+            self.core.end_wait(self.waits.pop(wait))
+            self.model.end_wait(wait)
+        assert not stuck or not self.model.stuck()
+        return ended
+
+    def drain(self):
+        self.do_resume(*KEYS)
+        self.promptness = 1
+        self.starts = defaultdict(list)
+        self.check_rate = lambda key: None
+        for _ in range(5000):
+            self.settle_down()
+            self.do_end_callbacks()
+            if self.unresolved:
+                self.do_resolve_timeout()
+            elif self.unblocked():
+                self.do_finish(successfully=True)
+            elif self.core.dispatch(self.now) or self.model.in_callbacks > len(self.model.waits):
+                continue
+            elif self.core.next_wakeup() < math.inf:
+                self.do_pass_time(self.core.next_wakeup() - self.now)
+            elif not self.model.in_callbacks:
+                return
+        pytest.fail("it does not drain")
+
+
+@pytest.mark.parametrize("first", range(0, 160, 10))
+def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
+    monkeypatch.setattr("priosched.rules.limiter.WAKE_UP_ALLOWANCE", 0)
+    if first % 20:
+        monkeypatch.setattr("priosched.core.heap._SMALLEST_HEAP_WITH_RUNS", 0)
+    for seed in range(first, first + 10):
+        print("seed", seed)
+        run = Run(seed)
+        for operation in run.rng.choices(run.operations, run.weights, k=200):
+            operation()
+            run.settle_down()
+        run.drain()
+        check_is_empty(run)
+        check_events(run)
+
+
+def check_is_empty(run):
+    core, metrics = run.core, run.core.metrics(run.now)
+    assert core.is_idle()
+    assert all(subscriber._status for subscriber in run.subscribers.values())
+    assert metrics.scheduled == metrics.completed + metrics.failed + metrics.cancelled == len(run.subscribers)
+    assert not metrics.keys
+    assert not any(
+        (core._subscriptions._by_id, core._dedupe._tasks, core._dedupe._results, core._slots.tasks)
+    )
+    assert not any((core._deadlines.entries, core._ready._ready.entries, core._ready.tasks(removed_too=True)))
+
+
+def check_events(run):
+    assert bool(run.events) == (run.hooked and bool(run.subscribers))
+    for names in run.events.values():
+        if names.count("queued") == 1:
+            assert re.fullmatch("queued( sent retry)*( sent)? (done|error|cancelled)", " ".join(names))
+        assert names.count("queued") == sum(name in OUTCOMES for name in names)
