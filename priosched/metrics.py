@@ -42,7 +42,6 @@ class Metrics:
     keys: Mapping[Hashable, KeyMetrics]
 
 
-_BATCH = 1024
 _GROWTH = 1.08  # a bucket's middle is within 4% of both its ends
 _EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]  # each bucket's top, from 1 ns to 30 years
 
@@ -50,26 +49,22 @@ _EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]  # each bucket's t
 class Recorder:
     """Counts durations in buckets whose widths grow exponentially.
 
-    Samples are put into the buckets a batch at a time, because sorting a batch and cutting it at the buckets'
-    edges costs far less than a logarithm for each sample.
+    Append to `samples`, and call `flush` now and then. Sorting a batch and cutting it at the buckets' edges
+    costs far less than a logarithm for each sample.
     """
 
-    __slots__ = ("_buckets", "_max", "_samples", "_sum")
+    __slots__ = ("_buckets", "_max", "_sum", "samples")
 
     def __init__(self) -> None:
-        self._samples: list[float] = []
+        self.samples: list[float] = []
         self._buckets = [0] * len(_EDGES)
         self._sum = 0.0
         self._max = 0.0
 
-    def add(self, seconds: float) -> None:
-        samples = self._samples
-        samples.append(seconds)
-        if len(samples) >= _BATCH:
-            self._empty_samples()
-
-    def _empty_samples(self) -> None:
-        samples, self._samples = sorted(self._samples), []
+    def flush(self) -> None:
+        """Move the samples into the buckets."""
+        samples = sorted(self.samples)
+        self.samples.clear()
         start, count, buckets = 0, len(samples), self._buckets
         while start < count:
             bucket = bisect_left(_EDGES, samples[start])
@@ -80,7 +75,7 @@ class Recorder:
         self._max = max([self._max, *samples[-1:]])
 
     def snapshot(self) -> Histogram:
-        self._empty_samples()
+        self.flush()
         ranks = list(accumulate(self._buckets))
         tops = (_EDGES[bisect_left(ranks, ranks[-1] * percent / 100)] for percent in (50, 95, 99))
         p50, p95, p99 = (min(top / math.sqrt(_GROWTH), self._max) for top in tops)

@@ -16,7 +16,9 @@ def test_percentiles_are_within_five_percent(seed):
     rng, recorder = random.Random(seed), Recorder()
     values = [rng.lognormvariate(-4, seed) for _ in range(20_000)] + [0.0]
     for value in values:
-        recorder.add(value)
+        recorder.samples.append(value)
+        if len(recorder.samples) >= 1000:
+            recorder.flush()
     seen, exact = recorder.snapshot(), sorted(values)
     assert (seen.count, seen.max, seen.mean) == (
         len(values),
@@ -49,8 +51,7 @@ def test_outcomes_count_callers_and_sizes_count_tasks(blocked, gate):
         m.keys["other"] = None
 
 
-def test_a_recorder_keeps_a_bounded_number_of_samples():
-    recorder = Recorder()
-    for _ in range(10_000):
-        recorder.add(1.0)
-    assert len(recorder._samples) < 2000
+def test_histograms_keep_a_bounded_number_of_samples(make):
+    sched = make(2)
+    list(sched.map(abs, range(5000)))
+    assert all(len(recorder.samples) < 1100 for recorder in sched._pool._dispatcher._counters._recorders)

@@ -72,21 +72,22 @@ class Dispatcher:
         self._dedupe = dedupe.Dedupe(settings, sink)
         self._ready = ReadyQueue(settings, sink)
         self._slots = Slots(settings, self._ready, sink)
+        # `dispatch(now)` fills the free slots, and returns how many tasks wait for a thread to `take` them.
+        self.dispatch = self._slots.fill
         self._serial = 0
-        self._live = 0  # tasks that wait or are in `_slots`
         self._is_stopped = False  # whether nothing is retried any more
 
     # Questions
 
     def count_waiting(self) -> int:
-        return self._live - len(self._slots.tasks)
+        return self._ready.size
 
     def count_running(self) -> int:
         return self._slots.count_running()
 
     def count_unfinished(self) -> int:
         """How many tasks wait or run, apart from the abandoned ones."""
-        return self._live - sum(task.state is ABANDONED for task in self._slots.tasks)
+        return self._ready.size + sum(task.state is not ABANDONED for task in self._slots.tasks)
 
     def has_assigned(self) -> bool:
         return bool(self._slots.assigned)
@@ -96,7 +97,7 @@ class Dispatcher:
 
     def is_idle(self) -> bool:
         """Whether nothing waits, and nothing runs but abandoned tasks."""
-        return self._live == len(self._slots.tasks) and self._slots.are_idle()
+        return not self._ready.size and self._slots.are_idle()
 
     def has_holds(self) -> bool:
         """Whether there is a pause with no end."""
@@ -126,10 +127,12 @@ class Dispatcher:
 
     def next_wakeup(self) -> float:
         """When `expire` must next be called."""
-        at = self._ready.next_wakeup()
-        if self._deadlines.entries:
-            at = min(at, self._deadlines.entries[0][0])
-        return at if at < self._dedupe.next_expiry else self._dedupe.next_expiry
+        at = self._dedupe.next_expiry
+        if wakeups := self._ready.wakeups.entries:
+            at = min(at, wakeups[0][0])
+        if deadlines := self._deadlines.entries:
+            at = min(at, deadlines[0][0])
+        return at
 
     def metrics(self, now: float) -> Metrics:
         return self._counters.snapshot(
@@ -147,11 +150,10 @@ class Dispatcher:
             if self._hooked_events:
                 self._subscriptions.emit("queued", task, now)
             task.queue = self._ready.keyless
-            self._live += 1
-            self._ready.put(task, now)
+            if not self._slots.assign_if_free(task):
+                self._ready.put(task, now)
         elif self._needs_to_run(task, options, now):
             task.queue = self._ready.queue_of(options.key)
-            self._live += 1
             self._enqueue(task, now + options.delay, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:
@@ -200,10 +202,6 @@ class Dispatcher:
 
     # A task starts
 
-    def dispatch(self, now: float) -> int:
-        """Fill the free slots, and return how many tasks wait for a thread to `take` them."""
-        return self._slots.fill(now)
-
     def take(self, now: float, worker: str) -> Task | None:
         """Start the next task on the calling worker, if there is one."""
         slots = self._slots
@@ -213,7 +211,7 @@ class Dispatcher:
         task.state = RUNNING
         task.attempts += 1
         task.started_at = now
-        self._counters.queue_time.add(now - task.ready_at)
+        self._counters.add_queue_time(now - task.ready_at)
         if not task.queue.is_direct:
             task.queue.limiter.commit(now)
             self._ready.reindex(task.queue, now)
@@ -251,9 +249,8 @@ class Dispatcher:
             self._conclude(task, result, None, None, now)
             return
         # A plain task that has never been signalled, as most are, needs much less.
-        self._counters.run_time.add(now - task.started_at)
+        self._counters.add_run_time(now - task.started_at)
         self._slots.vacate(task)
-        self._live -= 1
         assert task.subscriber is not None
         self._subscriptions.settle(task, task.subscriber, DONE, result, now)
         if not task.queue.is_direct:
@@ -266,7 +263,7 @@ class Dispatcher:
     def _conclude(
         self, task: Task, result: Any, error: BaseException | None, decision: Decision | None, now: float
     ) -> None:
-        self._counters.run_time.add(now - task.started_at)
+        self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
         attempt = self._end_attempt(task)
         if decision is not None and decision.pause is not None:
@@ -312,7 +309,7 @@ class Dispatcher:
             self._give_up(task, error, now)
             return False
         task.ensure_options().retry_counts = decision.counts
-        self._counters.retried += 1
+        self._counters.add_retry()
         self._subscriptions.emit("retry", task, now, error=error, delay=decision.pause or decision.delay)
         return True
 
@@ -374,7 +371,6 @@ class Dispatcher:
         elif state is not INACTIVE:
             self._ready.remove(task, now)
             task.state = INACTIVE
-        self._live -= 1
         # A tombstone may keep the task alive, but must not keep the user's objects.
         self._sink.drop_after_unlock((task.fn, task.args, task.kwargs, task.context, options))
         task.fn = task.kwargs = task.context = task.options = None
@@ -531,15 +527,13 @@ class Dispatcher:
         A task that was being added stays if it had reached a heap.
         """
         tasks = dict.fromkeys([*self._ready.tasks(removed_too=True), *self._slots.tasks])
-        self._ready.clear()
+        self._ready.clear(now)
         self._slots.recover()
         self._deadlines.rebuild([e for e in self._deadlines.entries if isinstance(e[2].subject, Task)])
         self._subscriptions.forget_all()
         self._dedupe.unshare_all()
-        self._live = len(self._slots.tasks)
         waiting = [task for task in tasks if self._recover_task(task, now)]
         for task in waiting:
-            self._live += 1
             self._ready.put(task, now)
         self._ready.apply_all_limits(self._slots.with_a_place(), (), now)
         self._dedupe.trim(now)

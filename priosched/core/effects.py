@@ -13,7 +13,7 @@ class Effects:
     __slots__ = ("copies", "deadlocked", "garbage", "outboxes", "settled", "signalled", "warnings")
 
     def __init__(self) -> None:
-        self.settled: list[Any] = []  # subscribers that somebody watches
+        self.settled: list[Any] = []  # subscribers that have callbacks, or are in a call of `wait()`
         self.signalled: list[Any] = []  # the handles of attempts that are to stop
         self.deadlocked: list[Any] = []  # nested waits that can never end
         self.copies: list[tuple[Any, Operation, object]] = []  # subscribers who are owed a copy of a result
@@ -25,10 +25,13 @@ class Effects:
 class EffectSink:
     """Collects the effects of the transition that is under way. The pool empties it at the end of each."""
 
-    __slots__ = ("pending",)
+    __slots__ = ("pending", "to_wake")
 
     def __init__(self) -> None:
         self.pending: Effects | None = None  # most transitions have none
+        # Settled subscribers that a thread is blocked on. This is the commonest effect, so it needs no
+        # `Effects`.
+        self.to_wake: list[Any] = []
 
     def effects(self) -> Effects:
         if self.pending is None:

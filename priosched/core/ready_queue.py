@@ -1,7 +1,7 @@
 """Which waiting task is next.
 
 Each key has a `KeyQueue`, with its own heap of tasks. One heap, `_ready`, lists the keys whose limiter allows
-a start now, ranked by their most urgent task. Another, `_wakeups`, lists whatever waits for the clock:
+a start now, ranked by their most urgent task. Another, `wakeups`, lists whatever waits for the clock:
 delayed tasks, keys that wait for a token or the end of a pause, and idle keys that can be forgotten later. A
 key that is full is in neither, and is listed again when one of its tasks ends. So finding the next task scans
 nothing, however many keys there are.
@@ -18,12 +18,12 @@ from ..metrics import KeyMetrics
 from ..policy import Limit, Settings
 from ..rules.limiter import NEVER, Limiter
 from .effects import EffectSink
-from .heap import Heap, discard
+from .heap import Heap, HeapItem, discard
 from .key_queue import KeyQueue
 from .task import DELAYED, QUEUED, Task
 
 
-class ReadyQueue:
+class ReadyQueue(HeapItem):
     """Holds every waiting task, and gives out the most urgent one that its key's limits allow."""
 
     def __init__(self, settings: Settings, sink: EffectSink) -> None:
@@ -33,14 +33,16 @@ class ReadyQueue:
         self.keyless.is_direct = self.keyless.limiter.is_unlimited
         self._queues: dict[Hashable, KeyQueue] = {}
         self._ready = Heap()
-        self._wakeups = Heap()
+        self.wakeups = Heap()
         # Tasks that still run but have given up their slot and their place in a cap. Their keys stay alive.
         self.evicted: dict[Task, None] = {}
         # A hold is a pause with no end.
         self._held_queues: dict[KeyQueue, None] = {}
         self._all_held = False
-        self._all_paused_until = NEVER  # it is set back to NEVER when the time has come
-        self._all_stopped = False  # by either of the two above
+        self._all_paused_until = NEVER
+        self.entry = None  # the ready queue is itself listed in `wakeups` until then
+        self._all_stopped = False  # by a hold or a pause
+        self.size = 0  # how many tasks wait
 
     # Tasks
 
@@ -57,7 +59,7 @@ class ReadyQueue:
         """Make a task DELAYED or QUEUED, by its `ready_at`. A task that waits already is moved."""
         queue, was = task.queue, task.state
         if task.ready_at > now:
-            self._wakeups.push(task.ready_at, task.serial, task)
+            self.wakeups.push(task.ready_at, task.serial, task)
             task.state = DELAYED
             queue.delayed[task] = None
         else:
@@ -69,27 +71,30 @@ class ReadyQueue:
         if was is QUEUED:
             queue.queued.note_tombstone()
         elif was is DELAYED:
-            self._wakeups.note_tombstone()
+            self.wakeups.note_tombstone()
             if task.state is QUEUED:
                 discard(queue.delayed, task)
+        else:
+            self.size += 1
         if not queue.is_direct:
             self.reindex(queue, now)
 
     def remove(self, task: Task, now: float) -> None:
         queue = task.queue
+        self.size -= 1
         if task.state is QUEUED:
             queue.queued.remove(task)
         else:
-            self._wakeups.remove(task)
+            self.wakeups.remove(task)
             discard(queue.delayed, task)
         self.reindex(queue, now)
 
     def peek(self, now: float) -> Task | None:
         """The most urgent task that may start now."""
-        if self._wakeups.entries or self._all_stopped:
+        if self.wakeups.entries:
             self.wake_up(now)
-            if self._all_stopped:
-                return None
+        if self._all_stopped:
+            return None
         keyless = self.keyless
         best = keyless.queued.entries[0] if keyless.is_direct and keyless.queued.entries else None
         if self._ready.entries:
@@ -97,6 +102,10 @@ class ReadyQueue:
             if best is None or keyed < best:
                 best = keyed
         return None if best is None else best[2]
+
+    def can_be_bypassed(self) -> bool:
+        """Whether a new task with no key would be the next to start, and has no limit to pass."""
+        return not self.size and self.keyless.is_direct and not self._all_stopped
 
     def may_start(self, task: Task, now: float) -> bool:
         """Whether a task could start now, were it the most urgent."""
@@ -106,16 +115,14 @@ class ReadyQueue:
         """Remove a QUEUED task, and set a token and a place in its key's cap aside for it."""
         queue = task.queue
         queue.queued.remove(task)
+        self.size -= 1
         if not queue.is_direct:
             queue.limiter.reserve(now)
             self.reindex(queue, now)
 
-    def has_tasks(self) -> bool:
-        return self.keyless.size > 0 or any(queue.size for queue in self._queues.values())
-
     def tasks(self, removed_too: bool = False) -> list[Task]:
         """Every waiting task. `removed_too` adds those that have left a tombstone."""
-        heaps = (self._wakeups, *(queue.queued for queue in self._all_queues()))
+        heaps = (self.wakeups, *(queue.queued for queue in self._all_queues()))
         return [item for heap in heaps for item in heap.items(removed_too) if isinstance(item, Task)]
 
     # Keys
@@ -127,7 +134,7 @@ class ReadyQueue:
             entries = queue.queued.entries
             at = self._ready_at(queue) if entries else self._forgettable_at(queue)
             if now < at < math.inf:
-                heap, position = self._wakeups, (at, 0)
+                heap, position = self.wakeups, (at, 0)
             elif at <= now and entries:
                 heap, position = self._ready, entries[0][:2]
             elif at <= now:
@@ -188,30 +195,32 @@ class ReadyQueue:
 
     # Time and pauses
 
-    def next_wakeup(self) -> float:
-        """When `wake_up` will next have something to do."""
-        at = self._wakeups.entries[0][0] if self._wakeups.entries else math.inf
-        return min(at, self._all_paused_until) if self._all_paused_until > NEVER else at
-
     def wake_up(self, now: float) -> None:
         """Move on whatever has waited for the clock until now."""
-        while (item := self._wakeups.due(now)) is not None:
+        while (item := self.wakeups.due(now)) is not None:
             if isinstance(item, Task):
                 self.put(item, now)
+            elif item is self:
+                self._reindex_pause(now)
             else:
                 self.reindex(item, now)
-        if self._all_paused_until <= now:
-            self._all_paused_until, self._all_stopped = NEVER, self._all_held
+
+    def _reindex_pause(self, now: float) -> None:
+        """Call this after any change to the pause of all tasks."""
+        self._all_stopped = self._all_held or self._all_paused_until > now
+        if self.entry is not None:
+            self.wakeups.remove(self)
+        if self._all_paused_until > now:
+            self.wakeups.push(self._all_paused_until, 0, self)
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         """Pause one key, or with None all tasks. With no `seconds`, it lasts until `resume`."""
         if key is None:
-            self._all_stopped = True
             if seconds is None:
                 self._all_held = True
             else:
                 self._all_paused_until = max(self._all_paused_until, now + seconds)
-            return
+            return self._reindex_pause(now)
         queue = self.queue_of(key)
         if seconds is None:
             self._held_queues[queue] = None
@@ -221,7 +230,8 @@ class ReadyQueue:
 
     def resume(self, key: Hashable, now: float) -> None:
         if key is None:
-            self._all_held, self._all_paused_until, self._all_stopped = False, NEVER, False
+            self._all_held, self._all_paused_until = False, NEVER
+            self._reindex_pause(now)
         elif (queue := self._queues.get(key)) is not None:
             queue.limiter.resume()
             discard(self._held_queues, queue)
@@ -242,12 +252,14 @@ class ReadyQueue:
         held, self._held_queues = self._held_queues, {}
         for queue in held:
             self.reindex(queue, now)
-        self.wake_up(now)
+        self._reindex_pause(now)
 
-    def clear(self) -> None:
+    def clear(self, now: float) -> None:
         """Begin a recovery: remove every task, and keep the keys with their tokens and pauses."""
         self._ready.rebuild([])
-        self._wakeups.rebuild([])
+        self.wakeups.rebuild([])
+        self.size, self.entry = 0, None
+        self._reindex_pause(now)
         for queue in self._all_queues():
             queue.queued.rebuild([])
             queue.delayed.clear()

@@ -41,15 +41,28 @@ class Slots:
             self._evict(now)
         if self._waits:
             self._lend(now)
-        while self._in_use < self._settings.concurrency and (task := self._ready.peek(now)) is not None:
+        ready = self._ready
+        while (
+            ready.size and self._in_use < self._settings.concurrency and (task := ready.peek(now)) is not None
+        ):
             self.tasks[task] = None
-            self._ready.reserve(task, now)
+            ready.reserve(task, now)
             task.state = ASSIGNED
             self._in_use += 1
             self.assigned.append(task)
         if self._may_be_deadlocked:
             self._break_deadlocks()
         return len(self.assigned)
+
+    def assign_if_free(self, task: Task) -> bool:
+        """Give a new plain task a slot without queueing it first, if that is where `fill` would put it."""
+        if self._in_use >= self._settings.concurrency or not self._ready.can_be_bypassed():
+            return False
+        self.tasks[task] = None
+        task.state = ASSIGNED
+        self._in_use += 1
+        self.assigned.append(task)
+        return True
 
     def vacate(self, task: Task) -> None:
         """Take back a task's slot and its place in its key's cap. The caller is to `reindex` the key."""
@@ -173,7 +186,7 @@ class Slots:
             self._warn_if_blocking()
 
     def _warn_if_blocking(self) -> None:
-        if not self._ready.has_tasks():
+        if not self._ready.size:
             return
         names = list(dict.fromkeys(task_name(task.fn) for task in self._unresponsive))
         self._sink.effects().warnings.append(

@@ -73,8 +73,8 @@ class Subscriptions:
         else:
             subscriber._value = value
             subscriber._status = status
-            if subscriber._watched:
-                self._sink.effects().settled.append(subscriber)
+            if subscriber._is_awaited or subscriber._is_observed:
+                self._announce(subscriber)
         subscriber._task = None
         if task.subscriber is subscriber:
             task.subscriber = None
@@ -88,9 +88,13 @@ class Subscriptions:
             discard(self._by_id, options.id)
             self._deadlines.cancel(options.deadline)
             self._sink.drop_after_unlock(options)
-        counters = self._counters
-        counters.outcomes[status] += 1
-        counters.total_time.add(now - scheduled_at)
+        self._counters.add_outcome(status, now - scheduled_at)
+
+    def _announce(self, subscriber: Subscriber) -> None:
+        if subscriber._is_awaited:
+            self._sink.to_wake.append(subscriber)
+        if subscriber._is_observed:
+            self._sink.effects().settled.append(subscriber)
 
     def emit(
         self,
@@ -131,7 +135,7 @@ class Subscriptions:
     def forget_all(self) -> None:
         """Begin a recovery: `recover` is to be called next for every task."""
         self._by_id.clear()
-        self._counters.scheduled = sum(self._counters.outcomes)
+        self._counters.scheduled = self._counters.count_outcomes()
 
     def recover(self, task: Task) -> list[Subscriber]:
         """Record a task's open subscribers again, and return them. Finish settling the others."""
@@ -144,6 +148,5 @@ class Subscriptions:
                 self.open(subscriber)
             else:
                 subscriber._task = None
-                if subscriber._watched:
-                    self._sink.effects().settled.append(subscriber)
+                self._announce(subscriber)
         return still_open

@@ -35,7 +35,7 @@ ON_A_THREAD = (RUNNING, TIMED_OUT, ABANDONED)
 
 # Every legal change of state. The model test checks each change against this table.
 TRANSITIONS = {
-    INACTIVE: {DELAYED, QUEUED},  # it is added, or is to run again
+    INACTIVE: {DELAYED, QUEUED, ASSIGNED},  # it is added, or is to run again
     DELAYED: {QUEUED, INACTIVE},
     QUEUED: {ASSIGNED, INACTIVE},
     ASSIGNED: {RUNNING, INACTIVE},
@@ -77,12 +77,13 @@ class SubscriberOptions:
 class Subscriber:
     """The core's part of a future. Its fields have underscores, since users set their own on futures."""
 
-    __slots__ = ("_options", "_status", "_task", "_value", "_watched")
+    __slots__ = ("_is_awaited", "_is_observed", "_options", "_status", "_task", "_value")
     _status: int  # it is written after `_value`, and read without the lock
     _value: Any  # the result, or a Failure
     _task: "Task | None"  # None once the outcome is decided
     _options: SubscriberOptions | None
-    _watched: bool  # whether anybody has begun to wait, or added a callback
+    _is_awaited: bool  # whether a thread has blocked on it
+    _is_observed: bool  # whether it has been given a callback, or been passed to `wait()`
 
 
 class TaskOptions:

@@ -23,8 +23,8 @@ def has_callbacks(effects: Effects) -> bool:
 
 def wake(effects: Effects, waiters_too: bool = True) -> None:
     """Wake the blocked threads. Those in `wait()` or `as_completed()` are left out without `waiters_too`."""
-    for future in effects.settled:
-        future._wake(waiters_too)
+    if waiters_too:
+        notify_waiters(effects.settled)
     for handle in effects.signalled:
         handle._signal()
     for wait in effects.deadlocked:
@@ -33,7 +33,7 @@ def wake(effects: Effects, waiters_too: bool = True) -> None:
 
 def notify_waiters(futures: list[Any]) -> None:
     for future in futures:
-        future._wake()
+        future._notify_waiters()
 
 
 def unblock(effects: Effects) -> None:
@@ -48,6 +48,7 @@ def unblock(effects: Effects) -> None:
                 raise_if_from_signal(error)
                 future._publish(FAILED, LoggedFailure(error, operation))
         future._wake()
+        future._notify_waiters()
 
 
 def call_back(effects: Effects, hooks: Hooks) -> None:

@@ -1,7 +1,7 @@
 """A Future that builds its means of waiting only when somebody waits.
 
-The core writes `_status` and then reads `_watched`. A waiter writes `_watched` and then reads `_status`. So
-at least one of the two sees what the other has done, and they need no lock.
+The core writes `_status`, and then reads `_is_awaited` and `_is_observed`. A waiter writes one of those, and
+then reads `_status`. So at least one of the two sees what the other has done, and they need no lock.
 
 This is the one file that knows the insides of `concurrent.futures`. Its `wait()` and `as_completed()` take
 each future's `_condition`, read its `_state`, and append to its `_waiters`.
@@ -89,7 +89,7 @@ class TaskFuture(Subscriber, Future[T]):
     """The future that `schedule` returns."""
 
     __slots__ = ("_scheduler",)
-    # `_watch` makes each of these on first need.
+    # Each of these is made on first need, by a `setdefault`, which is atomic.
     _latches: list[LockType] | None = None  # one for each thread that is blocked in `result()`
     _callbacks: list[Callable[[Any], object]] | None = None  # whoever removes a callback calls it
     _wait_state: _WaitState | None = None
@@ -99,7 +99,7 @@ class TaskFuture(Subscriber, Future[T]):
         self._task = task
         self._options = options
         self._status = OPEN
-        self._watched = False
+        self._is_awaited = self._is_observed = False
         task.subscriber = self
 
     def cancel(self) -> bool:
@@ -135,7 +135,7 @@ class TaskFuture(Subscriber, Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         callback = partial(call_and_log, "a done callback", fn)  # a partial is equal only to itself
         if not self._status:
-            callbacks = self._watch("_callbacks", [])
+            callbacks = self._observe("_callbacks", [])
             callbacks.append(callback)
             if not self._status:
                 return
@@ -164,14 +164,18 @@ class TaskFuture(Subscriber, Future[T]):
         error: BaseException = self._value.error
         return error
 
-    def _watch(self, name: str, new: Any) -> Any:
+    def _observe(self, name: str, new: Any) -> Any:
         """Return the attribute of this name, and first set it to `new` unless another thread has set it."""
-        self._watched = True
+        self._is_observed = True
         return self.__dict__.setdefault(name, new)
 
     def _wait(self, timeout: float | None) -> None:
-        latches, latch = self._watch("_latches", []), parking.new_latch()
+        task = self._task
+        if parking.POLLS and timeout is None and task is not None and task.state is ASSIGNED and self._poll():
+            return
+        latches, latch = self.__dict__.setdefault("_latches", []), parking.new_latch()
         latches.append(latch)
+        self._is_awaited = True
         try:
             if self._status:
                 return
@@ -184,15 +188,24 @@ class TaskFuture(Subscriber, Future[T]):
         if not self._status:
             raise TimeoutError
 
+    def _poll(self) -> bool:
+        """Watch for the outcome for some tens of microseconds, in which a quick task ends. True if it has."""
+        for _ in range(parking.POLLS):
+            if self._status:
+                break
+        return bool(self._status)
+
     # The pool calls these.
 
-    def _wake(self, waiters_too: bool = True) -> None:
-        """Wake whoever waits for this settled future. This runs no user code, and may be repeated."""
-        if self._wait_state is not None and waiters_too:
+    def _wake(self) -> None:
+        """Wake the threads that are blocked in `result()`. This never blocks, and may be repeated."""
+        for latch in self._latches.copy() if self._latches else ():
+            parking.open_latch(latch)
+
+    def _notify_waiters(self) -> None:
+        """Tell the calls of `wait()` and `as_completed()`. This runs no user code, and may be repeated."""
+        if self._wait_state is not None:
             self._wait_state.try_to_update(self, self._status)
-        if self._latches:
-            for latch in self._latches.copy():
-                parking.open_latch(latch)
 
     def _has_waiters(self) -> bool:
         """Whether a call of `wait()` or `as_completed()` is watching this future."""
@@ -221,7 +234,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     @property
     def _condition(self) -> _Condition:  # type: ignore[override]
-        return _Condition(self, self._wait_state or self._watch("_wait_state", _WaitState()))
+        return _Condition(self, self._wait_state or self._observe("_wait_state", _WaitState()))
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]

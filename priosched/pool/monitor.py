@@ -32,13 +32,16 @@ _NAPS = (1e-5, 1e-5, 1e-4, 1e-4, 2e-4, 4e-4, 1e-3, 2e-3)  # seconds
 
 
 class Guarded(Protocol):
-    """What a monitor guards. These methods are called under the lock."""
+    """What a monitor guards. All but `has_backlog` are called under the lock."""
 
     def conclude(self, now: float) -> Job | None:
         """Work out what follows from an action, and return what is to be done after the lock is released."""
 
     def recover(self, now: float) -> None:
         """Make the state consistent again, after a transaction that was cut short."""
+
+    def has_backlog(self) -> bool:
+        """A guess, made without the lock, at whether threads will keep taking it."""
 
     def finish_elsewhere(self, job: Job, now: float) -> None:
         """Have another thread repeat a job from `conclude` that was cut short."""
@@ -89,6 +92,7 @@ class Monitor:
         lock: Any = threading.RLock()  # it is an RLock only because that knows its owner: it is never nested
         self._lock = lock
         self._is_owned: Callable[[], bool] = lock._is_owned
+        # It stays true if a transaction is cut short, until the recovery is done.
         self._needs_recovery = False
         self._deferred: deque[tuple[Action, Any]] = deque()
         self._queues: list[WaitQueue] = []
@@ -184,7 +188,7 @@ class Monitor:
             if ready():
                 return self._changed.notify_all()
 
-    # A Condition calls these two as it goes to sleep and wakes.
+    # A Condition needs these three of its lock. It calls `release` and `acquire` around its sleep.
 
     def acquire(self) -> None:
         if not self._lock.acquire(False):
@@ -195,12 +199,19 @@ class Monitor:
         if self._deferred:  # this thread may be about to sleep for good
             self._run_deferred()
 
+    def locked(self) -> bool:
+        return self._is_owned()
+
     def _acquire_busy_lock(self) -> None:
         """Nap a few times before blocking.
 
         A thread that blocks is given the lock while it does not have the GIL. So the next thread finds the
         lock busy and blocks too, and from then on every transaction costs a context switch.
         """
+        if parking.POLLS and not self._guarded.has_backlog():  # then the holder is about to go to sleep
+            for _ in range(parking.POLLS // 4):
+                if self._lock.acquire(False):
+                    return
         for nap in _NAPS:
             time.sleep(nap)
             if self._lock.acquire(False):

@@ -5,11 +5,16 @@ begins is missed. So the main thread, which is the one that handles signals, onl
 """
 
 import math
+import sys
 import threading
 import time
 from _thread import LockType
 
 SLICE = 0.1  # seconds
+# How often to look at something that is about to happen, before going to sleep. That takes some tens of
+# microseconds, which is less than a sleep. With a GIL it would only hold up the thread that is to make it
+# happen.
+POLLS = 0 if getattr(sys, "_is_gil_enabled", lambda: True)() else 600
 
 
 def on_main_thread() -> bool:

@@ -66,7 +66,7 @@ class Pool:
     # What follows from a transaction. The monitor calls these under the lock.
 
     def conclude(self, now: float) -> Job | None:
-        dispatcher, lifecycle = self._dispatcher, self._lifecycle
+        dispatcher, lifecycle, helpers, sink = self._dispatcher, self._lifecycle, self._helpers, self._sink
         assigned = dispatcher.dispatch(now)
         if self._admission.blocked.entries or lifecycle.on_hold is not _KEEP:
             assigned = self._release_waiters(now)
@@ -75,14 +75,18 @@ class Pool:
                 self._workers.supply(assigned, now)
             except RuntimeError as error:
                 self._do_without_worker(error, now)
-        if (wakeup := dispatcher.next_wakeup()) < self._helpers.timer.wakes_at:
+        if (wakeup := dispatcher.next_wakeup()) < helpers.timer.wakes_at:
             self._set_timer(wakeup, now)
-        job = None if self._sink.pending is None else self._job_for(self._sink.pending)
-        if self._helpers.are_short_of_threads and self._helpers.stand_in_at() <= now:
+        job = None if sink.pending is None else self._job_for(sink.pending)
+        if helpers.are_short_of_threads and helpers.stand_in_at() <= now:
             self._workers.work_available.wake_one()
         if lifecycle.phase is not _OPEN or self.monitor.predicates:
             self._check_if_idle()
-        self._sink.pending = None
+        if to_wake := sink.to_wake:
+            for future in to_wake:
+                future._wake()
+            to_wake.clear()
+        sink.pending = None
         return job
 
     def _release_waiters(self, now: float) -> int:
@@ -151,6 +155,9 @@ class Pool:
             self._sink.pending = None
         if (job := self.conclude(now)) is not None:
             self.finish_elsewhere(job, now)
+
+    def has_backlog(self) -> bool:
+        return self._dispatcher.count_waiting() > 0
 
     def finish_elsewhere(self, job: Job, now: float) -> None:
         self._helpers.run_urgently(job)

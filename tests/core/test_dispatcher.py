@@ -23,7 +23,7 @@ KEYS = (None, None, "a", "b", 3)
 
 
 class CheckedSubscriber(Subscriber):
-    _watched = False
+    _is_awaited = _is_observed = False
 
     def __init__(self, task, options):
         self._task, self._options, self._status = task, options, OPEN
