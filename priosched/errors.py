@@ -55,12 +55,3 @@ def well_formed(error: BaseException) -> BaseException:
     except Exception as fault:
         return fault
     return error
-
-
-def mark_final(outcome: object) -> None:
-    """Note on an error or a response that a scheduler has made all the attempts that it should get."""
-    vars(outcome)["_priosched_final"] = True
-
-
-def is_final(outcome: object) -> bool:
-    return getattr(outcome, "_priosched_final", False) is True

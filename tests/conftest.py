@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import threading
 from contextlib import ExitStack
@@ -60,10 +61,12 @@ def thread_limit(monkeypatch):
     """Call it with a number: from then on only so many new threads can live, as at the system's limit."""
     start = threading.Thread.start
 
-    def thread_limit(most):
+    def thread_limit(most, of=""):
         started = []
 
         def limited(thread):
+            if not re.match(of, thread.name):
+                return start(thread)
             started[:] = [each for each in started if each.is_alive()]
             if len(started) >= most:
                 raise RuntimeError("can't start new thread")

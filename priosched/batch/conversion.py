@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -32,11 +33,19 @@ def _convert(value: Any) -> Any:
         except TypeError:
             return sorted(members, key=encode)
     if hasattr(value, "model_dump"):
-        knows_json = "mode" in inspect.signature(value.model_dump).parameters
-        return value.model_dump(mode="json") if knows_json else value.model_dump()
+        return _dump(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.tolist() if hasattr(value, "tolist") else _refuse(value)
+
+
+def _dump(model: Any) -> Any:
+    if "mode" not in inspect.signature(model.model_dump).parameters:
+        return model.model_dump()
+    # pydantic converts more types than we do, but it would merge two keys in silence. So check those first.
+    with suppress(TypeError):
+        _plain(model.model_dump(), lambda part: part.value if isinstance(part, Enum) else str(part))
+    return model.model_dump(mode="json")
 
 
 def _refuse(value: object) -> Any:

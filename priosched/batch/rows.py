@@ -29,10 +29,12 @@ def decode_key(text: str) -> Hashable:
 
 
 class Row(NamedTuple):
+    """A job as it is stored. Its id, data and key are JSON text."""
+
     id: str
     data: str
     key: str
-    rank: float  # the priority, negated, so that the line is in ascending order
+    rank: float  # the priority, negated, so that the most urgent job sorts first
     named: bool  # whether the priority was given as a tier's name
     position: int  # in the call's list of jobs
 
@@ -78,12 +80,12 @@ def error_text(error: BaseException) -> str:
 
 
 def redact_stored(error: str) -> str:
-    """Version 1 stored errors as they were, URLs and all."""
+    """Redact a stored error, since format version 1 kept the queries and passwords of URLs."""
     return encode(redact(decode(error)))
 
 
 def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]) -> BatchResult:
-    """From each job's id, state, start number and value, in the order of their starts."""
+    """Build a result from each job's id, state, start number and value, given in the order of their starts."""
     order: list[JobId] = []
     skipped: list[JobId] = []
     values: dict[int, dict[JobId, Any]] = {DONE: {}, FAILED: {}}
@@ -106,7 +108,7 @@ def status_of(
     tiers: Iterable[tuple[str, float, int, int, int]],
     errors: Iterable[tuple[str, str, str]],
 ) -> list[BatchStatus]:
-    """From each tier's batch, rank and counts, and each failure's batch, id and error."""
+    """Build the statuses from each tier's batch, rank and counts, and each failure's batch, id and error."""
     batches = {name: BatchStatus(decode(name), [], {}) for name in names}
     for name, rank, done, failed, total in tiers:
         batches[name].tiers.append(TierStatus(priority_of(rank), done, failed, total - done - failed))

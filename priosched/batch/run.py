@@ -1,6 +1,7 @@
-"""The public functions: arguments checked, and calls handed to a store."""
+"""The public functions for batches: they check their arguments, and put a store and the runner together."""
 
 import inspect
+import logging
 import os
 import re
 import shlex
@@ -8,33 +9,24 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
 from .. import checks
 from ..policy import Limit, Retry
+from ..rules.redaction import redact
+from ..scheduler import Scheduler
 from . import sqlite
+from .config import BatchConfig, check_name
 from .conversion import encode
-from .intake import Intake, take_in
-from .plan import Handler, OnProgress, Plan, reset_command
+from .handler import Handler, HandlerExecutor
+from .runner import BatchRunner, OnProgress
+from .spool import spool_jobs
+from .store import Store, StoreKind
 from .values import BatchError, BatchResult, BatchStatus, Job, JobId, StoreError, check_id
 
 Place = str | os.PathLike[str]
 
-
-class Store(Protocol):
-    """The seam: a kind of store is a module with these functions."""
-
-    def run(
-        self, place: str, plan: Plan, jobs: Intake, handler: Handler, on_progress: OnProgress | None
-    ) -> tuple[BatchResult, str | None]:
-        """Run what is to do. The text says why it stopped early, if a result was not JSON."""
-
-    def status(self, place: str) -> list[BatchStatus]: ...
-
-    def has_batch(self, place: str, name: str) -> bool: ...
-
-    def reset(self, place: str, name: str, ids: list[str]) -> None:
-        """Forget the outcomes of these jobs, whose ids are JSON text. All of it, or nothing."""
+logger = logging.getLogger("priosched")
 
 
 def _postgres() -> Any:
@@ -46,12 +38,13 @@ def _postgres() -> Any:
         ) from None
 
 
-def _store(place: Place) -> tuple[Store, str]:
+def _kind_of(place: Place) -> tuple[StoreKind, str]:
     if not isinstance(place, (str, os.PathLike)):
         raise checks.wrong_type("store", "a path or a postgresql:// URL", place)
     text = os.fspath(place)
     if text.startswith(("postgresql://", "postgres://")):
         return _postgres(), text
+    # A mistyped URL must not become the name of a file, and so show its password.
     if text in ("", ":memory:") or re.search(r"^\s*([\w+]{2,}://|postgres\S*:)|password\s*=", text, re.I):
         raise ValueError("store must be the path of a file, or a URL that begins with postgresql://")
     return sqlite, text
@@ -62,6 +55,21 @@ def _check_handler(handler: Handler) -> None:
         raise checks.not_callable("handler", handler)
     if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
         raise TypeError("handler must return its result: the body of a generator would never run")
+
+
+def _run(
+    store: Store, place: str, config: BatchConfig, handler: Handler, on_progress: OnProgress | None
+) -> HandlerExecutor:
+    limits: dict[str, Any] = (
+        {} if store.is_shared else {"limits": config.limits, "default_limit": config.default_limit}
+    )
+    runner = BatchRunner(store, Scheduler(1, "batch", **limits), on_progress)
+    shown = "STORE" if store.is_shared else shlex.quote(place)  # a URL may hold a password
+    executor = HandlerExecutor(
+        runner, handler, f"priosched reset {shown} --name={shlex.quote(config.name)} --failed"
+    )
+    runner.run(executor)
+    return executor
 
 
 def run_batch(
@@ -77,22 +85,57 @@ def run_batch(
     default_limit: Limit | None = None,
     on_progress: OnProgress | None = None,
 ) -> BatchResult:
-    """Call `handler(job)` for each job that `store` has no result for under `name`, the most urgent first."""
+    """Call `handler(job)` for each job that has no recorded result yet, the most urgent first.
+
+    Each result is recorded as it comes. So after a crash, the same call runs only what is left.
+
+    Args:
+        handler: It is given a `Job`, and returns that job's result, which must be convertible to JSON. It may
+            be a coroutine function.
+        jobs: The jobs. They are all read, and checked, before the first one starts.
+        store: The path of a SQLite file, which is created if need be, or a `postgresql://` URL.
+        name: The batch's name in the store. The same name resumes a batch, and a new one starts afresh.
+        concurrency: How many jobs run at once in this process. With `strict`, it may be a mapping that has a
+            number for each priority.
+        strict: Whether a job starts only when all jobs of higher priority have succeeded.
+        retry: How a job that raises is retried: a `Retry`, or a number of retries.
+        limits: A `Limit` for each `Job.key` that it names.
+        default_limit: The `Limit` for every other key, and one for all jobs with no key.
+        on_progress: It is called with a `BatchProgress` after each job, in order, on a thread of its own.
+
+    Returns:
+        The results of these jobs, including those from earlier calls.
+
+    Raises:
+        BatchError: Some job has no result. The error's `result` has everything else.
+        StoreError: The store has refused the batch, or has failed.
+    """
     _check_handler(handler)
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
-    plan = Plan.checked(name, concurrency, strict, retry=retry, limits=limits, default_limit=default_limit)
-    kind, place = _store(store)
-    # A URL is left out of the command, as it may hold a password.
-    plan = replace(plan, reset_command=reset_command(shlex.quote(place) if kind is sqlite else "STORE", name))
-    with take_in(jobs) as intake:
-        plan.check_tiers(intake.ranks)
-        result, complaint = kind.run(place, plan, intake, handler, on_progress)
+    config = BatchConfig.checked(name, concurrency, strict, retry, limits, default_limit)
+    kind, place = _kind_of(store)
+    with spool_jobs(jobs) as spool:
+        config.check_tiers(spool.ranks)
+        with kind.open_store(place, config, spool) as opened:
+            executor = _run(opened, place, config, handler, on_progress)
+            result, stop_reason = opened.read()
+    result = replace(result, started=executor.started)
+    if 0 < result.total == executor.runner.earlier.completed:
+        logger.warning(
+            "batch %r was already complete, so none of its %d jobs ran and the results are the stored ones. "
+            "To run them again, give the batch a new name, such as one with the date, or reset the jobs.",
+            name,
+            result.total,
+        )
     if result.completed == result.total:
         return result
     counts = f"{result.completed} of {result.total} jobs completed, {len(result.errors)} failed"
+    # An id may be a URL.
     first = next((f"job {id!r}: {error}" for id, error in result.errors.items()), "it was stopped")
-    raise BatchError(f"batch {name!r}: {counts}, {len(result.skipped)} skipped; {complaint or first}", result)
+    raise BatchError(
+        f"batch {name!r}: {counts}, {len(result.skipped)} skipped; {redact(stop_reason or first)}", result
+    )
 
 
 def run_worker(
@@ -103,32 +146,54 @@ def run_worker(
     concurrency: int | None = None,
     stop: threading.Event | None = None,
 ) -> None:
-    """Work on a batch in a PostgreSQL store, whenever it has jobs, until `stop` is set."""
+    """Work on a batch in a PostgreSQL store whenever it has jobs, which another process supplies.
+
+    Args:
+        handler: As for `run_batch`.
+        store: The `postgresql://` URL.
+        name: The batch's name. It need not exist yet.
+        concurrency: How many jobs run at once in this process. By default, it is the batch's own.
+        stop: When this is set, the running jobs finish and the call returns. Without it, the call never
+            returns.
+
+    Raises:
+        StoreError: The store has failed, or the batch has a `Retry(on=...)`, which a worker cannot know.
+    """
     _check_handler(handler)
-    Plan.checked(
-        name, 1 if concurrency is None else concurrency, True, retry=0, limits=None, default_limit=None
-    )
-    kind, place = _store(store)
+    config = BatchConfig.checked(name, 1 if concurrency is None else concurrency, strict=True)
+    kind, place = _kind_of(store)
     if kind is sqlite:
         raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
-    _postgres().work(place, name, handler, concurrency, stop or threading.Event())
+    with _postgres().WorkerStore(place, name, concurrency, stop or threading.Event()) as opened:
+        _run(opened, place, config, handler, None)
 
 
 def batch_status(store: Place) -> list[BatchStatus]:
-    """Every batch in a store. It works while they run, and never writes."""
-    kind, place = _store(store)
+    """Return the counts and errors of every batch in a store. This works while they run, and never writes.
+
+    Args:
+        store: The path of the SQLite file, or the `postgresql://` URL.
+
+    Raises:
+        StoreError: The store cannot be read.
+    """
+    kind, place = _kind_of(store)
     return kind.status(place)
 
 
 class StoredBatch:
-    """One batch in a store, as `open_batch` returns it. It holds no file or connection between calls."""
+    """One batch in a store, as `open_batch` returns it. It holds no file or connection between calls.
+
+    Args:
+        store: The path of the SQLite file, or the `postgresql://` URL.
+        name: The batch's name.
+    """
 
     def __init__(self, store: Place, name: str) -> None:
-        if not isinstance(name, str):
-            raise checks.wrong_type("name", "text", name)
+        check_name(name)
         self.name = name
-        self._store, self._place = _store(store)
-        if not self._store.has_batch(self._place, name):
+        self._kind, self._place = _kind_of(store)
+        if not self._kind.has_batch(self._place, name):
             raise StoreError(f"the store has no batch named {name!r}")
 
     def reset(self, ids: Iterable[JobId]) -> None:
@@ -143,7 +208,7 @@ class StoredBatch:
         """
         if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
             raise checks.wrong_type("ids", "a list of job ids", ids)
-        self._store.reset(self._place, self.name, [encode(check_id(id)) for id in ids])
+        self._kind.reset(self._place, self.name, [encode(check_id(id)) for id in ids])
 
 
 def open_batch(store: Place, name: str) -> StoredBatch:

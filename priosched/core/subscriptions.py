@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Container, Hashable
 from typing import Any
 
-from ..errors import mark_final
 from ..events import Event
 from ..policy import Operation
+from ..rules.final import mark_final
 from . import dedupe
 from .counters import Counters
 from .deadlines import Deadlines

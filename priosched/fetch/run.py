@@ -1,6 +1,7 @@
 """`fetch`: the batch store's jobs, driven through a request scheduler."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -9,15 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import requests
-
 from .. import checks
-from ..batch.intake import take_in
-from ..batch.plan import OnProgress, logger, stopping_on_error, tell
-from ..batch.rows import DONE, FAILED, Row, decode, encode
-from ..batch.sqlite.driver import Driver
-from ..batch.sqlite.store import Records
-from ..batch.values import Job
+from ..batch.local import OnProgress, open_local_batch
+from ..batch.values import BatchProgress, Job
 from ..errors import RetryAfter, TaskTimeout
 from ..http import RequestScheduler
 from ..http.body import is_gzip_name
@@ -30,6 +25,9 @@ from .headers import HostHeaders
 from .items import Item, Wanted, resolve
 
 _LARGEST_ERROR_PAGE = 1 << 20
+_WINDOW = 3000  # about how many requests are on the scheduler at once
+
+logger = logging.getLogger("priosched")
 
 
 @dataclass(frozen=True)
@@ -79,32 +77,40 @@ def fetch(
     wanted = {_job_id(each): each for each in resolve(urls)}
     host_headers.check(each.url for each in wanted.values())
     folder = Folder(out)
-    with Records(folder.store, "fetch") as records:
-        with take_in(_jobs(wanted, normal_limits(capped))) as jobs:
-            records.enter(jobs)
-        records.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
+    by_key = normal_limits(capped)
+    with open_local_batch(
+        folder.store, "fetch", _jobs(wanted, by_key), concurrency=concurrency, limits=by_key,
+        default_limit=Limit(concurrency=cap), window=_WINDOW,
+    ) as batch:  # fmt: skip
+        batch.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
         folder.clear_staging()
         try:
             folder.staging.mkdir(exist_ok=True)
-            fetcher = _Fetcher(
-                http, min(cap, concurrency), folder, wanted, host_headers, options, records, on_progress
-            )
-            before = fetcher.completed
-            tell(on_progress, len(wanted), before, 0)
-            with observe(http), stopping_on_error(http):
-                fetcher.run()
-                result = records.result()
-                errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
-                failures = [(each, errors[id]) for id, each in wanted.items() if id in errors]
-                report = folder.report(failures) if wanted else None
+            before = batch.progress()
+            if on_progress is not None:
+                _report_first(on_progress, before)
+            with observe(http):
+                result = batch.run(http, _Downloads(http, folder, wanted, host_headers, options), on_progress)
+            errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
+            failures = [(each, errors[id]) for id, each in wanted.items() if id in errors]
+            report = folder.report(failures) if wanted else None
         finally:
             folder.clear_staging()
     files = {each.url: each.path for id, each in wanted.items() if id not in errors}
-    return FetchResult(len(wanted), len(files) - before, files, {w.url: why for w, why in failures}, report)
+    return FetchResult(
+        len(wanted), len(files) - before.completed, files, {w.url: why for w, why in failures}, report
+    )
+
+
+def _report_first(on_progress: OnProgress, progress: BatchProgress) -> None:
+    try:
+        on_progress(progress)
+    except Exception:
+        logger.exception("on_progress raised")
 
 
 def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
-    """Each under the key that its request will have."""
+    """A job for each URL, under the key that its request will have."""
     domains, unused = Domains(limited), set(limited)
     for id, each in wanted.items():
         unused.discard(key := domains.key(Origin.of(each.url), past_pause=True))
@@ -136,69 +142,53 @@ def _reason(error: BaseException) -> str:
     return name if cause is None else f"{name}: {cause.strerror}"  # type: ignore[attr-defined]
 
 
-class _Fetcher(Driver):
-    """A file is recorded first and put in place second. So one that has no record is not ours."""
+@dataclass
+class _Downloads:
+    """Downloads each URL into the staging folder, records that, and only then puts the file in its place.
 
-    window = 3000
+    So a file in the output folder that has no record was not written by us.
+    """
 
-    def __init__(
-        self,
-        http: RequestScheduler,
-        per_host: int,
-        folder: Folder,
-        wanted: dict[str, Wanted],
-        headers: HostHeaders,
-        options: dict[str, Any],
-        records: Records,
-        on_progress: OnProgress | None,
-    ) -> None:
-        super().__init__(records, http, len(wanted), on_progress)
-        self.http, self.folder, self.wanted, self.options = http, folder, wanted, options
-        self.per_host, self.headers = per_host, headers
+    http: RequestScheduler
+    folder: Folder
+    wanted: dict[str, Wanted]  # by job id
+    headers: HostHeaders
+    options: dict[str, Any]
 
-    def at_once(self, key: Hashable) -> int:
-        return self.per_host
-
-    def schedule(self, number: int, row: Row) -> Future[Any]:
-        wanted = self.wanted[decode(row.id)]
+    def schedule(self, id: str, number: int) -> Future[Any]:
+        wanted = self.wanted[id]
         try:
             self.folder.check_free(wanted.path)
         except OSError as error:
             refused: Future[Any] = Future()
             refused.set_exception(error)
             return refused
+        headers, staged = self.headers.for_url(wanted.url), self._staged(number, wanted)
         return self.http.get(
-            wanted.url,
-            priority=wanted.priority,
-            id=decode(row.id),
-            to=self._staged(number, wanted),
-            headers=self.headers.for_url(wanted.url),
-            **self.options,
+            wanted.url, priority=wanted.priority, id=id, to=staged, headers=headers, **self.options
         )
 
     def _staged(self, number: int, wanted: Wanted) -> str:
         """A gzip file's name keeps its ending, by which the request knows to leave the file packed."""
         return os.path.join(self.folder.staging, f"{number}.gz" if is_gzip_name(wanted.path) else str(number))
 
-    def settled(self, number: int, row: Row, future: Future[Any]) -> None:
-        error = future.exception()
-        why = _reason(error) if error is not None else self._keep(number, row, future.result())
-        if why is not None:
-            self.records.record((number, FAILED, None, encode(why)))
-        self.count(DONE if why is None else FAILED)
-
-    def _keep(self, number: int, row: Row, response: requests.Response) -> str | None:
-        wanted = self.wanted[decode(row.id)]
+    def finish(
+        self, id: str, number: int, future: Future[Any], record_success: Callable[[], bool]
+    ) -> str | None:
+        if (error := future.exception()) is not None:
+            return _reason(error)
+        wanted, status = self.wanted[id], future.result().status_code
         # A 202 means that the file is not ready, and a 206 that this is only a part of it.
-        unfinished = (202,) if "Range" in self.headers.for_url(wanted.url) else (202, 206)
-        if not 200 <= response.status_code < 300 or response.status_code in unfinished:
-            return f"HTTP {response.status_code}"
+        is_unfinished = status == 202 or (status == 206 and "Range" not in self.headers.for_url(wanted.url))
+        if not 200 <= status < 300 or is_unfinished:
+            return f"HTTP {status}"
+        staged = self._staged(number, wanted)
         try:
             full = self.folder.check_free(wanted.path)
-            self.records.record((number, DONE, None, "null"))
-            self.folder.place(self._staged(number, wanted), full)
-        except OSError as error:
+            if record_success():
+                self.folder.place(staged, full)
+        except OSError as fault:
             with suppress(OSError):
-                os.unlink(self._staged(number, wanted))
-            return _reason(error)
+                os.unlink(staged)
+            return _reason(fault)
         return None

@@ -12,6 +12,7 @@ from requests import RequestException, Response, Session
 
 from .. import checks
 from ..policy import Retry, check_changes, check_retry
+from ..rules.final import LatestRequest
 from ..scheduler import Scheduler
 from .domains import Domains, normal, normal_limits
 from .draft import Draft, identity, method_name, prepare
@@ -138,9 +139,11 @@ class RequestScheduler(Scheduler):
             written = method in READS and self._shared.domains.last_write(draft.origin.host, key)
             jar = keeps_cookies and session  # an answer's cookies go into one jar only
             same = (Exchange, same, written, jar, stand_in is None and (domain, *options.values()))
-        return super().schedule(
+        future = super().schedule(
             exchange, priority, id=id, key=key, dedupe_key=same, total_timeout=total_timeout, **options
         )
+        LatestRequest.note(future)
+        return future
 
     def get(self, url: str | bytes, params: Any = None, **options: Any) -> Future[Response]:
         return self.request("GET", url, params=params, **options)

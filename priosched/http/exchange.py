@@ -15,9 +15,10 @@ from requests.auth import HTTPDigestAuth
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError, UnrewindableBodyError
 from requests.utils import rewind_body
 
-from ..errors import Requeue, RetryAfter, mark_final
+from ..errors import Requeue, RetryAfter
 from ..policy import Operation, Retry
 from ..pool.current import current_task
+from ..rules.final import mark_final
 from ..rules.retry import LONGEST_PAUSE
 from . import body
 from .cookies import NoCookies

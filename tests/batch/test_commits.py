@@ -1,4 +1,4 @@
-from priosched.batch.sqlite.commits import SharedCommits
+from priosched.batch.sqlite.commits import GroupCommit
 
 from ..support import PATIENCE, until
 
@@ -12,10 +12,10 @@ def test_waiters_share_a_write_and_try_for_themselves_if_it_fails(make, gate):
         if len(writes) == 2:
             raise OSError
 
-    commits, saves = SharedCommits(write), []
+    commits, saves = GroupCommit(write), []
     for item in "abcd":
         saves.append(sched.submit(commits.save, item))
-        until(lambda: writes and len(commits._line) == len(saves))
+        until(lambda: writes and len(commits._waiting) == len(saves))
     gate.open()
     assert [type(save.exception(PATIENCE)) for save in saves] == [type(None), OSError, type(None), type(None)]
     assert writes == [["a"], ["b", "c", "d"], ["c", "d"]]

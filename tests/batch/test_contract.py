@@ -5,6 +5,7 @@ import pickle
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from priosched import (
     BatchStatus,
     Job,
     Limit,
+    Provisional,
     Requeue,
     Retry,
     RetryAfter,
@@ -274,3 +276,52 @@ def test_a_call_that_finds_the_batch_complete_says_so(run, caplog):
     run(lambda job: 1, jobs("a"))
     assert run(never, jobs("a")).started == 0
     assert "'test' was already complete" in caplog.text and "new name" in caplog.text
+
+
+def test_a_slow_on_progress_holds_no_slot(run):
+    last_has_run = threading.Event()
+    waited = []
+    run(
+        lambda job: job.id == 9 and last_has_run.set(),
+        jobs(*range(10)),
+        concurrency=2,
+        on_progress=lambda progress: waited.append(last_has_run.wait(PATIENCE / 10)),
+    )
+    assert waited == [True] * 10
+
+
+def test_a_retry_predicate_is_asked_once_about_each_error(run):
+    asked = []
+    failing(
+        run, lambda job: 1 / 0, jobs("a"), retry=Retry(2, base=0, on=lambda error: not asked.append(error))
+    )
+    assert len(asked) == 3
+
+
+def test_requeue_to_a_key_that_cannot_be_stored_fails_the_job(run):
+    ran = []
+    result = failing(run, lambda job: (ran.append(job.id), fail(Requeue(1.5))), jobs("a")).result
+    assert result.errors["a"].startswith("TypeError: key must be")
+    assert ran == ["a"]
+
+
+def test_the_last_provisional_result_is_recorded(run):
+    assert run(lambda job: fail(Provisional(current_task().attempt)), jobs("a")).results == {"a": 4}
+
+
+def test_a_batch_that_cannot_get_a_worker_says_so_and_fails_no_job(run, store, thread_limit):
+    run(never, [])
+    thread_limit(0 if isinstance(store, Path) else 1)
+    with pytest.raises(StoreError, match="can't start new thread"):
+        run(never, jobs("a", "b"))
+    thread_limit(100)
+    assert batch_status(store)[0].tiers == [TierStatus(0, 0, 0, 2)]
+
+
+def test_at_the_thread_limit_a_handlers_requests_get_a_thread_too(run, http, server, thread_limit):
+    def handler(job):
+        time.sleep(0.05)
+        return http.get(server.url(f"/{job.id}")).result().status_code
+
+    thread_limit(8, of="batch|priosched")
+    assert run(handler, jobs(*range(40)), concurrency=32, retry=Retry(base=0.1)).completed == 40

@@ -88,6 +88,7 @@ def test_no_query_or_password_is_stored_or_shown(run, store, server, serve):
         "status": server.url("/path", status=404, api_key="SECRET").replace("//", "//user:SECRET@"),
         "refused": closed.url("/path", api_key="SECRET"),
         "no scheme": "example.com/path?api_key=SECRET",
+        "login alone": "user:SECRET@example.com/path",
     }
     error = failing(run, lambda job: requests.get(urls[job.id]).raise_for_status(), jobs(*urls), retry=0)
     shown = CliRunner().invoke(priosched, ["status", str(store), "--json"]).output
@@ -102,3 +103,15 @@ def test_no_query_is_logged_for_an_error_of_any_library(make, caplog):
     sched.submit(int)
     sched.join()
     assert "LookupError" in caplog.text and "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize("check", [lambda r: r.json(), lambda r: r.ok or 1 / 0], ids=["json", "own check"])
+def test_nor_is_an_error_that_follows_its_failed_request(run, http, server, check):
+    failing(run, lambda job: check(http.post(server.url(status=503, size=9)).result()), jobs("a"))
+    assert len(server.log) == 1
+
+
+def test_nor_is_the_query_of_a_url_that_is_a_jobs_id_in_the_error(run):
+    assert "SECRET" not in str(
+        failing(run, lambda job: 1 / 0, jobs("https://example.com/?key=SECRET"), retry=0)
+    )

@@ -14,9 +14,7 @@ from pathlib import Path
 import pytest
 
 from priosched import BatchError, Job, Limit, Retry, StoreError, batch_status, run_batch
-from priosched.batch.sqlite import feeder
-from priosched.batch.sqlite.driver import Driver
-from priosched.batch.sqlite.store import Records
+from priosched.batch.sqlite.tables import BatchTables
 
 from ..support import PATIENCE, Child, run_script, until
 from .test_contract import jobs, never
@@ -87,7 +85,7 @@ def test_many_batches_may_create_one_file_at_once(run, make):
 
 
 def test_commits_are_durable(path):
-    with Records(str(path), "test") as records:
+    with BatchTables(str(path), "test") as records:
         records.enter(type("NoJobs", (), {"rows": list}))
         settings = [
             records._writer.execute(f"PRAGMA {name}").fetchone() for name in ("journal_mode", "synchronous")
@@ -97,8 +95,8 @@ def test_commits_are_durable(path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_batch_larger_than_its_window_runs_each_job_once_and_in_order(run, monkeypatch, seed):
-    monkeypatch.setattr(Driver, "window", 20)
-    monkeypatch.setattr(feeder, "_PAGE", 7)
+    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
+    monkeypatch.setattr("priosched.batch.sqlite.prefetch._PAGE", 7)
     rng, ran = random.Random(seed), []
     batch = [Job(n, priority=rng.randrange(4), key=rng.randrange([1, 3, 50][seed % 3])) for n in range(400)]
     run(ran.append, batch, concurrency=1, strict=seed < 3)
@@ -110,7 +108,7 @@ def test_a_batch_larger_than_its_window_runs_each_job_once_and_in_order(run, mon
 
 
 def test_a_full_key_does_not_fill_the_window(run, monkeypatch):
-    monkeypatch.setattr(Driver, "window", 20)
+    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
     free = threading.Event()
     handler = lambda job: free.wait(PATIENCE) if job.key else free.set()  # noqa: E731
     result = run(handler, jobs(*range(200), key="k") + jobs("last"), limits={"k": Limit(concurrency=1)})
@@ -267,7 +265,7 @@ def test_a_forked_child_of_a_killed_batch_holds_no_lock(run, path):
 
 
 def test_jobs_in_backoff_leave_the_window_to_others(run, monkeypatch):
-    monkeypatch.setattr(Driver, "window", 20)
+    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
     healthy = threading.Event()
 
     def handler(job):
@@ -282,7 +280,7 @@ def test_jobs_in_backoff_leave_the_window_to_others(run, monkeypatch):
 
 
 def test_many_capped_keys_all_get_a_place_in_the_window(run, monkeypatch):
-    monkeypatch.setattr(Driver, "window", 40)
+    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 40)
     together = threading.Barrier(16, timeout=PATIENCE)
     batch = [Job(n, key=n // 50) for n in range(800)]
     options = {"concurrency": 16, "default_limit": Limit(concurrency=1), "retry": 0}

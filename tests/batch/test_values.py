@@ -38,6 +38,10 @@ class Model(pydantic.BaseModel):
     wait: datetime.timedelta
 
 
+class Table(pydantic.BaseModel):
+    cells: dict
+
+
 class Dumps:
     def model_dump(self):
         return {"on": DAY}
@@ -75,6 +79,7 @@ UNSTORABLE = {
     "bytes": lambda: [b"x"],
     "nan": lambda: float("nan"),
     "lost key": lambda: {"in": [{1: "a", "1": "b"}]},
+    "lost key in a model": lambda: Table(cells={1: "a", "1": "b"}),
     "tuple key": lambda: {(1, 2): 3},
     "circle": circle,
     "provisional": lambda: fail(Provisional(object())),

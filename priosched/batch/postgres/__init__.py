@@ -1,9 +1,12 @@
 """Batches across machines, on PostgreSQL.
 
-Queueing, claiming, heartbeats and take-over are PgQueuer's. Results, strict tiers and rates are added here.
+The queue, with its claims, heartbeats and take-overs, is PgQueuer's. Results, strict tiers and rates are
+added here. Start at `store.py`.
 """
 
-from .member import run, work
-from .reading import has_batch, reset, status
+from .admin import has_batch, reset, status
+from .store import CallerStore, WorkerStore
 
-__all__ = ["has_batch", "reset", "run", "status", "work"]
+open_store = CallerStore
+
+__all__ = ["WorkerStore", "has_batch", "open_store", "reset", "status"]

@@ -14,11 +14,13 @@ FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientE
 
 
 class Address:
+    """A checked `postgresql://` URL. Its `repr` has no password."""
+
     def __init__(self, url: str) -> None:
         base, _, query = url.partition("?")
         login, _, place = base.partition("://")[2].rpartition("@")
-        spills = "@" in query and not login and "/" not in place  # a ? in the password
-        if spills or re.search(r"[/#@\[\]]|[^ -~]", login):
+        has_bare_question_mark = "@" in query and not login and "/" not in place  # in the password
+        if has_bare_question_mark or re.search(r"[/#@\[\]]|[^ -~]", login):
             raise ValueError(
                 "in the store's URL, percent-encode the special characters of the user and password"
             )

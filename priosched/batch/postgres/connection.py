@@ -34,18 +34,18 @@ class NoAnswer(TimeoutError):
     """The server has not answered a statement in time, so the connection is taken for lost."""
 
 
-def patience(takeover: float) -> float:
+def answer_timeout(takeover: float) -> float:
     """The seconds for which an ordinary statement may go unanswered."""
     return max(1.5 * takeover, 2.0)
 
 
 class Connection:
-    """Has the query methods of an asyncpg connection. Each raises `NoAnswer` after `patience` seconds."""
+    """Has the query methods of an asyncpg connection. Each raises `NoAnswer` after `timeout` seconds."""
 
-    def __init__(self, raw: Any, server_pid: int | None, patience: float) -> None:
+    def __init__(self, raw: Any, server_pid: int | None, timeout: float) -> None:
         self._raw = raw
         self.server_pid = server_pid  # None behind a pooler
-        self.patience = patience
+        self.timeout = timeout
 
     @classmethod
     async def open(cls, address: Address) -> "Connection":
@@ -80,18 +80,18 @@ class Connection:
         if sock.family in (socket.AF_INET, socket.AF_INET6):
             for option in address.options.socket_options:
                 sock.setsockopt(*option)
-        return cls(raw, raw.get_server_pid(), patience(address.takeover))
+        return cls(raw, raw.get_server_pid(), answer_timeout(address.takeover))
 
     def close(self) -> None:
         self._raw.terminate()
 
     async def _answer(self, statement: Awaitable[Any]) -> Any:
         try:
-            async with asyncio.timeout(self.patience):
+            async with asyncio.timeout(self.timeout):
                 return await statement
         except TimeoutError:
             self.close()
-            raise NoAnswer(f"no answer for {self.patience:g} s") from None
+            raise NoAnswer(f"no answer for {self.timeout:g} s") from None
 
     async def execute(self, sql: str, *args: object) -> Any:
         return await self._answer(self._raw.execute(sql, *args))

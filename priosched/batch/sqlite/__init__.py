@@ -1,6 +1,8 @@
 """Batches on one machine, in a SQLite file."""
 
-from .runner import run
-from .store import has_batch, reset, status
+from .admin import has_batch, reset, status
+from .store import SqliteStore
 
-__all__ = ["has_batch", "reset", "run", "status"]
+open_store = SqliteStore
+
+__all__ = ["SqliteStore", "has_batch", "open_store", "reset", "status"]

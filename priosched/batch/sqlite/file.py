@@ -41,7 +41,7 @@ def connect(path: str, mode: str) -> sqlite3.Connection:
 def execute(
     db: sqlite3.Connection, sql: str, values: Any = (), stop: Callable[[], bool] = bool
 ) -> sqlite3.Cursor:
-    """Wait for other connections here, and not inside SQLite, which is deaf to Ctrl-C."""
+    """Run a statement. Any wait for another connection is made here, as Ctrl-C cannot interrupt SQLite's own."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
@@ -65,24 +65,26 @@ def is_store(db: sqlite3.Connection, path: str) -> bool:
         raise refusal if getattr(error, "sqlite_errorname", "") == "SQLITE_NOTADB" else error from None
     if owner == _APPLICATION_ID:
         check_version(path, version, VERSION)
-    elif owner or version or tables or os.path.getsize(path) == 1:  # SQLite takes one byte for none
+    # SQLite takes a file of one byte for an empty one.
+    elif owner or version or tables or os.path.getsize(path) == 1:
         raise refusal
     return bool(owner)
 
 
 def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
-    """Read one snapshot, and leave no trace."""
+    """Call `reader` on one snapshot of the store, without creating or changing any file."""
 
-    def at_rest() -> int | None:
+    def closed_mtime() -> int | None:
         return None if os.path.exists(f"{path}-wal") else os.stat(path).st_mtime_ns
 
     if not os.path.isfile(path):
         raise StoreError(f"{path} is not a priosched store: there is no such file")
-    # Even a read-only connection would leave a -wal and a -shm file beside a store at rest.
-    if (before := at_rest()) is not None:
+    # Even a read-only connection would leave a -wal and a -shm file beside a store that nobody has open. So
+    # such a store is read as immutable, and read again in the usual way if it turns out to have changed.
+    if (before := closed_mtime()) is not None:
         with suppress(sqlite3.DatabaseError), closing(connect(path, "immutable=1")) as db:
             answer = reader(db)
-            if at_rest() == before:
+            if closed_mtime() == before:
                 return answer
     with closing(connect(path, "mode=ro")) as db:
         db.execute("BEGIN")

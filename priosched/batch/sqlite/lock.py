@@ -1,4 +1,4 @@
-"""The right to run one batch: a lock on an empty file beside the store, which ends with the process."""
+"""The lock that lets one process at a time run a batch. It is on an empty file beside the store."""
 
 import hashlib
 import os
@@ -20,14 +20,14 @@ else:
     import fcntl
 
     def _lock(descriptor: int) -> None:
-        # Unlike lockf, it holds between threads, and survives a job that opens the file, as a backup does.
+        # Unlike lockf, flock holds between threads, and is not lost when a job opens and closes the file.
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def _disown() -> None:
+    def _close_in_child() -> None:
         while _held:
             os.close(_held.pop())
 
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 def inode(path: str) -> int | None:

@@ -1,214 +1,141 @@
-"""One batch's records in a SQLite file."""
+"""The `Store` for SQLite: it goes through the tiers, and keeps a window of their jobs with the runner."""
 
-import os
-import sqlite3
+import itertools
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from itertools import chain
-from typing import Self
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Self
 
-from ..intake import Intake, as_store_error
-from ..rows import (
-    DONE,
-    FAILED,
-    PENDING,
-    UNSTORABLE,
-    Row,
-    check_same_data,
-    decode,
-    encode,
-    result_of,
-    status_of,
-)
-from ..values import BatchResult, BatchStatus, StoreError
-from . import file
-from .commits import SharedCommits
-from .lock import inode, locked
+from ..config import BatchConfig
+from ..rows import DONE, Row, decode_key
+from ..spool import JobSpool
+from ..store import Claim, Consumer
+from ..values import BatchProgress, BatchResult, JobId
+from .prefetch import Prefetcher
+from .tables import BatchTables
 
-Place = tuple[float, int]  # in the line: rank and position
-Outcome = tuple[int, int, int | None, str]  # the job's number, state, start number and value
-
-_WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
-_THIS_RUN = "batch = :batch AND run = :run"
-_SMALL_DATA = 1000  # characters; more is read only when the job starts
+WINDOW = 10_000  # about how many jobs the runner has at once
+_LARGEST_SHARE = 500  # a larger share of the window gives a key nothing, and the garbage collector more to do
 
 
-class Records:
-    """Open it with `with`. Every method may raise `StoreError`, and any thread may call it."""
+class SqliteStore:
+    """One batch in a SQLite file. Entering it takes the batch's lock, and makes `jobs` the batch's jobs."""
 
-    def __init__(self, path: str, name: str) -> None:
-        self._shown, self._path, self._name = path, os.path.realpath(path), name
-        self._run: dict[str, int] = {}
-        self._closing = False
-        self._writing, self._reading = threading.RLock(), threading.RLock()  # Ctrl-C may leave one taken
-        self._commits = SharedCommits(self._write)
+    is_shared = False
+
+    def __init__(self, path: str, config: BatchConfig, jobs: JobSpool, window: int | None = None) -> None:
+        self._tables = BatchTables(path, config.name)
+        self._config = config
+        self._jobs = jobs
+        self._window = window or WINDOW
+        self._start_numbers: dict[int, int] = {}  # by job number, from the first attempt to the outcome
+        self._in_window: dict[JobId, Claim] = {}
+        self._in_backoff: set[JobId] = set()  # jobs that have given their place in the window to others
+        self._counting = threading.Lock()
+        self._stop_reason: str | None = None
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack, as_store_error(self._shown):
-            if os.path.exists(self._path):
-                file.read(self._path, lambda db: file.is_store(db, self._path))
-            elif not os.path.isdir(os.path.dirname(self._path)):
-                raise StoreError(f"the folder of {self._shown} does not exist")
-            stack.enter_context(locked(self._path, self._name))
-            self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
-            self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
+        with ExitStack() as stack:
+            stack.enter_context(self._tables).enter(self._jobs)
             self._close = stack.pop_all().close
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._closing = True
-        with self._writing, self._reading, as_store_error(self._shown):
-            self._close()
+        self._close()
 
-    def enter(self, jobs: Intake) -> None:
-        """Make these the batch's jobs, and give the failed ones another chance. All of it, or nothing."""
-        db = self._writer
-        changed: list[str] = []
-        with self._writing, as_store_error(self._shown):
-            db.create_function("changed", 1, changed.append)  # in C, so that Ctrl-C cannot land inside it
-            file.prepare(db, self._path)
-            name = (encode(self._name),)
-            db.execute(
-                "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1", name
-            )
-            batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", name).fetchone()
-            self._run = {"batch": batch, "run": run}
-            db.executemany(
-                f"""INSERT INTO jobs VALUES (NULL, {batch}, {run}, ?, ?, ?, ?, ?, ?) ON CONFLICT (batch, id)
-                DO UPDATE SET run = excluded.run, key = excluded.key, rank = excluded.rank,
-                    named = excluded.named, position = excluded.position,
-                    data = CASE WHEN data != excluded.data
-                        AND (SELECT state FROM outcomes WHERE job = number) = {DONE}
-                        THEN coalesce(changed(id || char(10) || data || char(10) || excluded.data), data)
-                        ELSE excluded.data END""",
-                jobs.rows(),
-            )
-            for lines in changed:
-                check_same_data(*lines.split("\n"))
-            db.execute(
-                f"""UPDATE outcomes SET state = {PENDING}, value = NULL
-                WHERE state = {FAILED} AND (SELECT {_THIS_RUN} FROM jobs WHERE number = job)""",
-                self._run,
-            )
-            db.execute("COMMIT")
-            self._log = inode(f"{self._path}-wal")
+    def forget(self, is_void: Callable[[Any], bool]) -> None:
+        self._tables.forget(is_void)
 
-    def forget(self, is_void: Callable[[str], bool]) -> None:
-        """Drop the results of the jobs, of this call or an earlier one, whose ids `is_void` selects."""
-        sql = f"SELECT job, id FROM {_WITH_OUTCOMES} WHERE batch = :batch AND state = {DONE}"
-        with self._query(sql) as cursor:
-            void = [(number,) for number, id in cursor if is_void(decode(id))]
-        with self._writing, as_store_error(self._shown):
-            file.execute(self._writer, "BEGIN IMMEDIATE")
-            self._writer.executemany("DELETE FROM outcomes WHERE job = ?", void)
-            self._writer.execute("COMMIT")
-
-    def reset(self, ids: list[str]) -> None:
-        db = self._writer
-        with self._writing, as_store_error(self._shown):
-            file.prepare(db, self._path)
-            sql = (
-                "SELECT number FROM jobs WHERE batch = (SELECT number FROM batches WHERE name = ?) AND id = ?"
-            )
-            for id in ids:
-                if (number := db.execute(sql, (encode(self._name), id)).fetchone()) is None:
-                    raise KeyError(decode(id))
-                db.execute("DELETE FROM outcomes WHERE job = ?", number)
-            db.execute("COMMIT")
-
-    def unstorable_ranks(self) -> list[float]:
-        """The rank of each of this call's jobs that stays failed until it is reset."""
-        sql = f"SELECT rank FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN} AND state = {UNSTORABLE}"
-        with self._query(sql) as cursor:
-            return [rank for (rank,) in cursor]
-
-    def record(self, outcome: Outcome) -> None:
-        """Return once it is on disk."""
-        self._commits.save(outcome)
-
-    def _write(self, outcomes: list[Outcome]) -> None:
-        sql = f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?)"] * len(outcomes))}
-            ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
-                started = coalesce(started, excluded.started)"""
-        with self._writing, as_store_error(self._shown):
-            file.execute(self._writer, sql, [*chain(*outcomes)], lambda: self._closing)
-            if inode(f"{self._path}-wal") != self._log:
-                raise StoreError(f"{self._shown}: its -wal file was removed while the batch ran")
-
-    @contextmanager
-    def _query(self, sql: str, **values: object) -> Iterator[sqlite3.Cursor]:
-        with self._reading, as_store_error(self._shown):
-            yield file.execute(self._reader, sql, self._run | values)
-
-    def counts(self) -> tuple[int, int, int]:
-        """How many jobs are done, how many keys there are, and the last start number used."""
-        sql = f"""SELECT (SELECT count(*) FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN} AND state = {DONE}),
-            (SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_RUN}),
-            coalesce(max(started), 0) FROM outcomes"""
-        with self._query(sql) as cursor:
-            return cursor.fetchall()[0]  # type: ignore[no-any-return]
-
-    def line(
-        self, after: Place, last_rank: float, most: int, key: str | None = None
-    ) -> Sequence[tuple[int, Row]]:
-        """The next jobs that are still to do, with their numbers. Large data is left out: see `whole`."""
-        select = f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
-                key, rank, named, position
-            FROM jobs INDEXED BY {"line" if key is None else "line_by_key"}
-                LEFT JOIN outcomes ON job = jobs.number
-            WHERE {_THIS_RUN} AND coalesce(state, {PENDING}) = {PENDING}
-                {"" if key is None else "AND key = :key"}"""
-        sql = f"""
-            SELECT * FROM ({select} AND rank = :rank AND position > :position ORDER BY position LIMIT :most)
-            UNION ALL
-            SELECT * FROM ({select} AND rank > :rank AND rank <= :last ORDER BY rank, position LIMIT :most)
-            LIMIT :most"""
-        with self._query(sql, rank=after[0], position=after[1], last=last_rank, most=most, key=key) as cursor:
-            return [(number, Row(*fields)) for number, *fields in cursor.fetchall()]
-
-    def whole(self, number: int, row: Row) -> Row:
-        if row.data:
-            return row
-        with self._query("SELECT data FROM jobs WHERE number = :number", number=number) as cursor:
-            return row._replace(data=cursor.fetchall()[0][0])
-
-    def result(self) -> BatchResult:
-        sql = f"""SELECT id, state, started, value FROM {_WITH_OUTCOMES} WHERE {_THIS_RUN}
-            ORDER BY started, rank, position"""
-        with self._query(sql) as cursor:
-            return result_of(cursor)
-
-
-def has_batch(place: str, name: str) -> bool:
-    path = os.path.realpath(place)
-    sql = "SELECT 1 FROM batches WHERE name = ?"
-    with as_store_error(place):
-        return file.read(
-            path, lambda db: file.is_store(db, path) and bool(db.execute(sql, [encode(name)]).fetchall())
+    def count(self) -> BatchProgress:
+        """What the store has recorded of this call's jobs."""
+        return BatchProgress(
+            self._jobs.count, self._tables.count_done(), len(self._tables.unstorable_ranks())
         )
 
+    def serve(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+        self._progress = earlier = self.count()
+        self._next_start = itertools.count(self._tables.last_start_number() + 1)
+        consumer.entered(earlier)
+        if self._jobs.count > self._window:
+            consumer.on_retry(self._make_room)
+        if not self._config.strict:
+            return self._serve_tier(None)
+        # A job that waits for a reset has failed, and so holds back the tiers after its own.
+        last_rank = min(self._tables.unstorable_ranks(), default=math.inf)
+        for rank in sorted(self._jobs.ranks):
+            if rank > last_rank or self._progress.failed > earlier.failed or consumer.is_stopped:
+                break
+            self._serve_tier(rank)
 
-def reset(place: str, name: str, ids: list[str]) -> None:
-    with Records(place, name) as records:
-        records.reset(ids)
-
-
-def status(place: str) -> list[BatchStatus]:
-    path = os.path.realpath(place)
-
-    def read(db: sqlite3.Connection) -> list[BatchStatus]:
-        if not file.is_store(db, path):
-            return []
-        jobs = f"{_WITH_OUTCOMES} JOIN batches ON batch = batches.number"
-        return status_of(
-            [name for (name,) in db.execute("SELECT name FROM batches ORDER BY number")],
-            db.execute(
-                f"""SELECT name, rank, sum(state IS {DONE}), sum(coalesce(state, 0) >= {FAILED}), count(*)
-                FROM {jobs} GROUP BY name, rank ORDER BY name, rank"""
-            ),
-            db.execute(f"SELECT name, id, value FROM {jobs} WHERE state >= {FAILED} ORDER BY rank, position"),
+    def _serve_tier(self, rank: float | None) -> None:
+        """Run the jobs of one tier, or with None those of all tiers."""
+        slots = self._config.slots(rank)
+        self._consumer.configure(self._config, slots)
+        first, last = (-math.inf, math.inf) if rank is None else (rank, rank)
+        self._prefetcher = Prefetcher(
+            self._tables, first, last, 2 * self._window, self._shares(slots), self._hand_over
         )
+        with self._consumer.paused():  # so that the first jobs are chosen from the whole window
+            self._prefetcher.fill()
+        self._consumer.join()
 
-    with as_store_error(place):
-        return file.read(path, read)
+    def _shares(self, slots: int) -> Callable[[str], int]:
+        """A function that gives each key's share of the window."""
+        if self._jobs.count <= self._window:
+            return lambda key: self._jobs.count
+        equal_share = min(self._window // self._key_count, _LARGEST_SHARE)
+
+        def share(key: str) -> int:
+            limit = self._config.limit(decode_key(key))
+            at_once = min(slots, limit.concurrency or slots, limit.burst if limit.rate else slots)
+            return max(4 * at_once, equal_share)
+
+        return share
+
+    @cached_property
+    def _key_count(self) -> int:
+        return self._tables.count_keys()
+
+    def _hand_over(self, number: int, row: Row) -> None:
+        claim = Claim(number, row, row.key)
+        self._in_window[claim.id] = claim
+        self._consumer.start(claim)
+
+    def _make_room(self, id: JobId) -> None:
+        """A job in backoff gives its place in the window to the next, unless very many have done so."""
+        if len(self._in_backoff) < self._window and (claim := self._in_window.pop(id, None)):
+            self._in_backoff.add(id)
+            self._prefetcher.fill(vacated_key=claim.key)
+
+    def begin(self, claim: Claim) -> Row:
+        row = self._tables.with_data(claim.number, claim.row)
+        if not claim.was_started:
+            self._start_numbers[claim.number] = next(self._next_start)
+        return row
+
+    def record(self, claim: Claim) -> None:
+        assert claim.outcome is not None
+        if claim.stop_reason is not None:
+            self._stop_reason = self._stop_reason or claim.stop_reason
+            self._consumer.stop()
+        state, value = claim.outcome
+        self._tables.record((claim.number, state, self._start_numbers.pop(claim.number, None), value))
+
+    def release(self, claim: Claim) -> None:
+        if claim.outcome is not None:
+            self._count(is_done=claim.outcome.state == DONE)
+        self._in_backoff.discard(id := claim.id)
+        if self._in_window.pop(id, None) and not self._consumer.is_stopped:
+            self._prefetcher.fill(vacated_key=claim.key)
+
+    def _count(self, is_done: bool) -> None:
+        with self._counting:
+            old = self._progress
+            self._progress = BatchProgress(old.total, old.completed + is_done, old.failed + (not is_done))
+            self._consumer.report(self._progress)
+
+    def read(self) -> tuple[BatchResult, str | None]:
+        return self._tables.result(), self._stop_reason

@@ -1,24 +1,31 @@
-"""A batch's row, and moving its jobs into the queue, a tier at a time. Use it under the batch's lock."""
+"""A batch's row in the store, its result, and moving its jobs into the queue a tier at a time."""
 
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
-from datetime import timedelta
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 
 from ...policy import Limit, Retry
-from ..plan import Plan
-from ..rows import DONE, PENDING, decode, decode_key, encode
+from ..config import BatchConfig
+from ..conversion import encode
+from ..rows import DONE, PENDING, decode, decode_key, result_of
+from ..values import BatchProgress, BatchResult
 from .database import Database
 
 _PAGE = 5000
-AT_ONCE = timedelta(hours=-1)  # the queue counts from the transaction's start, and wants a time before that
+WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated
+# The columns for the fields of `BatchRow`, from the second on.
+_COLUMNS = (
+    "number, revision, takeover, run, digest, total, completed, failed, starts, rank, outstanding, complaint"
+)
 
 
 @dataclass
-class Batch:
-    plan: str
+class BatchRow:
+    """A row of `batches`, which `schema.py` explains. Change it only under the batch's lock."""
+
+    config_text: str
     number: int
     revision: int
     takeover: float
@@ -30,64 +37,62 @@ class Batch:
     starts: int
     rank: float | None
     outstanding: int
-    complaint: str | None
+    stop_reason: str | None
 
     @classmethod
     async def read(
-        cls, db: Database, name: str, known: "Batch | None" = None
-    ) -> "tuple[Batch | None, float]":
-        """With the database's clock. The plan may be large, and is taken from `known` if it is the same."""
+        cls, db: Database, name: str, known: "BatchRow | None" = None
+    ) -> "tuple[BatchRow | None, float]":
+        """Return the row and the database's time. The config may be large, so that of `known` is reused."""
         sql = f"""SELECT date_part('epoch', clock_timestamp()),
             CASE WHEN (number, revision) = ($2, $3) THEN NULL ELSE plan END, {_COLUMNS}
             FROM batches WHERE md5(name) = md5($1)"""
         row = await db.sql.fetchrow(sql, encode(name), known and known.number, known and known.revision)
         if row is None:
             return None, 0.0
-        return cls(known.plan if known and row[1] is None else row[1], *row[2:]), row[0]
+        return cls(known.config_text if known and row[1] is None else row[1], *row[2:]), row[0]
 
     async def write(self, db: Database) -> None:
-        """All but the plan."""
+        """Write all but the config."""
         values = list(vars(self).values())[1:]
         places = ", ".join(f"${n}" for n, _ in enumerate(values, 1))
         await db.sql.execute(f"UPDATE batches SET ({_COLUMNS}) = ({places}) WHERE number = $1", *values)
 
     @property
-    def rules(self) -> Plan:
-        return _decode_plan(self.plan)
+    def config(self) -> BatchConfig:
+        return _decode_config(self.config_text)
+
+    @property
+    def progress(self) -> BatchProgress:
+        return BatchProgress(self.total, self.completed, self.failed)
 
     def entrypoint(self, key: str) -> str:
+        """The queue's name for one of this batch's keys."""
         return f"{self.number}:{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
-    def limit(self, key: str) -> Limit:
-        return self.rules.limits.get(decode_key(key), self.rules.default_limit) or _UNLIMITED
 
-
-_COLUMNS = ", ".join(field.name for field in fields(Batch)[1:])
-_UNLIMITED = Limit()
-
-
-def encode_plan(plan: Plan) -> str:
+def encode_config(config: BatchConfig) -> str:
     """`Retry.on` is code, so only its presence is stored."""
-    slots = plan.concurrency
+    slots = config.concurrency
     return encode(
         {
             "concurrency": slots
             if isinstance(slots, int)
             else [(repr(rank), n) for rank, n in slots.items()],
-            "strict": plan.strict,
-            "retry": {name: getattr(plan.retry, name) for name in ("retries", "base", "cap", "jitter")},
-            "selective": plan.retry.on is not None,
-            "limits": [(encode(key), asdict(limit)) for key, limit in plan.limits.items()],
-            "default_limit": plan.default_limit and asdict(plan.default_limit),
+            "strict": config.strict,
+            "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
+            "selective": config.retry.on is not None,
+            "limits": [(encode(key), asdict(limit)) for key, limit in config.limits.items()],
+            "default_limit": config.default_limit and asdict(config.default_limit),
         }
     )
 
 
 @lru_cache(16)
-def _decode_plan(text: str) -> Plan:
+def _decode_config(text: str) -> BatchConfig:
     stored = decode(text)
     slots = stored["concurrency"]
-    return Plan(
+    return BatchConfig(
         "",
         slots if isinstance(slots, int) else {float(rank): number for rank, number in slots},
         stored["strict"],
@@ -97,8 +102,8 @@ def _decode_plan(text: str) -> Plan:
     )
 
 
-async def touch_keys(db: Database, batch: Batch, keys: Iterable[str]) -> None:
-    """See that these keys exist, have the plan's caps, and are looked at afresh."""
+async def touch_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> None:
+    """Create these keys if need be, give them the config's caps, and have their summaries refreshed."""
     keys = list(keys)
     await db.sql.execute(
         """INSERT INTO keys (batch, entrypoint, key, cap, refresh_at)
@@ -107,15 +112,15 @@ async def touch_keys(db: Database, batch: Batch, keys: Iterable[str]) -> None:
         batch.number,
         [batch.entrypoint(key) for key in keys],
         keys,
-        [batch.limit(key).concurrency for key in keys],
+        [batch.config.limit(decode_key(key)).concurrency for key in keys],
     )
 
 
-async def open_tier(db: Database, batch: Batch) -> None:
+async def open_tier(db: Database, batch: BatchRow) -> None:
     """Queue the pending jobs of the first tier that has not succeeded, or without `strict` of all tiers."""
     pending = f"FROM jobs WHERE batch = $1 AND run = $2 AND state = {PENDING}"
     first, last = -math.inf, math.inf
-    if batch.rules.strict:
+    if batch.config.strict:
         sql = f"""SELECT rank FROM jobs WHERE batch = $1 AND run = $2 AND state != {DONE} AND rank >= $3
             ORDER BY rank LIMIT 1"""
         start = -math.inf if batch.rank is None else batch.rank
@@ -130,15 +135,19 @@ async def open_tier(db: Database, batch: Batch) -> None:
     ):
         _, _, numbers, keys, tiers = zip(*rows, strict=True)
         await touch_keys(db, batch, set(keys))
-        ids = await db.queue.enqueue(
-            [batch.entrypoint(key) for key in keys],
-            [b"%d" % number for number in numbers],
-            list(tiers),
-            execute_after=[AT_ONCE] * len(rows),
-            dedupe_key=[str(number) for number in numbers],
-            on_conflict="skip",  # it is running
-        )
-        batch.outstanding += sum(id is not None for id in ids)
+        batch.outstanding += await db.queue.add(numbers, [batch.entrypoint(key) for key in keys], tiers)
         place = (rows[-1]["rank"], rows[-1]["position"])
-    if batch.outstanding - before > 500:
-        await db.sql.execute("ANALYZE (SKIP_LOCKED) queue, keys")
+    if batch.outstanding - before > WORTH_ANALYZING:
+        await db.queue.analyze()
+
+
+async def read_result(db: Database, name: str) -> tuple[BatchResult, str | None] | None:
+    """The result of a batch that has ended, and its stop reason. None if another call has just started it again."""
+    async with db.sql.transaction(read_only=True):
+        batch, _ = await BatchRow.read(db, name)
+        if batch is None or (batch.outstanding and not batch.stop_reason):
+            return None
+        sql = """SELECT id, state, started, value FROM jobs WHERE batch = $1 AND run = $2
+            ORDER BY started NULLS FIRST, rank, position"""
+        rows = await db.sql.fetch(sql, batch.number, batch.run)
+    return result_of(rows), batch.stop_reason

@@ -1,38 +1,27 @@
-"""Results and status."""
+"""Looking at a PostgreSQL store, and resetting its jobs, without running a batch."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ...scheduler import Scheduler
-from ..rows import DONE, FAILED, result_of, status_of
-from ..values import BatchResult, BatchStatus
-from . import entering
+from ..rows import DONE, FAILED, decode, status_of
+from ..values import BatchStatus, StoreError
+from . import schema
 from .address import Address
+from .batches import BatchRow
 from .database import Database
-from .tiers import Batch
+from .entering import NEVER_RUN
 
 T = TypeVar("T")
 
-_LONGEST_SCAN = 120  # seconds for a statement that reads every job in the store
-
-
-async def outcome(db: Database, name: str) -> tuple[BatchResult, str | None] | None:
-    """None if another call has just opened the batch again."""
-    async with db.sql.transaction(read_only=True):
-        batch, _ = await Batch.read(db, name)
-        if batch is None or (batch.outstanding and not batch.complaint):
-            return None
-        sql = """SELECT id, state, started, value FROM jobs WHERE batch = $1 AND run = $2
-            ORDER BY started NULLS FIRST, rank, position"""
-        rows = await db.sql.fetch(sql, batch.number, batch.run)
-    return result_of(rows), batch.complaint
+_LONGEST_SCAN = 120  # the seconds that a statement may take if it reads every job in the store
 
 
 async def _status(db: Database) -> list[BatchStatus]:
     jobs = "jobs JOIN batches ON batch = batches.number"
     async with db.sql.transaction(read_only=True):
         await db.sql.execute("SET LOCAL enable_seqscan = on")
-        if not await db.is_store():
+        if not await schema.is_store(db):
             return []
         return status_of(
             [name for (name,) in await db.sql.fetch("SELECT name FROM batches ORDER BY number")],
@@ -48,7 +37,31 @@ async def _status(db: Database) -> list[BatchStatus]:
 
 async def _has_batch(db: Database, name: str) -> bool:
     async with db.sql.transaction(read_only=True):
-        return await db.is_store() and (await Batch.read(db, name))[0] is not None
+        return await schema.is_store(db) and (await BatchRow.read(db, name))[0] is not None
+
+
+async def _reset(db: Database, name: str, ids: list[str]) -> None:
+    await schema.install(db)
+    async with db.sql.transaction():
+        await db.lock_batch(name)
+        batch, _ = await BatchRow.read(db, name)
+        if batch is None:
+            raise StoreError(f"the store has no batch named {name!r}")
+        callers, workers = await db.count_processes(name)
+        if callers or (workers and batch.outstanding and not batch.stop_reason):
+            raise StoreError(f"the batch {name!r} is already running")
+        found = await db.sql.fetch(
+            f"""UPDATE jobs SET {NEVER_RUN}, started = NULL FROM unnest($2::text[]) AS chosen
+            WHERE batch = $1 AND md5(id) = md5(chosen) RETURNING id""",
+            batch.number,
+            ids,
+        )
+        known = {id for (id,) in found}
+        for id in ids:
+            if id not in known:
+                raise KeyError(decode(id))
+        batch.digest = None  # so that the next call counts and queues the jobs afresh
+        await batch.write(db)
 
 
 def _connected(place: str, action: Callable[..., Awaitable[T]], *args: object) -> T:
@@ -57,7 +70,7 @@ def _connected(place: str, action: Callable[..., Awaitable[T]], *args: object) -
 
     async def connect_and_act() -> T:
         db = await Database.connect(address)
-        db.sql.patience = max(db.sql.patience, _LONGEST_SCAN)
+        db.sql.timeout = max(db.sql.timeout, _LONGEST_SCAN)
         try:
             return await action(db, *args)
         finally:
@@ -76,4 +89,4 @@ def has_batch(place: str, name: str) -> bool:
 
 
 def reset(place: str, name: str, ids: list[str]) -> None:
-    _connected(place, entering.reset, name, ids)
+    _connected(place, _reset, name, ids)

@@ -1,4 +1,4 @@
-"""The jobs of one call, checked and spooled to a temporary file before any store is touched."""
+"""Reading and checking all of a call's jobs before any store is touched."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,8 @@ from .. import checks
 from .rows import Row, decode
 from .values import Job, StoreError
 
-_CHUNK = 100_000  # characters of data, where each job counts for 200 more
+_CHUNK = 100_000  # how many characters of data are written at once
+_ROW_SIZE = 200  # what a job counts for, apart from its data
 
 
 @contextmanager
@@ -19,7 +20,9 @@ def as_store_error(what: str) -> Iterator[None]:
         raise StoreError(f"{what}: {str(error) or 'out of memory'}") from error
 
 
-class Intake:
+class JobSpool:
+    """The jobs of one call, in a temporary SQLite file, so that memory does not grow with their number."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self.count = 0
@@ -41,7 +44,7 @@ class Intake:
 
 
 @contextmanager
-def take_in(jobs: Iterable[Job]) -> Iterator[Intake]:
+def spool_jobs(jobs: Iterable[Job]) -> Iterator[JobSpool]:
     if not isinstance(jobs, Iterable):
         raise checks.wrong_type("jobs", "an iterable of Jobs", jobs)
     with as_store_error("the temporary list of jobs"):
@@ -50,13 +53,13 @@ def take_in(jobs: Iterable[Job]) -> Iterator[Intake]:
         with as_store_error("the temporary list of jobs"):
             db.execute("PRAGMA cache_size = -16000")
             db.execute("CREATE TABLE jobs (id UNIQUE, data, key, rank, named, position INTEGER PRIMARY KEY)")
-        intake, chunk, size = Intake(db), [], 0
+        spool, chunk, size = JobSpool(db), [], 0
         for position, job in enumerate(jobs):
             if not isinstance(job, Job):
                 raise checks.wrong_type("each of jobs", "a Job", job)
             chunk.append(row := Row.of(job, position))
-            if (size := size + len(row.data) + 200) > _CHUNK:
-                intake.add(chunk)
+            if (size := size + len(row.data) + _ROW_SIZE) > _CHUNK:
+                spool.add(chunk)
                 chunk, size = [], 0
-        intake.add(chunk)
-        yield intake
+        spool.add(chunk)
+        yield spool

@@ -1,0 +1,75 @@
+"""How a batch is to run."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import checks
+from ..policy import Limit, Retry, check_changes
+from .rows import priority_of
+from .values import check_key, priority_number
+
+_UNLIMITED = Limit()
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """The checked settings of one call of `run_batch`."""
+
+    name: str
+    concurrency: int | dict[float, int]  # a dict has a number for each tier, by its rank
+    strict: bool
+    retry: Retry
+    limits: dict[Hashable, Limit]
+    default_limit: Limit | None
+
+    @classmethod
+    def checked(
+        cls,
+        name: str,
+        concurrency: int | Mapping[Any, int],
+        strict: bool,
+        retry: object = 0,
+        limits: object = None,
+        default_limit: object = None,
+    ) -> "BatchConfig":
+        check_name(name)
+        slots = _check_concurrency(concurrency, strict)
+        given = check_changes(retry=retry, limits=limits, default_limit=default_limit)
+        by_key = {key: limit for key, limit in given["limits"].items() if limit is not None}
+        for key in by_key:
+            check_key(key)
+        return cls(name, slots, bool(strict), given["retry"] or Retry(0), by_key, given["default_limit"])
+
+    def check_tiers(self, ranks: Iterable[float]) -> None:
+        for rank in ranks:
+            if isinstance(self.concurrency, dict) and rank not in self.concurrency:
+                raise ValueError(f"concurrency has no number for the tier of priority {priority_of(rank)}")
+
+    def slots(self, rank: float | None) -> int:
+        """How many jobs of this tier may run at once. The rank is None if the batch is not strict."""
+        return self.concurrency if isinstance(self.concurrency, int) else self.concurrency.get(rank or 0.0, 1)
+
+    def limit(self, key: Hashable) -> Limit:
+        return self.limits.get(key, self.default_limit) or _UNLIMITED
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise checks.wrong_type("name", "text", name)
+    if not name:
+        raise ValueError("name must not be empty")
+
+
+def _check_concurrency(concurrency: int | Mapping[Any, int], strict: bool) -> int | dict[float, int]:
+    if not isinstance(concurrency, Mapping):
+        return checks.count("concurrency", concurrency)
+    if not strict:
+        raise ValueError("concurrency for each tier needs strict=True: without it, tiers run together")
+    by_rank = {
+        0.0 - priority_number("each tier in concurrency", tier): checks.count("concurrency", number)
+        for tier, number in concurrency.items()
+    }
+    if len(by_rank) < len(concurrency):
+        raise ValueError("concurrency has one tier twice, by its name and by its number")
+    return by_rank

@@ -1,0 +1,94 @@
+"""A resumable batch on SQLite whose jobs are futures of the caller's own making. `fetch` is built on this."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from ..policy import Limit
+from ..scheduler import Scheduler
+from .config import BatchConfig
+from .conversion import encode
+from .rows import DONE, FAILED
+from .runner import BatchRunner, OnProgress
+from .spool import spool_jobs
+from .sqlite import SqliteStore
+from .store import Claim, Outcome
+from .values import BatchProgress, BatchResult, Job
+
+__all__ = ["LocalBatch", "LocalWork", "OnProgress", "open_local_batch"]
+
+
+class LocalWork(Protocol):
+    """What the caller does for each job. `number` is unique among the batch's jobs."""
+
+    def schedule(self, id: Any, number: int) -> Future[Any]:
+        """Put the job on the scheduler, with `id` as the task's id."""
+
+    def finish(
+        self, id: Any, number: int, future: Future[Any], record_success: Callable[[], bool]
+    ) -> str | None:
+        """Deal with a settled future, and return why the job has failed, if it has.
+
+        A job that succeeds must call `record_success`, which returns once that is on disk, or returns False
+        if it could not be written. The job may still fail afterwards.
+        """
+
+
+class LocalBatch:
+    """A batch whose jobs have been entered in the store, and which this process has the lock for."""
+
+    def __init__(self, store: SqliteStore) -> None:
+        self._store = store
+
+    def forget(self, is_void: Callable[[Any], bool]) -> None:
+        """Forget the success of each job, of this call or an earlier one, whose id `is_void` selects."""
+        self._store.forget(is_void)
+
+    def progress(self) -> BatchProgress:
+        return self._store.count()
+
+    def run(self, sched: Scheduler, work: LocalWork, on_progress: OnProgress | None) -> BatchResult:
+        """Run the jobs that have not succeeded, and then shut `sched` down."""
+        runner = BatchRunner(self._store, sched, on_progress)
+        runner.run(_Executor(runner, work))
+        return self._store.read()[0]
+
+
+class _Executor:
+    def __init__(self, runner: BatchRunner, work: LocalWork) -> None:
+        self._runner, self._work = runner, work
+
+    def schedule(self, claim: Claim) -> Future[Any]:
+        return self._work.schedule(claim.id, claim.number)
+
+    def finish(self, claim: Claim, future: Future[Any]) -> None:
+        def record_success() -> bool:
+            self._runner.record(claim, Outcome(DONE, "null"))
+            return claim.outcome is not None
+
+        if (failure := self._work.finish(claim.id, claim.number, future, record_success)) is not None:
+            self._runner.record(claim, Outcome(FAILED, encode(failure)))
+
+
+@contextmanager
+def open_local_batch(
+    path: str,
+    name: str,
+    jobs: Iterable[Job],
+    *,
+    concurrency: int,
+    limits: dict[Hashable, Limit],
+    default_limit: Limit | None,
+    window: int,
+) -> Iterator[LocalBatch]:
+    """Enter `jobs` in the store at `path`, as a batch that is not strict.
+
+    About `window` jobs are on the scheduler at once. The limits are those that the scheduler applies, and
+    serve here only to give each key enough of that window.
+    """
+    config = BatchConfig.checked(name, concurrency, False, limits=limits, default_limit=default_limit)
+    with ExitStack() as stack:
+        with spool_jobs(jobs) as spool:
+            store = stack.enter_context(SqliteStore(path, config, spool, window))
+        yield LocalBatch(store)

@@ -1,0 +1,144 @@
+"""PgQueuer's queue. This is the one file that knows its API and its tables.
+
+The queue has a row for each job of the open tier that has not ended. Each key of each batch is one of
+PgQueuer's entrypoints, so that its concurrency limits serve as our caps. Every method runs in the caller's
+transaction.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, cast
+from uuid import UUID
+
+from pgqueuer import AsyncpgDriver, Queries
+from pgqueuer.adapters.persistence import qb
+from pgqueuer.domain.settings import DBSettings, Durability
+from pgqueuer.models import Job as QueueRow
+from pgqueuer.queries import EntrypointExecutionParameter
+
+from .connection import Connection
+
+__all__ = ["Queue", "QueueRow", "job_number", "owner_of"]
+
+# Every name is given, as the user's own PGQUEUER_ variables would fill in any that is not.
+_NAMES: dict[str, Any] = {
+    "prefix": "",
+    "db_schema": "priosched",
+    "channel": "priosched",
+    "function": "queue_changed",
+    "trigger": "queue_changed",
+    "queue_status_type": "queue_status",
+    "queue_table": "queue",
+    "queue_table_log": "queue_log",
+    "statistics_table": "queue_statistics",
+    "schedules_table": "queue_schedules",
+    "durability": Durability.durable,
+}
+# The queue adds a delay to the time at which the transaction began, and a row is due only after that time.
+_NO_DELAY = timedelta(hours=-1)
+_OF_THE_BATCH = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)"
+
+# `+ '0 s'` keeps the planner to the index that has the right order.
+_REFRESH_KEYS = """
+UPDATE keys SET
+    picked = (SELECT count(*) FROM queue WHERE entrypoint = keys.entrypoint AND status = 'picked'),
+    (head_priority, head_id) = (SELECT priority, id FROM queue WHERE entrypoint = keys.entrypoint
+        AND status = 'queued' AND execute_after + '0 s' < now() ORDER BY priority DESC, id LIMIT 1),
+    refresh_at = (SELECT min(execute_after) FROM queue WHERE entrypoint = keys.entrypoint
+        AND status = 'queued' AND execute_after >= now())
+WHERE entrypoint = ANY($2::text[] || ARRAY(
+    SELECT entrypoint FROM keys WHERE batch = $1 AND refresh_at <= now()))
+"""
+# A key in a pause that is too long counts as ready too, because its jobs are claimed in order to be failed.
+_KEY_IS_READY = "batch = $1 AND (greatest(token_at, paused_until) <= $2 OR refused_until > $2)"
+# The n most urgent jobs are among the n keys whose first jobs are the most urgent. The jobs of a process that
+# has died may be under any key.
+_CANDIDATE_KEYS = f"""
+(SELECT * FROM keys WHERE {_KEY_IS_READY} AND head_id IS NOT NULL AND picked < coalesce(cap, picked + 1)
+    ORDER BY head_priority DESC, head_id LIMIT $3)
+UNION
+SELECT * FROM keys WHERE {_KEY_IS_READY} AND entrypoint = ANY(ARRAY(
+    SELECT entrypoint FROM queue WHERE status = 'picked' AND heartbeat < now() - $4::interval))
+"""
+
+
+def job_number(row: QueueRow) -> int:
+    return int(row.payload or b"")
+
+
+def owner_of(row_id: str) -> str:
+    """SQL for the id of the process that holds a row of the queue, given SQL for the row's id."""
+    return f"(SELECT queue_manager_id FROM queue WHERE id = {row_id})"
+
+
+class Queue:
+    """The queue of one database, through one connection."""
+
+    def __init__(self, sql: Connection) -> None:
+        self._sql = sql
+        settings, connection = DBSettings(**_NAMES), cast(Any, sql)
+        self._queries = Queries(
+            AsyncpgDriver(connection),
+            qbe=qb.QueryBuilderEnvironment(settings),
+            qbq=qb.QueryQueueBuilder(settings),
+        )
+
+    async def install(self, create_schema: bool) -> None:
+        await self._queries.install(create_schema=create_schema)
+        await self._sql.execute("DROP TRIGGER queue_changed ON queue")  # processes poll, and nobody listens
+        await self._sql.execute("CREATE INDEX ON queue (entrypoint) WHERE status = 'picked'")
+
+    async def add(self, numbers: Sequence[int], entrypoints: list[str], priorities: Sequence[int]) -> int:
+        """Queue jobs, and return how many were added. A job that is in the queue already is left as it is."""
+        ids = await self._queries.enqueue(
+            entrypoints,
+            [b"%d" % number for number in numbers],
+            list(priorities),
+            execute_after=[_NO_DELAY] * len(numbers),
+            dedupe_key=[str(number) for number in numbers],
+            on_conflict="skip",
+        )
+        return sum(id is not None for id in ids)
+
+    async def analyze(self) -> None:
+        await self._sql.execute("ANALYZE (SKIP_LOCKED) queue, keys")
+
+    async def refresh_keys(self, batch: int, changed: Iterable[str]) -> None:
+        """Update what `keys` says about the queue, for the entrypoints in `changed` and for those that are due."""
+        await self._sql.execute(_REFRESH_KEYS, batch, list(changed))
+
+    async def candidate_keys(self, batch: int, now: float, most: int, stale_after: float) -> Any:
+        """The rows of `keys` among which the next `most` jobs are to be found."""
+        return await self._sql.fetch(_CANDIDATE_KEYS, batch, now, most, timedelta(seconds=stale_after))
+
+    async def claim(
+        self, owner: UUID, most: int, caps: Mapping[str, int], stale_after: float
+    ) -> list[QueueRow]:
+        """Claim rows that wait, or that have had no heartbeat for `stale_after` seconds. A cap of 0 is none."""
+        limits: Any = {entrypoint: EntrypointExecutionParameter(cap) for entrypoint, cap in caps.items()}
+        return await self._queries.dequeue(
+            most, limits, cast(Any, owner), None, timedelta(seconds=stale_after)
+        )
+
+    async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
+        await self._queries.update_heartbeat([row.id for row in rows])
+
+    async def put_back(self, row: QueueRow, delay: float, new_entrypoint: str | None) -> None:
+        await self._queries.retry_job(row, timedelta(seconds=delay) if delay else _NO_DELAY, None)
+        if new_entrypoint is not None:
+            await self._sql.execute("UPDATE queue SET entrypoint = $2 WHERE id = $1", row.id, new_entrypoint)
+
+    async def remove(self, rows: Iterable[QueueRow]) -> None:
+        await self._queries.log_jobs([(row, "successful", None) for row in rows])
+
+    async def clear_log(self, batch: int) -> None:
+        await self._sql.execute("DELETE FROM queue_log WHERE entrypoint LIKE $1", f"{batch}:%")
+
+    async def remove_jobs(self, numbers: Iterable[int]) -> None:
+        await self._sql.execute("DELETE FROM queue WHERE dedupe_key = ANY($1)", list(map(str, numbers)))
+
+    async def remove_waiting(self, batch: int) -> int:
+        """Remove a batch's rows that nobody has claimed, and return how many rows it has left."""
+        await self._sql.execute(f"DELETE FROM queue WHERE status = 'queued' AND {_OF_THE_BATCH}", batch)
+        left: int = await self._sql.fetchval(f"SELECT count(*) FROM queue WHERE {_OF_THE_BATCH}", batch)
+        return left

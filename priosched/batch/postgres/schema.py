@@ -1,0 +1,88 @@
+"""The tables of a store, and how they are created or migrated. All are in the schema `priosched`."""
+
+from ..rows import FAILED, check_version, redact_stored
+from ..values import StoreError
+from .database import Database, lock_number
+
+VERSION = 2
+
+# Names, ids, data, keys and values are JSON text. Times are seconds on the database's clock.
+_SCHEMA = f"""
+CREATE TABLE format (version int NOT NULL);
+INSERT INTO format VALUES ({VERSION});
+CREATE TABLE batches (
+    number serial PRIMARY KEY, name text NOT NULL, plan text NOT NULL DEFAULT '', takeover float8,
+    revision int NOT NULL DEFAULT 0,        -- of `plan`, which is the BatchConfig
+    run int NOT NULL DEFAULT 0,             -- counts the lists of jobs that calls have brought
+    digest text,                            -- of the latest list
+    total bigint NOT NULL DEFAULT 0, completed bigint NOT NULL DEFAULT 0, failed bigint NOT NULL DEFAULT 0,
+    starts bigint NOT NULL DEFAULT 0,
+    rank float8,                            -- of the open tier, if the batch is strict
+    outstanding bigint NOT NULL DEFAULT 0,  -- its rows in the queue; with none, the batch has ended
+    complaint text                          -- why nothing more may start
+);
+CREATE UNIQUE INDEX ON batches (md5(name));
+CREATE TABLE jobs (
+    number bigserial PRIMARY KEY, batch int NOT NULL, run int NOT NULL,
+    id text NOT NULL, data text NOT NULL, key text NOT NULL,
+    rank float8 NOT NULL, named int NOT NULL, position bigint NOT NULL,
+    tier int NOT NULL,                      -- its priority as a whole number, for the queue
+    state int NOT NULL DEFAULT 0, started bigint, value text,
+    attempts int NOT NULL DEFAULT 0, failures int NOT NULL DEFAULT 0, retry_afters int NOT NULL DEFAULT 0,
+    strikes int NOT NULL DEFAULT 0          -- the crash count: see claims.py
+) WITH (fillfactor = 70);
+CREATE UNIQUE INDEX ON jobs (batch, md5(id));
+CREATE INDEX ON jobs (batch, run, rank, position);
+CREATE TABLE keys (
+    entrypoint text PRIMARY KEY, batch int NOT NULL, key text NOT NULL, cap bigint,
+    full_at float8 NOT NULL DEFAULT 0, token_at float8 NOT NULL DEFAULT 0,
+    paused_until float8 NOT NULL DEFAULT 0, refused_until float8 NOT NULL DEFAULT 0,
+    -- A summary of the key's rows in the queue, so that a claim need not look at every key. It holds until
+    -- refresh_at.
+    picked bigint NOT NULL DEFAULT 0, head_priority int, head_id bigint, refresh_at timestamptz
+) WITH (fillfactor = 50);
+CREATE INDEX ON keys (batch, head_priority DESC, head_id) WHERE head_id IS NOT NULL;
+CREATE INDEX ON keys (batch, refresh_at);
+"""
+
+
+# Version 2 adds this table and the state UNSTORABLE, and keeps no URL's query or password in an error.
+_MEMBERS = """
+CREATE TABLE members (                      -- the processes that work on a batch
+    id uuid PRIMARY KEY, name text NOT NULL, is_caller bool NOT NULL, expires_at timestamptz NOT NULL,
+    pid int                                 -- of its server process, unless it comes through a pooler
+)"""
+
+
+async def is_store(db: Database) -> bool:
+    """False if the schema is missing or empty. One that is not ours, or is newer, is refused."""
+    tables = await db.sql.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
+    names = {name for (name,) in tables}
+    if names and not names >= {"format", "batches"}:
+        raise StoreError(f"{db.address}: the schema priosched holds other tables, and is not a store")
+    if names:
+        check_version(str(db.address), await db.sql.fetchval("SELECT version FROM format"), VERSION)
+    return bool(names)
+
+
+async def install(db: Database) -> None:
+    """Create the schema, or bring it up to date, in a transaction of its own."""
+    async with db.sql.transaction():
+        await db.sql.lock(lock_number("schema"), db.address.takeover)
+        if not await is_store(db):
+            exists = await db.sql.fetchval("SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'")
+            await db.queue.install(create_schema=not exists)
+            await db.sql.execute(_SCHEMA + _MEMBERS)
+        elif await db.sql.fetchval("SELECT version FROM format") == 1:
+            await _migrate_from_version_1(db)
+
+
+async def _migrate_from_version_1(db: Database) -> None:
+    errors = await db.sql.fetch(f"SELECT number, value FROM jobs WHERE state = {FAILED}")
+    await db.sql.execute(
+        """UPDATE jobs SET value = new.value FROM unnest($1::bigint[], $2::text[]) AS new (job, value)
+        WHERE number = job""",
+        [number for number, _ in errors],
+        [redact_stored(text) for _, text in errors],
+    )
+    await db.sql.execute(f"{_MEMBERS}; UPDATE format SET version = {VERSION}")

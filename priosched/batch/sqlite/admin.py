@@ -1,0 +1,45 @@
+"""Looking at a SQLite store, and resetting its jobs, without running a batch."""
+
+import os
+import sqlite3
+
+from ..conversion import encode
+from ..rows import DONE, FAILED, status_of
+from ..spool import as_store_error
+from ..values import BatchStatus
+from . import file
+from .tables import WITH_OUTCOMES, BatchTables
+
+
+def has_batch(place: str, name: str) -> bool:
+    path = os.path.realpath(place)
+    sql = "SELECT 1 FROM batches WHERE name = ?"
+    with as_store_error(place):
+        return file.read(
+            path, lambda db: file.is_store(db, path) and bool(db.execute(sql, [encode(name)]).fetchall())
+        )
+
+
+def reset(place: str, name: str, ids: list[str]) -> None:
+    with BatchTables(place, name) as tables:
+        tables.reset(ids)
+
+
+def status(place: str) -> list[BatchStatus]:
+    path = os.path.realpath(place)
+
+    def read(db: sqlite3.Connection) -> list[BatchStatus]:
+        if not file.is_store(db, path):
+            return []
+        jobs = f"{WITH_OUTCOMES} JOIN batches ON batch = batches.number"
+        return status_of(
+            [name for (name,) in db.execute("SELECT name FROM batches ORDER BY number")],
+            db.execute(
+                f"""SELECT name, rank, sum(state IS {DONE}), sum(coalesce(state, 0) >= {FAILED}), count(*)
+                FROM {jobs} GROUP BY name, rank ORDER BY name, rank"""
+            ),
+            db.execute(f"SELECT name, id, value FROM {jobs} WHERE state >= {FAILED} ORDER BY rank, position"),
+        )
+
+    with as_store_error(place):
+        return file.read(path, read)
