@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from requests.structures import CaseInsensitiveDict
 
 from .. import checks
-from ..http.domains import Origin, normal
+from ..http.domains import Origin, normalize
 
 EVERY_HOST = "*"
 _HARMLESS = re.compile(r"user-agent|referer|range|accept.*", re.IGNORECASE)
@@ -37,7 +37,7 @@ class HostHeaders:
         for host, headers in by_host.items():
             if host != EVERY_HOST and "*" in host:
                 raise ValueError(f"the host {host!r} has a wildcard: name each host, or * alone for all")
-            self._by_host.setdefault(normal(host), {}).update(_checked(headers))
+            self._by_host.setdefault(normalize(host), {}).update(_checked(headers))
 
     def check(self, urls: Iterable[str]) -> None:
         """Refuse a common header that could be a secret if the URLs have several hosts."""

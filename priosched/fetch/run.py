@@ -17,7 +17,7 @@ from ..errors import RetryAfter, TaskTimeout
 from ..http import RequestScheduler
 from ..http.body import is_gzip_name
 from ..http.descriptors import downloads_that_fit
-from ..http.domains import Domains, Origin, normal_limits
+from ..http.domains import Domains, Origin, normalize_limits
 from ..policy import Limit, Retry, check_changes
 from ..scheduler import Scheduler
 from .folder import Folder
@@ -77,7 +77,7 @@ def fetch(
     wanted = {_job_id(each): each for each in resolve(urls)}
     host_headers.check(each.url for each in wanted.values())
     folder = Folder(out)
-    by_key = normal_limits(capped)
+    by_key = normalize_limits(capped)
     with open_local_batch(
         folder.store, "fetch", _jobs(wanted, by_key), concurrency=concurrency, limits=by_key,
         default_limit=Limit(concurrency=cap), window=_WINDOW,

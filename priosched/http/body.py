@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from requests import Response
 
+from .abort import AbortHandle
 from .errors import ResponseTooLarge
-from .wire import Wire
 
 _CHUNK = 1 << 17
 PARTIAL = ".priosched-*.part"
@@ -49,7 +49,7 @@ def read(response: Response, max_bytes: float, used: int) -> None:
 class Download:
     """One attempt at a file. The body goes to a hidden file beside it, which then takes its name."""
 
-    def __init__(self, path: str, wire: Wire) -> None:
+    def __init__(self, path: str, handle: AbortHandle) -> None:
         folder = os.path.dirname(path)
         if not os.path.isdir(folder):
             raise FileNotFoundError(errno.ENOENT, "the folder for to= does not exist", folder)
@@ -57,11 +57,11 @@ class Download:
             raise FileExistsError(errno.EEXIST, "to= names something that is not a file", path)
         self._path = path
         self._partial = os.path.join(folder, PARTIAL.replace("*", secrets.token_hex(8)))
-        self._wire = wire
+        self._abort_handle = handle
 
     def save(self, response: Response) -> None:
         try:
-            with self._wire.lock:  # so that an abort either finds the file or prevents it
+            with self._abort_handle.lock:  # so that an abort either finds the file or prevents it
                 self._check()
                 file = open(self._partial, "xb")  # noqa: SIM115
             with file:
@@ -70,7 +70,7 @@ class Download:
                     self._check()
                 file.flush()
                 os.fsync(file.fileno())
-            with self._wire.lock:
+            with self._abort_handle.lock:
                 self._check()
                 os.replace(self._partial, self._path)
         except BaseException:
@@ -79,7 +79,7 @@ class Download:
         response._content = b""
 
     def _check(self) -> None:
-        if self._wire.aborted:
+        if self._abort_handle.aborted:
             raise CancelledError
 
     def discard(self) -> None:

@@ -14,15 +14,15 @@ from .. import checks
 from ..policy import Retry, check_changes, check_retry
 from ..rules.final import LatestRequest
 from ..scheduler import Scheduler
-from .domains import Domains, normal, normal_limits
-from .draft import Draft, identity, method_name, prepare
+from .adaptive import AdaptiveLimiter
+from .call import READS, Call, ClientState, Unsendable
+from .domains import Domains, normalize, normalize_limits
 from .environment import Environment
-from .exchange import READS, Exchange, Shared, Unsendable
 from .fork import unlock_cookies_in_child
 from .interception import check_session
 from .links import AcceptedLinks
 from .session import ScheduledSession
-from .throttle import Throttle
+from .spec import RequestSpec, identity, method_name, prepare
 from .transport import Transport
 
 
@@ -55,11 +55,11 @@ class RequestScheduler(Scheduler):
             if dropped.alive:
                 Scheduler.configure(me, **changes)
 
-        transport, throttle = Transport(), Throttle(configure)
+        transport, limiter = Transport(), AdaptiveLimiter(configure)
         dropped = weakref.finalize(self, transport.close)
         dropped.atexit = False
-        self._shared = Shared(
-            transport, Environment(), Domains(throttle.limits), throttle, AcceptedLinks(), most
+        self._client = ClientState(
+            transport, Environment(), Domains(limiter.limits), limiter, AcceptedLinks(), most
         )
         self.configure(**limits)
         if session is not None:
@@ -100,13 +100,13 @@ class RequestScheduler(Scheduler):
                 raise ValueError("to= needs a body to save: it goes with neither stream=True nor HEAD")
             to = os.path.abspath(to)
         try:
-            draft = prepare(session, method, url, **keywords)
+            spec = prepare(session, method, url, **keywords)
         except RequestException as error:
             return super().schedule(
                 Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
             )
         return self._send(
-            session, draft, priority, normal(checks.hashable("domain", domain)), to, dedupe,
+            session, spec, priority, normalize(checks.hashable("domain", domain)), to, dedupe,
             checks.hashable("dedupe_key", dedupe_key), id, total_timeout,
             retry=check_retry("retry", retry), delay=checks.non_negative("delay", delay),
             attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),
@@ -115,7 +115,7 @@ class RequestScheduler(Scheduler):
     def _send(
         self,
         session: Session,
-        draft: Draft,
+        spec: RequestSpec,
         priority: float,
         domain: Hashable = None,
         to: str | None = None,
@@ -125,22 +125,22 @@ class RequestScheduler(Scheduler):
         total_timeout: float | None = None,
         **options: Any,
     ) -> Future[Response]:
-        method = draft.request.method
+        method = spec.request.method
         is_blocking = isinstance(session, ScheduledSession)
         keeps_cookies = is_blocking or self._given_session is not None
         sender = self._session if is_blocking else session
-        exchange = Exchange(self._shared, session, sender, keeps_cookies, draft, domain, to)
-        key, same = exchange.key(), None
+        call = Call(self._client, session, sender, keeps_cookies, spec, domain, to)
+        key, same = call.key(), None
         if dedupe is None:
             dedupe = self._dedupe or stand_in is not None
         if dedupe and to is None and (stand_in is not None or method in ("GET", "HEAD")):
-            same = identity(draft, session, stand_in)
+            same = identity(spec, session, stand_in)
         if same is not None:
-            written = method in READS and self._shared.domains.last_write(draft.origin.host, key)
+            written = method in READS and self._client.domains.last_write(spec.origin.host, key)
             jar = keeps_cookies and session  # an answer's cookies go into one jar only
-            same = (Exchange, same, written, jar, stand_in is None and (domain, *options.values()))
+            same = (Call, same, written, jar, stand_in is None and (domain, *options.values()))
         future = super().schedule(
-            exchange, priority, id=id, key=key, dedupe_key=same, total_timeout=total_timeout, **options
+            call, priority, id=id, key=key, dedupe_key=same, total_timeout=total_timeout, **options
         )
         LatestRequest.note(future)
         return future
@@ -170,36 +170,36 @@ class RequestScheduler(Scheduler):
         """A Session whose blocking calls go through this scheduler, for libraries that take one."""
         priority = checks.number("priority", priority)
 
-        def send(session: Session, draft: Draft) -> Response:
-            future = self._send(session, draft, priority)
+        def send(session: Session, spec: RequestSpec) -> Response:
+            future = self._send(session, spec, priority)
             try:
                 return future.result()
             except BaseException:
                 self.cancel(future)
                 raise
 
-        return ScheduledSession(self._session, send, self._shared.environment)
+        return ScheduledSession(self._session, send, self._client.environment)
 
     if not TYPE_CHECKING:  # which keeps the signature of the base class
 
         def schedule(self, task: Any, priority: float = 0, *, key: Hashable = None, **options: Any) -> Any:
-            return super().schedule(task, priority, key=normal(key), **options)
+            return super().schedule(task, priority, key=normalize(key), **options)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
-        super().pause(key=normal(key), seconds=seconds)
-        self._shared.domains.pause(normal(key), seconds)
+        super().pause(key=normalize(key), seconds=seconds)
+        self._client.domains.pause(normalize(key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        self._shared.domains.resume(checks.hashable("key", normal(key)))
-        super().resume(key=normal(key))
+        self._client.domains.resume(checks.hashable("key", normalize(key)))
+        super().resume(key=normalize(key))
 
     def configure(self, **changes: Any) -> None:
         if "limits" in changes:
-            changes["limits"] = normal_limits(changes["limits"])
+            changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)
-        self._shared.throttle.configure(changes | {"limits": checked.get("limits", {})})
+        self._client.limiter.configure(changes | {"limits": checked.get("limits", {})})
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait, cancel_futures=cancel_futures)
         if wait:
-            self._shared.transport.close()
+            self._client.transport.close()

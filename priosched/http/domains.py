@@ -39,7 +39,7 @@ def _host(name: str) -> str:
     return name.rstrip(".")
 
 
-def normal(name: Hashable) -> Hashable:
+def normalize(name: Hashable) -> Hashable:
     """One spelling for a host, or a host and port. Other names only lose their case."""
     if not isinstance(name, str):
         return name
@@ -58,13 +58,13 @@ def normal(name: Hashable) -> Hashable:
     return origin.host if origin.port is None else origin.with_port
 
 
-def normal_limits(limits: Any) -> Any:
+def normalize_limits(limits: Any) -> Any:
     if not isinstance(limits, Mapping):
         return limits  # for the scheduler to refuse
     result: dict[Hashable, Any] = {}
     for name, limit in limits.items():
-        if result.setdefault(normal(name), limit) != limit:
-            raise ValueError(f"limits names {normal(name)!r} twice, with different values")
+        if result.setdefault(normalize(name), limit) != limit:
+            raise ValueError(f"limits names {normalize(name)!r} twice, with different values")
     return result
 
 

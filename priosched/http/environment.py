@@ -9,7 +9,7 @@ from requests.sessions import merge_setting
 from requests.utils import get_environ_proxies, get_netrc_auth
 
 from .domains import Origin
-from .draft import Draft
+from .spec import RequestSpec
 
 _MOST_HOSTS = 4096
 
@@ -28,17 +28,17 @@ class Environment:
         self._proxies = lru_cache(_MOST_HOSTS)(_proxies)
         self.netrc = lru_cache(_MOST_HOSTS)(_netrc)
 
-    def settings(self, draft: Draft, session: Session) -> dict[str, Any]:
+    def settings(self, spec: RequestSpec, session: Session) -> dict[str, Any]:
         """The keywords for an adapter, ranked as `requests` does: the call, the environment, the session."""
-        proxies, verify = draft.proxies, draft.verify
-        if session.trust_env and draft.origin.port:
-            proxies = self._proxies(draft.origin, proxies.get("no_proxy")) | proxies
+        proxies, verify = spec.proxies, spec.verify
+        if session.trust_env and spec.origin.port:
+            proxies = self._proxies(spec.origin, proxies.get("no_proxy")) | proxies
             if verify is True or verify is None:
                 verify = self._bundle or verify
         return {
-            "timeout": draft.timeout,
-            "stream": draft.stream,
+            "timeout": spec.timeout,
+            "stream": spec.stream,
             "proxies": merge_setting(proxies, session.proxies) if proxies or session.proxies else {},
             "verify": session.verify if verify is None else verify,
-            "cert": draft.cert,
+            "cert": spec.cert,
         }

@@ -10,7 +10,7 @@ from ..errors import Provisional, RetryAfter, TaskTimeout
 from ..rules.http_errors import causes
 
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
-_PASSING = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
+_TRANSIENT = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
 _TLS_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 
@@ -54,7 +54,7 @@ def is_out_of_descriptors(error: BaseException) -> bool:
     return any(number in (errno.EMFILE, errno.ENFILE) for number in numbers)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """What `Retry(on=None)` means for a request."""
     if isinstance(error, requests.HTTPError):  # ours, or from a hook's raise_for_status()
         return error.response is not None and error.response.status_code in RETRIED_STATUSES
@@ -63,4 +63,4 @@ def may_pass(error: BaseException) -> bool:
     for cause in causes(error, implicit_too=True):
         if isinstance(cause, ssl.SSLError):
             return isinstance(cause, _TLS_CUT_OFF)
-    return isinstance(error, _PASSING) and not isinstance(error, requests.exceptions.SSLError)
+    return isinstance(error, _TRANSIENT) and not isinstance(error, requests.exceptions.SSLError)

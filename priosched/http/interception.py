@@ -1,4 +1,4 @@
-"""Sending one hop through `Session.send`, where mocks, caches, tracers and subclasses intercept requests."""
+"""SendRecord one hop through `Session.send`, where mocks, caches, tracers and subclasses intercept requests."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from requests import Response
 
-from .draft import Draft
+from .spec import RequestSpec
 
 _REFUSALS = frozenset({400, 401, 403, 404, 410})  # what services answer to an expired link
 _FRESH_SECONDS = 0.2  # a link that is used sooner than this did not expire because of our queue
@@ -32,9 +32,9 @@ class AcceptedLinks:
 
 @dataclass(slots=True)
 class LinkSource:
-    """The first GET or HEAD of a request that was redirected. Sending it again gives a new link."""
+    """The first GET or HEAD of a request that was redirected. SendRecord it again gives a new link."""
 
-    draft: Draft
+    spec: RequestSpec
     earlier_hops: int
     issued_at: float = 0  # when it was last answered
     refusal: Response | None = None  # the answer to the previous link

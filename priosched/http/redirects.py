@@ -12,7 +12,7 @@ from requests.sessions import SessionRedirectMixin
 
 from .cookies import cookies_for
 from .domains import Origin
-from .draft import Draft
+from .spec import RequestSpec
 
 _HARMLESS = ("user-agent", "range", "connection")
 _OF_THE_BODY = ("content-", "transfer-encoding")
@@ -39,8 +39,10 @@ def _name(cookie: Cookie) -> tuple[str | None, ...]:
     return cookie.domain, cookie.path, cookie.name, cookie.value
 
 
-def next_hop(draft: Draft, request: PreparedRequest, response: Response, session_cookies: CookieJar) -> Draft:
-    """Follow `response`, whose body has been read. `request` is `draft`'s, with or without its auth."""
+def next_hop(
+    spec: RequestSpec, request: PreparedRequest, response: Response, session_cookies: CookieJar
+) -> RequestSpec:
+    """Follow `response`, whose body has been read. `request` is `spec`'s, with or without its auth."""
     position, history = request._body_position, response.history
     request = request.copy()
     request._body_position = None  # each attempt rewinds for itself
@@ -53,18 +55,18 @@ def next_hop(draft: Draft, request: PreparedRequest, response: Response, session
     finally:
         response.history = history
     hop._body_position = None if hop.body is None else position
-    if _trusts(draft.origin, origin):
+    if _trusts(spec.origin, origin):
         if "Authorization" in request.headers:
             hop.headers["Authorization"] = request.headers["Authorization"]
-        return replace(draft, request=hop, origin=origin)
+        return replace(spec, request=hop, origin=origin)
 
     prefixes = ("accept", *(() if hop.body is None else _OF_THE_BODY))
     for name in list(hop.headers):
         if name.lower() not in _HARMLESS and not name.lower().startswith(prefixes):
             del hop.headers[name]
-    given, jar = set(map(_name, draft.given_cookies)), RequestsCookieJar()
+    given, jar = set(map(_name, spec.given_cookies)), RequestsCookieJar()
     for cookie in (*cookies_for(session_cookies, hop), *(hop._cookies or ())):
         if cookie.domain and _name(cookie) not in given:  # one with no domain goes to any host
             jar.set_cookie(cookie)
     hop.prepare_cookies(jar)
-    return replace(draft, request=hop, origin=origin, auth=None, url_auth=None, cert=None)
+    return replace(spec, request=hop, origin=origin, auth=None, url_auth=None, cert=None)

@@ -7,10 +7,10 @@ from typing import Any
 from requests import PreparedRequest, Request, Response, Session
 from requests.hooks import dispatch_hook
 
-from .draft import Draft, adopt, prepare
 from .environment import Environment
 from .fork import unlock_cookies_in_child
 from .interception import PlainSession
+from .spec import RequestSpec, adopt, prepare
 
 _POSITIONAL = (
     "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
@@ -22,7 +22,7 @@ class ScheduledSession(PlainSession):
     """It starts as a copy of `base`, and keeps its own settings and cookies."""
 
     def __init__(
-        self, base: Session, send: Callable[[Session, Draft], Response], environment: Environment
+        self, base: Session, send: Callable[[Session, RequestSpec], Response], environment: Environment
     ) -> None:
         super().__init__()
         for name in ("auth", "stream", "verify", "cert", "max_redirects", "trust_env"):
@@ -44,10 +44,10 @@ class ScheduledSession(PlainSession):
             raise ValueError("You can only send PreparedRequests.")
         bare = request.copy()
         bare.hooks = {"response": []}
-        draft = adopt(self, bare, **settings)
-        draft.auth = lambda prepared: prepared  # so that netrc does not replace what it has
-        response = self._send(self, draft)
-        return dispatch_hook("response", request.hooks, response, **self._environment.settings(draft, self))
+        spec = adopt(self, bare, **settings)
+        spec.auth = lambda prepared: prepared  # so that netrc does not replace what it has
+        response = self._send(self, spec)
+        return dispatch_hook("response", request.hooks, response, **self._environment.settings(spec, self))
 
     def close(self) -> None:
         """The connections are the scheduler's."""

@@ -17,10 +17,10 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
 from urllib3.util import create_urllib3_context, resolve_cert_reqs
 
+from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
 from .descriptors import MOST_IDLE, budget
 from .fork import reset_in_child
 from .framing import use_final_responses
-from .wire import AbortablePool, connections_are_replaced, current_owner, make_abortable
 
 
 def _is_stock(adapter: BaseAdapter) -> bool:

@@ -8,7 +8,7 @@ import requests
 
 from priosched import Limit, RequestScheduler
 from priosched.events import EVENTS
-from priosched.http.domains import normal
+from priosched.http.domains import normalize
 
 from ..support import PATIENCE, Flaky, run_script, threads_of, until
 
@@ -79,7 +79,7 @@ def test_a_bad_argument_is_named(http, server, options, named):
     ],
 )
 def test_a_domain_has_one_spelling(written, name):
-    assert normal(written) == normal(name) == name
+    assert normalize(written) == normalize(name) == name
 
 
 def test_a_limit_that_could_never_match_is_refused(client):

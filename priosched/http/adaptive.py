@@ -41,14 +41,14 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 @dataclass(slots=True)
-class Sending:
+class SendRecord:
     key: Hashable
     time: float
     refused: bool = False
 
 
 @dataclass(slots=True)
-class Pace:
+class LearnedRate:
     """What one key has slowed to. Refusals of requests sent before `since` refine it, and do not compound."""
 
     since: float
@@ -61,15 +61,15 @@ class Pace:
     used: float = 0
 
 
-class Throttle:
+class AdaptiveLimiter:
     """Keeps the user's limits, and lays a learned rate over those of hosts that have answered 429."""
 
     def __init__(self, configure: Callable[..., None]) -> None:
         self._configure = configure
         self.limits: dict[Hashable, Limit] = {}
         self._default: Limit | None = None
-        self._paces: dict[Hashable, Pace] = {}
-        self._log: deque[Sending] = deque(maxlen=_LOGGED)
+        self._learned: dict[Hashable, LearnedRate] = {}
+        self._log: deque[SendRecord] = deque(maxlen=_LOGGED)
         self._lock = threading.RLock()
         reset_in_child(self)
 
@@ -85,73 +85,77 @@ class Throttle:
                 self.limits[key] = limit
                 if limit is None:
                     del self.limits[key]
-            self._apply([*named, *self._paces], **{k: v for k, v in changes.items() if k != "limits"})
+            self._apply([*named, *self._learned], **{k: v for k, v in changes.items() if k != "limits"})
 
-    def sending(self, key: Hashable, now: float) -> Sending:
-        sending = Sending(key, now)
+    def sending(self, key: Hashable, now: float) -> SendRecord:
+        sending = SendRecord(key, now)
         self._log.append(sending)
         return sending
 
-    def refused(self, sending: Sending, pause: float, now: float) -> None:
+    def refused(self, sending: SendRecord, pause: float, now: float) -> None:
         key, sending.refused = sending.key, True
         with self._lock:
-            pace = self._paces.get(key)
-            if pace is None or (sending.time > pace.since and pace.successes):
-                pace = self._paces[key] = Pace(now, max(pause, 1.0), self._rate(key), pace is not None)
-            pace.used = now
-            if sending.time <= pace.since:
-                self._estimate(key, pace)
-            idle = [other for other, its in self._paces.items() if now - its.used > _IDLE + its.window]
+            learned = self._learned.get(key)
+            if learned is None or (sending.time > learned.since and learned.successes):
+                learned = self._learned[key] = LearnedRate(
+                    now, max(pause, 1.0), self._rate(key), learned is not None
+                )
+            learned.used = now
+            if sending.time <= learned.since:
+                self._estimate(key, learned)
+            idle = [other for other, its in self._learned.items() if now - its.used > _IDLE + its.window]
             for other in idle:
-                del self._paces[other]
+                del self._learned[other]
             self._apply([key, *idle])
 
-    def _estimate(self, key: Hashable, pace: Pace) -> None:
-        log, span = self._log.copy(), pace.window
+    def _estimate(self, key: Hashable, learned: LearnedRate) -> None:
+        log, span = self._log.copy(), learned.window
         if len(log) == _LOGGED:
-            span = min(span, max(pace.since - log[0].time, 1e-3))
-        ages = [pace.since - each.time for each in log if each.key == key and not each.refused]
+            span = min(span, max(learned.since - log[0].time, 1e-3))
+        ages = [learned.since - each.time for each in log if each.key == key and not each.refused]
         rate = sum(age <= span for age in ages) / span * _MARGIN
-        if pace.refused_rate < math.inf:
+        if learned.refused_rate < math.inf:
             lately = sum(age <= 1 for age in ages) * _MARGIN
-            half = pace.refused_rate / 2 if lately < 1 else min(pace.refused_rate / 2, lately)
-            rate = min(max(rate, half), pace.refused_rate * 0.9)
+            half = learned.refused_rate / 2 if lately < 1 else min(learned.refused_rate / 2, lately)
+            rate = min(max(rate, half), learned.refused_rate * 0.9)
         else:
-            rate = max(rate, _LEAST_GUESS / pace.window)
-        pace.base = pace.rate = max(rate, _MARGIN / pace.window)
+            rate = max(rate, _LEAST_GUESS / learned.window)
+        learned.base = learned.rate = max(rate, _MARGIN / learned.window)
 
-    def accepted(self, sending: Sending, now: float) -> None:
+    def accepted(self, sending: SendRecord, now: float) -> None:
         """Probe upwards: fast from a guess; from a confirmed rate slowly at first, then ever faster."""
         key = sending.key
-        if key not in self._paces:
+        if key not in self._learned:
             return
         with self._lock:
-            pace = self._paces.get(key)
-            if pace is None or sending.time <= pace.since:
+            learned = self._learned.get(key)
+            if learned is None or sending.time <= learned.since:
                 return
-            pace.successes += 1
-            if pace.confirmed:
-                rate = pace.base * (1 + (pace.successes / max(pace.base * _PATIENCE, _PATIENCE)) ** 3)
+            learned.successes += 1
+            if learned.confirmed:
+                rate = learned.base * (
+                    1 + (learned.successes / max(learned.base * _PATIENCE, _PATIENCE)) ** 3
+                )
             else:
-                rate = pace.base + pace.successes * _DOUBLING
-            if rate > max(10 * pace.base, 200) or now - pace.used > _IDLE + pace.window:
-                del self._paces[key]
+                rate = learned.base + learned.successes * _DOUBLING
+            if rate > max(10 * learned.base, 200) or now - learned.used > _IDLE + learned.window:
+                del self._learned[key]
                 self._apply([key])
-            elif rate > pace.rate * 1.01:
-                pace.rate = rate
+            elif rate > learned.rate * 1.01:
+                learned.rate = rate
                 self._apply([key])
-            pace.used = now
+            learned.used = now
 
     def _rate(self, key: Hashable) -> float:
         limit = self._limit(key) or self._default
         return limit.rate / limit.per if limit and limit.rate else math.inf
 
     def _limit(self, key: Hashable) -> Limit | None:
-        own, pace = self.limits.get(key), self._paces.get(key)
+        own, learned = self.limits.get(key), self._learned.get(key)
         asked = own or self._default or Limit()
-        if pace is None or (asked.rate and asked.rate / asked.per < pace.rate):
+        if learned is None or (asked.rate and asked.rate / asked.per < learned.rate):
             return own
-        return Limit(rate=pace.rate, concurrency=asked.concurrency)
+        return Limit(rate=learned.rate, concurrency=asked.concurrency)
 
     def _apply(self, keys: Iterable[Hashable], **changes: Any) -> None:
         self._configure(limits={key: self._limit(key) for key in keys}, **changes)

@@ -21,11 +21,12 @@ from ..pool.current import current_task
 from ..rules.final import mark_final
 from ..rules.retry import LONGEST_PAUSE
 from . import body
+from .abort import AbortHandle
+from .adaptive import AdaptiveLimiter, SendRecord, retry_after
 from .cookies import NoCookies
 from .decoding import check_while_decoding
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .domains import Domains
-from .draft import Draft
 from .environment import Environment
 from .errors import (
     RETRIED_STATUSES,
@@ -34,15 +35,14 @@ from .errors import (
     Refused,
     Throttled,
     is_out_of_descriptors,
-    may_pass,
+    is_transient,
 )
 from .framing import is_interim
 from .interception import send_through
 from .links import AcceptedLinks, LinkSource
 from .redirects import next_hop
-from .throttle import Sending, Throttle, retry_after
+from .spec import RequestSpec
 from .transport import Transport
-from .wire import Wire
 
 READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT = READS | {"PUT", "DELETE"}
@@ -52,43 +52,43 @@ _NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Shared:
+class ClientState:
     """What all the requests of one scheduler use."""
 
     transport: Transport
     environment: Environment
     domains: Domains
-    throttle: Throttle
+    limiter: AdaptiveLimiter
     accepted_links: AcceptedLinks
     max_bytes: float
 
 
-class Exchange(Operation):
+class Call(Operation):
     timeout_error = AttemptTimeout
     abandon_on_interrupt = failure_is_final = True
 
     def __init__(
         self,
-        shared: Shared,
+        client: ClientState,
         session: Session,
         sender: Session,
         keeps_cookies: bool,
-        draft: Draft,
+        spec: RequestSpec,
         domain: Hashable,
         to: str | None,
     ) -> None:
-        self.method, self.url = draft.request.method, draft.request.url
-        self._shared = shared
+        self.method, self.url = spec.request.method, spec.request.url
+        self._client = client
         self._session = session
         self._sender = sender  # whose `send` is called; `session` gives the settings and the cookies
         self._keeps_cookies = keeps_cookies
-        self._draft = draft
-        self._first = draft.origin
+        self._spec = spec
+        self._first = spec.origin
         self._domain = domain
         self._to = to
         self._history: list[Response] = []
         self._past_pause = False  # this hop has waited under its `host:port`
-        self._wire = Wire()
+        self._abort_handle = AbortHandle()
         self._handed_over = False  # this attempt has reached an adapter
         self._body_used = False
         self._unread: Response | None = None  # a streamed answer, which is the caller's if no retry follows
@@ -105,75 +105,75 @@ class Exchange(Operation):
         return f"<{self.__name__}>"
 
     def key(self) -> Hashable:
-        origin = self._draft.origin
+        origin = self._spec.origin
         if self._domain is not None and origin.host == self._first.host:
             return self._domain
-        return self._shared.domains.key(origin, self._past_pause)
+        return self._client.domains.key(origin, self._past_pause)
 
     def __call__(self) -> Response:
-        # Before `current_task`, so that `retry_policy` finds this wire or the task is signalled already.
-        self._wire = wire = Wire()
+        # Before `current_task`, so that `retry_policy` finds this handle or the task is signalled already.
+        self._abort_handle = handle = AbortHandle()
         self._handed_over, self._status = False, 0
         if self._unread is not None:
             self._unread.close()
-        task, draft = current_task(), self._draft
+        task, spec = current_task(), self._spec
         assert task is not None
-        self._past_pause |= task.key == draft.origin.with_port
+        self._past_pause |= task.key == spec.origin.with_port
         if task.key != (key := self.key()):
             raise Requeue(key)
-        task.on_cancel(wire.abort)
-        download = None if self._to is None else body.Download(self._to, wire)
+        task.on_cancel(handle.abort)
+        download = None if self._to is None else body.Download(self._to, handle)
         if download is not None:
             task.on_cancel(download.discard)
         try:
-            with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: wire.aborted), wire:
+            with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: handle.aborted), handle:
                 sent_at = monotonic()
-                response = self._transfer(draft, key, download)
+                response = self._transfer(spec, key, download)
         except OSError as error:
             if is_out_of_descriptors(error):  # the rest of the program has opened more since the last count
                 budget.close_oldest(keep=0)
                 budget.measure()
             raise
         finally:
-            if draft.request.method not in READS:
-                self._shared.domains.note_write(draft.origin.host, key)
-        return self._conclude(response, draft, sent_at)
+            if spec.request.method not in READS:
+                self._client.domains.note_write(spec.origin.host, key)
+        return self._conclude(response, spec, sent_at)
 
-    def _authorized(self, draft: Draft) -> PreparedRequest:
+    def _authorized(self, spec: RequestSpec) -> PreparedRequest:
         """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
-        request = draft.request.copy()
+        request = spec.request.copy()
         request.hooks = {"response": []}
         if self._body_used and request._body_position is not None:
             rewind_body(request)
-        auth = draft.auth
+        auth = spec.auth
         if self._session.trust_env and (not auth or self._history):
-            auth = self._shared.environment.netrc(draft.origin) or auth
-        if auth := auth or draft.url_auth:
+            auth = self._client.environment.netrc(spec.origin) or auth
+        if auth := auth or spec.url_auth:
             request.prepare_auth(auth)
         if isinstance(auth, HTTPDigestAuth) and self._history:
             request.headers.pop("Authorization", None)  # it answers another URL's challenge
         if request.hooks["response"] and type(auth) is not HTTPDigestAuth:
-            self._wire.owner = auth  # a handshake, such as NTLM's, may log the connection in
+            self._abort_handle.owner = auth  # a handshake, such as NTLM's, may log the connection in
         return request
 
-    def _transfer(self, draft: Draft, key: Hashable, download: body.Download | None) -> Response:
-        request, wire = self._authorized(draft), self._wire
-        with wire.lock:
-            if wire.aborted:
+    def _transfer(self, spec: RequestSpec, key: Hashable, download: body.Download | None) -> Response:
+        request, handle = self._authorized(spec), self._abort_handle
+        with handle.lock:
+            if handle.aborted:
                 raise CancelledError
             self._handed_over = True
-        sending, response = self._shared.throttle.sending(key, monotonic()), None
+        sending, response = self._client.limiter.sending(key, monotonic()), None
         try:
             try:
-                response = self._send(request, draft)
+                response = self._send(request, spec)
             finally:
-                self._body_used |= wire.sent or not wire.connected
+                self._body_used |= handle.sent or not handle.connected
                 response, self._arrived = self._arrived if response is None else response, None
                 if response is not None:
                     self._take_note(response, sending)
             assert response is not None
-            self._receive(response, draft, download)
-            if wire.aborted:  # a body that ends with its connection would pass for whole
+            self._receive(response, spec, download)
+            if handle.aborted:  # a body that ends with its connection would pass for whole
                 raise CancelledError
         except BaseException as error:
             if response is not None:
@@ -183,20 +183,20 @@ class Exchange(Operation):
             raise
         return response
 
-    def _send(self, request: PreparedRequest, draft: Draft) -> Response:
+    def _send(self, request: PreparedRequest, spec: RequestSpec) -> Response:
         session, hooks = self._session, request.hooks["response"]
-        from_auth, from_user = list(hooks), draft.request.hooks["response"]
+        from_auth, from_user = list(hooks), spec.request.hooks["response"]
         # An auth's hook may send the request again, and return the new response in place of the first.
         hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *from_user]
         try:
-            settings = self._shared.environment.settings(draft, session)
+            settings = self._client.environment.settings(spec, session)
             cookies = session.cookies if self._keeps_cookies else _NO_COOKIES
             return send_through(self._sender, request, self._get_adapter, cookies, settings)
         finally:
             hooks[:] = [*from_auth, *from_user]  # the response keeps the request, and may be pickled
 
     def _get_adapter(self, url: str) -> BaseAdapter:
-        return self._shared.transport.instead_of(self._session.get_adapter(url))
+        return self._client.transport.instead_of(self._session.get_adapter(url))
 
     def _on_arrival(self, response: Response, **settings: object) -> None:
         """A response hook that runs before anybody can read the body."""
@@ -209,46 +209,46 @@ class Exchange(Operation):
     def _saves_a_gzip_file(self, response: Response) -> bool:
         if self._to is None or not 200 <= response.status_code < 300:
             return False
-        paths = (urlsplit(url or "").path for url in (self.url, self._draft.request.url))
+        paths = (urlsplit(url or "").path for url in (self.url, self._spec.request.url))
         return any(map(body.is_gzip_name, (self._to, *paths)))
 
-    def _take_note(self, response: Response, sending: Sending) -> None:
+    def _take_note(self, response: Response, sending: SendRecord) -> None:
         self._status = response.status_code
         if self._status != 429:
-            self._shared.throttle.accepted(sending, monotonic())
+            self._client.limiter.accepted(sending, monotonic())
         elif (pause := _pause(response) or 0) <= LONGEST_PAUSE:
-            self._shared.throttle.refused(sending, pause, monotonic())
+            self._client.limiter.refused(sending, pause, monotonic())
 
-    def _receive(self, response: Response, draft: Draft, download: body.Download | None) -> None:
+    def _receive(self, response: Response, spec: RequestSpec, download: body.Download | None) -> None:
         used = sum(len(earlier.content or b"") for earlier in self._history)
         if download is not None and 200 <= response.status_code < 300:
             download.save(response)
         elif response.is_redirect:
             try:
-                body.read(response, self._shared.max_bytes, used)
+                body.read(response, self._client.max_bytes, used)
             except (ChunkedEncodingError, ContentDecodingError):  # only its Location matters
                 response.close()
                 response._content, response._content_consumed = b"", True
-        elif draft.stream:
+        elif spec.stream:
             self._unread = response if response.status_code in RETRIED_STATUSES else None
         else:
-            body.read(response, self._shared.max_bytes, used)
+            body.read(response, self._client.max_bytes, used)
 
-    def _conclude(self, response: Response, draft: Draft, sent_at: float) -> Response:
+    def _conclude(self, response: Response, spec: RequestSpec, sent_at: float) -> Response:
         mark_final(response)  # for the error that the caller's `raise_for_status()` makes of it
         if self._history:
             response.history = list(self._history)
         if self._link_source is not None:
-            self._renew_link_if_expired(self._link_source, response, draft, sent_at)
+            self._renew_link_if_expired(self._link_source, response, spec, sent_at)
         if response.is_redirect and response.headers["location"]:
-            if draft.allow_redirects:
-                return self._follow(response, draft)
-            response._next = next_hop(draft, response.request, response, self._session.cookies).request
+            if spec.allow_redirects:
+                return self._follow(response, spec)
+            response._next = next_hop(spec, response.request, response, self._session.cookies).request
         self.cacheable = (
             response.status_code < 400
-            and draft.origin.host == self._first.host  # a write to another host would not outdate it
+            and spec.origin.host == self._first.host  # a write to another host would not outdate it
             and not any(_forbids_reuse(each.headers) for each in (*self._history, response))
-            and not _forbids_reuse(draft.request.headers)
+            and not _forbids_reuse(spec.request.headers)
         )
         if (pause := _pause(response)) is not None:
             raise Throttled(response, pause)
@@ -256,57 +256,57 @@ class Exchange(Operation):
             raise BadStatus(response)
         return response
 
-    def _follow(self, response: Response, draft: Draft) -> Response:
+    def _follow(self, response: Response, spec: RequestSpec) -> Response:
         """Queue the next hop. This returns only if that hop has been refused before, with that refusal."""
         if len(self._history) >= self._session.max_redirects:
             raise TooManyRedirects(f"Exceeded {self._session.max_redirects} redirects.", response=response)
-        hop = next_hop(draft, draft.request, response, self._session.cookies)
+        hop = next_hop(spec, spec.request, response, self._session.cookies)
         if not hop.can_rewind:
             raise UnrewindableBodyError("a redirect asks for the body again, and it cannot be rewound")
         source = self._link_source
-        if source is None and draft.request.method in READS and draft.can_rewind:
-            source = self._link_source = LinkSource(draft, len(self._history))
+        if source is None and spec.request.method in READS and spec.can_rewind:
+            source = self._link_source = LinkSource(spec, len(self._history))
         if source is not None:
             if source.refusal is not None and source.refusal.url == hop.request.url:
                 self.cacheable = False
                 return source.refusal  # the link has not changed, so it had not expired
-            if source.draft is draft:
+            if source.spec is spec:
                 source.issued_at = monotonic()
         self._history.append(response)
         self._queue_hop(hop)
 
     def _renew_link_if_expired(
-        self, source: LinkSource, response: Response, draft: Draft, sent_at: float
+        self, source: LinkSource, response: Response, spec: RequestSpec, sent_at: float
     ) -> None:
-        if draft is source.draft:
+        if spec is source.spec:
             return
-        accepted, host = self._shared.accepted_links, draft.origin.host
+        accepted, host = self._client.accepted_links, spec.origin.host
         if response.status_code < 300:
             accepted.note(host)
         elif source.should_renew(response, sent_at, accepted.latest(host)):
             del self._history[source.earlier_hops :]
-            self._queue_hop(source.draft)
+            self._queue_hop(source.spec)
 
-    def _queue_hop(self, hop: Draft) -> NoReturn:
-        self._draft, self._past_pause = hop, False
+    def _queue_hop(self, hop: RequestSpec) -> NoReturn:
+        self._spec, self._past_pause = hop, False
         raise Requeue(self.key())
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         retry = retry or _DEFAULT_RETRY
         if isinstance(error, AttemptTimeout):
-            self._wire.abort()  # it may still run, and must send nothing once this is decided
+            self._abort_handle.abort()  # it may still run, and must send nothing once this is decided
         if not retry.retries or not self._may_send_again():
             return None
         if isinstance(error, RetryAfter):
             return retry
-        return retry if (may_pass(error) if retry.on is None else retry.selects(error)) else None
+        return retry if (is_transient(error) if retry.on is None else retry.selects(error)) else None
 
     def _may_send_again(self) -> bool:
-        wire, request = self._wire, self._draft.request
-        if not self._handed_over or (wire.connected and not wire.sent):
+        handle, request = self._abort_handle, self._spec.request
+        if not self._handed_over or (handle.connected and not handle.sent):
             return True
         safe = request.method in _IDEMPOTENT or self._status == 429 or "Idempotency-Key" in request.headers
-        return safe and self._draft.can_rewind
+        return safe and self._spec.can_rewind
 
     def share(self, result: Response) -> Response:
         return body.clone(result)

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from priosched import TaskTimeout
-from priosched.http.wire import Wire
+from priosched.http.abort import AbortHandle
 
 from ..server import content
 from ..support import PATIENCE, Child, until
@@ -32,16 +32,16 @@ def assert_freed(http, future):
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 def test_abort_while_connecting(http, listener, scheme):
-    wires = []
-    http.on("sent", lambda event: wires.append(event.task))
+    calls = []
+    http.on("sent", lambda event: calls.append(event.task))
     with ExitStack() as stack:
         for _ in range(4):  # fill the backlog, so that the next SYN goes unanswered
             filler = stack.enter_context(socket.socket())
             filler.setblocking(False)
             filler.connect_ex(listener.getsockname())
         future = http.get(f"{scheme}://127.0.0.1:{listener.getsockname()[1]}", **FOREVER)
-        until(lambda: wires and wires[0]._wire._connection)
-        assert not wires[0]._wire.sent
+        until(lambda: calls and calls[0]._abort_handle._connection)
+        assert not calls[0]._abort_handle.sent
         assert_freed(http, future)
 
 
@@ -138,10 +138,10 @@ def test_an_aborted_tls_write_leaves_no_error_for_the_threads_next_read(serve, c
 
     for _ in range(10):
         with connect() as doomed, connect() as next_one:
-            wire = Wire()
-            with pytest.raises(OSError), wire:
-                wire.attach(SimpleNamespace(), doomed.fileno())
-                wire.abort()
+            handle = AbortHandle()
+            with pytest.raises(OSError), handle:
+                handle.attach(SimpleNamespace(), doomed.fileno())
+                handle.abort()
                 doomed.send(b"x")
             next_one.send(b"GET /?wait=0.005 HTTP/1.1\r\n\r\n")
             assert next_one.recv(12) == b"HTTP/1.1 200"

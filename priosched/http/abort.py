@@ -43,7 +43,7 @@ def _clear_tls_errors() -> None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none")
 
 
-class Wire:
+class AbortHandle:
     """One attempt's hold on the connection that it uses. A context manager, on the attempt's thread."""
 
     def __init__(self) -> None:
@@ -51,15 +51,15 @@ class Wire:
         self.aborted = False
         self.connected = False  # it began a new connection
         self.sent = False  # a request may have left on one of our connections
-        self.owner: object = None  # if set, it shares connections only with wires of the same owner
+        self.owner: object = None  # if set, it shares connections only with calls of the same owner
         self._connection: object = None
         self._descriptor = -1
 
     def __enter__(self) -> None:
-        self._token = _current_wire.set(self)
+        self._token = _current_handle.set(self)
 
     def __exit__(self, *exc_info: object) -> None:
-        _current_wire.reset(self._token)
+        _current_handle.reset(self._token)
         self.detach(self._connection)
         if self.aborted or exc_info[0] is not None:
             _clear_tls_errors()
@@ -80,7 +80,7 @@ class Wire:
         with self.lock:
             if self.aborted:
                 raise ConnectionAbortedError("the request was aborted")
-            self._descriptor, self._connection, connection.wire = socket.dup(descriptor), connection, self
+            self._descriptor, self._connection, connection.handle = socket.dup(descriptor), connection, self
             self.sent |= sending
 
     def detach(self, connection: object) -> bool:
@@ -93,17 +93,17 @@ class Wire:
             return self.aborted
 
 
-_current_wire: ContextVar[Wire | None] = ContextVar("current_wire", default=None)
+_current_handle: ContextVar[AbortHandle | None] = ContextVar("current_abort_handle", default=None)
 
 
 def current_owner() -> object:
-    wire = _current_wire.get()
-    return wire and wire.owner
+    handle = _current_handle.get()
+    return handle and handle.owner
 
 
 class _Connection(HTTPConnection):
     response_class = FinalResponse
-    wire: Wire | None = None
+    handle: AbortHandle | None = None
     _body_bytes = 0
     _body_overran = False  # the server will take the surplus for another request, and answer it
 
@@ -115,16 +115,16 @@ class _Connection(HTTPConnection):
             return False
 
     def _new_conn(self) -> socket.socket:
-        wire = _current_wire.get()
-        if wire is None:
+        handle = _current_handle.get()
+        if handle is None:
             return super()._new_conn()
-        wire.connected = True
+        handle.connected = True
         if hasattr(self, "_socks_options"):
             sock = super()._new_conn()
-            wire.attach(self, sock.fileno())
+            handle.attach(self, sock.fileno())
             return sock
         try:
-            sock = self._connect(wire)
+            sock = self._connect(handle)
         except UnicodeError:
             raise LocationParseError(f"{self.host!r}, label empty or too long") from None
         except socket.gaierror as error:
@@ -136,7 +136,7 @@ class _Connection(HTTPConnection):
         sys.audit("http.client.connect", self, self.host, self.port)
         return sock
 
-    def _connect(self, wire: Wire) -> socket.socket:
+    def _connect(self, handle: AbortHandle) -> socket.socket:
         """Try each address. An abort ends only a connect that has begun, so attach comes after."""
         timeout = self.timeout if isinstance(self.timeout, (int, float)) else None
         places = socket.getaddrinfo(
@@ -149,8 +149,8 @@ class _Connection(HTTPConnection):
                 for option in self.socket_options or ():
                     sock.setsockopt(*option)
                 sock.setblocking(False)
-                code = errno.ECONNABORTED if wire.aborted else sock.connect_ex(address)
-                wire.attach(self, sock.fileno())
+                code = errno.ECONNABORTED if handle.aborted else sock.connect_ex(address)
+                handle.attach(self, sock.fileno())
                 if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
                     if not wait_for_write(sock, timeout):
                         raise TimeoutError("timed out")
@@ -167,11 +167,11 @@ class _Connection(HTTPConnection):
         raise OSError("the host has no address")
 
     def request(self, *args: Any, **kwargs: Any) -> None:
-        wire = _current_wire.get()
-        if wire is not None:
+        handle = _current_handle.get()
+        if handle is not None:
             if self.sock is None:
                 self.connect()
-            wire.attach(self, self.sock.fileno(), sending=True)
+            handle.attach(self, self.sock.fileno(), sending=True)
         super().request(*args, **kwargs)
         declared = (kwargs.get("headers") or {}).get("Content-Length")
         self._body_overran = declared is not None and declared != str(self._body_bytes)
@@ -213,8 +213,8 @@ class AbortablePool(HTTPConnectionPool):
         if conn is None:
             return
         # It comes back at the body's last byte, and a later abort would kill the next request on it.
-        aborted = conn.wire is not None and conn.wire.detach(conn)
-        conn.wire = None
+        aborted = conn.handle is not None and conn.handle.detach(conn)
+        conn.handle = None
         if aborted or conn._body_overran or conn.sock is None:
             conn.close()
             return

@@ -1,7 +1,7 @@
 import pytest
 
 from priosched import Limit, RetryAfter
-from priosched.http.throttle import Throttle, retry_after
+from priosched.http.adaptive import AdaptiveLimiter, retry_after
 
 from ..server import Quota
 from ..support import PATIENCE, until
@@ -60,16 +60,16 @@ def test_a_host_with_a_quota_is_learned(client, serve):
     )
     until(lambda: not http.pending)
     assert sum(arrival.status == 429 for arrival in server.log) <= 25
-    assert http._shared.throttle._rate(server.host) < 60
+    assert http._client.limiter._rate(server.host) < 60
 
 
 class Host:
-    """Drives a Throttle on a virtual clock against a quota, as fast as the limit lets it."""
+    """Drives a AdaptiveLimiter on a virtual clock against a quota, as fast as the limit lets it."""
 
     def __init__(self, **settings):
         self.limits, self.now, self.refusals = {}, 0.0, 0
-        self.throttle = Throttle(lambda limits, **_: self.limits.update(limits))
-        self.throttle.configure(settings)
+        self.limiter = AdaptiveLimiter(lambda limits, **_: self.limits.update(limits))
+        self.limiter.configure(settings)
 
     @property
     def rate(self):
@@ -78,12 +78,12 @@ class Host:
     def send(self, count, quota):
         for _ in range(count):
             self.time = self.now = self.now + 1 / self.rate
-            sending = self.throttle.sending("h", self.now)
+            sending = self.limiter.sending("h", self.now)
             if quota(self):
-                self.throttle.refused(sending, 1, self.now)
+                self.limiter.refused(sending, 1, self.now)
                 self.now, self.refusals = self.now + 1, self.refusals + 1
             else:
-                self.throttle.accepted(sending, self.now)
+                self.limiter.accepted(sending, self.now)
 
 
 @pytest.mark.parametrize("rate", [1, 3, 10, 100])

@@ -23,7 +23,7 @@ DEFAULT_TIMEOUT = (10, 60)
 
 
 @dataclass(slots=True)
-class Draft:
+class RequestSpec:
     """One hop. Each attempt sends a copy of `request`, with `auth` applied."""
 
     request: PreparedRequest
@@ -70,7 +70,7 @@ def prepare(
     hooks: Any = None,
     auth: Any = None,
     **settings: Any,
-) -> Draft:
+) -> RequestSpec:
     """What `Session.request` does before it sends, less auth and the environment."""
     request = PreparedRequest()
     request.prepare_method(method_name(method))
@@ -98,11 +98,11 @@ def prepare(
     auth = auth if auth is not None else session.auth
     if type(auth) is HTTPBasicAuth:
         auth = (auth.username, auth.password)
-    draft = adopt(session, request, **settings)
-    draft.auth, draft.given_cookies = auth, given
+    spec = adopt(session, request, **settings)
+    spec.auth, spec.given_cookies = auth, given
     if "@" in (request.url or "") and any(credentials := get_auth_from_url(request.url or "")):
-        draft.url_auth = credentials
-    return draft
+        spec.url_auth = credentials
+    return spec
 
 
 def adopt(
@@ -117,8 +117,8 @@ def adopt(
     verify: Any = None,
     cert: Any = None,
     **unknown: object,
-) -> Draft:
-    """A draft of a request that is prepared already."""
+) -> RequestSpec:
+    """A spec of a request that is prepared already."""
     if unknown:
         raise TypeError(f"request() got an unexpected keyword argument {next(iter(unknown))!r}")
     try:
@@ -129,32 +129,32 @@ def adopt(
     stream = session.stream if stream is None else stream
     cert = session.cert if cert is None else cert
     cert = tuple(cert) if isinstance(cert, list) else cert
-    return Draft(request, origin, timeout, allow_redirects, stream, dict(proxies or ()), verify, cert)
+    return RequestSpec(request, origin, timeout, allow_redirects, stream, dict(proxies or ()), verify, cert)
 
 
-def identity(draft: Draft, session: Session, stand_in: Hashable) -> Hashable:
+def identity(spec: RequestSpec, session: Session, stand_in: Hashable) -> Hashable:
     """All that could change the answer, or None if that cannot be told. `stand_in` is for URL and body."""
-    request, auth = draft.request, draft.auth
+    request, auth = spec.request, spec.auth
     if type(auth) is HTTPDigestAuth:
         auth = (HTTPDigestAuth, auth.username, auth.password)
-    if draft.stream or request.hooks["response"] or not isinstance(auth, (tuple, type(None))):
+    if spec.stream or request.hooks["response"] or not isinstance(auth, (tuple, type(None))):
         return None
     headers = dict(request.headers.lower_items())
     if stand_in is not None:
         headers.pop("content-length", None)
         if str(headers.get("content-type")).startswith("multipart/form-data"):
             del headers["content-type"]  # it holds the body's random boundary
-        what: Hashable = (stand_in, draft.url_auth, None)
+        what: Hashable = (stand_in, spec.url_auth, None)
     elif isinstance(request.body, (type(None), str, bytes)):
         what = (request.url, request.body)
     else:
         return None
     cookies = [(c.name, c.value, c.domain, c.path, c.secure, c.expires) for c in request._cookies or ()]
     key = (
-        (request.method, what, *headers.items(), auth, draft.cert),
-        (len(draft.given_cookies), *cookies),
-        (draft.timeout, draft.allow_redirects, draft.verify, session.verify, session.trust_env),
-        (*draft.proxies.items(), None, *session.proxies.items(), session.max_redirects),
+        (request.method, what, *headers.items(), auth, spec.cert),
+        (len(spec.given_cookies), *cookies),
+        (spec.timeout, spec.allow_redirects, spec.verify, session.verify, session.trust_env),
+        (*spec.proxies.items(), None, *session.proxies.items(), session.max_redirects),
         tuple(session.adapters.items()),
     )
     try:
