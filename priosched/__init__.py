@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Import a wing on first use, and `requests` or `sqlite3` with it."""
+        """Import `http` or `batch` on first use, so that `requests` and `sqlite3` load only if needed."""
         if name not in __all__:
             raise AttributeError(f"module 'priosched' has no attribute {name!r}")
-        wing = "http" if name in ("RequestScheduler", "ResponseTooLarge") else "batch"
-        return getattr(import_module(f"priosched.{wing}"), name)
+        subpackage = "http" if name in ("RequestScheduler", "ResponseTooLarge") else "batch"
+        return getattr(import_module(f"priosched.{subpackage}"), name)
 
 
 __all__ = [

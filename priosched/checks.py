@@ -1,4 +1,8 @@
-"""Argument checks. Each returns the value to use, or raises an error that names the argument."""
+"""Argument checks.
+
+Each check takes an argument's name and value. It returns the value to use, or raises a `TypeError` or
+`ValueError` that names the argument.
+"""
 
 import math
 import numbers
@@ -9,11 +13,12 @@ from typing import Any
 
 
 def wrong_type(name: str, wanted: str, value: object) -> TypeError:
+    """Build the error for an argument of the wrong type. The caller raises it."""
     return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def number(name: str, value: Any) -> float:
-    """Any real number but NaN."""
+    """Accept any real number except NaN. An int stays an int, and any other number becomes a float."""
     if not isinstance(value, (int, float, numbers.Real)):
         raise wrong_type(name, "a number", value)
     try:
@@ -40,11 +45,12 @@ def positive(name: str, value: Any) -> float:
 
 
 def time_limit(name: str, value: Any) -> float | None:
-    """Seconds, where None and infinity both mean no limit."""
+    """Accept a positive number of seconds. Return None for None or infinity, which both mean no limit."""
     return None if value is None or number(name, value) == math.inf else positive(name, value)
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
+    """Accept a whole number that is `least` or more. A float such as 4.0 is accepted, and a bool is not."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -64,5 +70,6 @@ def hashable(name: str, value: Hashable) -> Hashable:
 
 
 def not_callable(name: str, value: object) -> TypeError:
+    """Build the error for an argument that is not callable, with a hint at the likely mistake."""
     hint = "it is scheduled already" if isinstance(value, Future) else "pass the function, do not call it"
     return TypeError(f"{wrong_type(name, 'callable', value)}: {hint}")

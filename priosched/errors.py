@@ -1,4 +1,4 @@
-"""The exceptions that the scheduler raises, and those that steer it."""
+"""The exceptions that the scheduler raises, and those that a task raises to ask to be run again."""
 
 from collections.abc import Hashable
 
@@ -6,19 +6,32 @@ from . import checks
 
 
 class QueueFull(Exception):
-    """`max_size` tasks already wait, and `on_full` is "raise"."""
+    """A task was refused because `max_size` tasks are already waiting and `on_full` is "raise"."""
 
 
 class DeadlockError(RuntimeError):
-    """A task began a wait that can never end."""
+    """A task began a wait that can never end, for example by calling `join` on its own scheduler."""
 
 
 class TaskTimeout(Exception):
-    """A time limit passed. Not a `TimeoutError`, which from `result(timeout)` means "not yet"."""
+    """A task exceeded its `attempt_timeout` or its `total_timeout`.
+
+    This is not a subclass of `TimeoutError`, because `Future.result(timeout)` raises that to say that the
+    task has not finished yet.
+    """
 
 
 class RetryAfter(Exception):
-    """Raise it in a task to pause the task's key for `seconds`, and then run the task again."""
+    """Raise this in a task to pause the task's key, and to run the task again after the pause.
+
+    If the task has no key, only the task waits. A task can be run again in this way up to 10 times, and that
+    uses none of its retries.
+
+    Args:
+        seconds: How long to pause. A negative number counts as 0. If it is over 10 minutes, the key's tasks
+            fail at once with `RetryAfter` instead of waiting, until the time has passed or the key is
+            resumed.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = max(0, checks.number("seconds", seconds))
@@ -29,7 +42,14 @@ class RetryAfter(Exception):
 
 
 class Requeue(Exception):
-    """Raise it in a task to run the task again under another key."""
+    """Raise this in a task to run the task again under another key.
+
+    The task keeps its future, id and time limits. Requeuing uses none of its retries, and a task may be
+    requeued any number of times.
+
+    Args:
+        key: The key under which the task runs next.
+    """
 
     def __init__(self, key: Hashable) -> None:
         self.key = checks.hashable("key", key)
@@ -37,7 +57,14 @@ class Requeue(Exception):
 
 
 class Provisional(Exception):
-    """A poor result: retried like a failure, but if no retry follows, the future gets `result`."""
+    """Raise this in a task to ask for a retry, and to give a result to fall back on.
+
+    The scheduler retries the task as it would after any other error. If no retry follows, the future succeeds
+    with `result`.
+
+    Args:
+        result: The value that the future gets if the task is not retried.
+    """
 
     result: object = None
 
@@ -46,7 +73,11 @@ class Provisional(Exception):
 
 
 def well_formed(error: BaseException) -> BaseException:
-    """Return `error`, or else what is wrong with it: a subclass of ours may have left its field unset."""
+    """Return `error` if its fields are valid, and otherwise the exception that checking them raised.
+
+    A user's subclass of `RetryAfter` or `Requeue` may skip the base `__init__`, and so leave `seconds` or
+    `key` unset or invalid.
+    """
     try:
         if isinstance(error, RetryAfter):
             error.seconds = max(0, checks.number("RetryAfter.seconds", error.seconds))

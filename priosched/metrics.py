@@ -9,7 +9,18 @@ from itertools import accumulate
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
-    """Durations in seconds. The percentiles are within 5%; the rest is exact."""
+    """A summary of durations, in seconds, over a scheduler's whole life.
+
+    The percentiles are accurate to within 5%. The other fields are exact.
+
+    Attributes:
+        count: How many durations were recorded.
+        mean: The average duration.
+        p50: The median duration.
+        p95: The 95th percentile.
+        p99: The 99th percentile.
+        max: The longest duration.
+    """
 
     count: int
     mean: float
@@ -21,13 +32,42 @@ class Histogram:
 
 @dataclass(frozen=True, slots=True)
 class KeyMetrics:
+    """The current state of one key.
+
+    Attributes:
+        size: How many of the key's tasks are waiting.
+        pending: How many of the key's tasks are running.
+        tokens: How many tokens the key's rate limiter holds. Starting an attempt takes one. It is None if the
+            key has no rate limit.
+    """
+
     size: int
     pending: int
-    tokens: float | None  # None for a key with no rate
+    tokens: float | None
 
 
 @dataclass(frozen=True, slots=True)
 class Metrics:
+    """A snapshot of a scheduler's counts and timings, as `Scheduler.metrics` returns it.
+
+    A task that several callers share counts once in `size` and `pending`. It counts once for each caller in
+    `scheduled`, `completed`, `failed` and `cancelled`.
+
+    Attributes:
+        size: How many tasks are waiting, including those that are delayed or in backoff.
+        pending: How many tasks are running.
+        scheduled: How many calls the scheduler has accepted.
+        completed: How many of those calls have succeeded.
+        failed: How many of those calls have failed.
+        cancelled: How many of those calls were cancelled.
+        retried: How many times a task was set to run again. This is the number of "retry" events.
+        deduped: How many calls joined an existing task or received a cached result.
+        queue_time: For each attempt, the time from when it was due until it started.
+        run_time: For each attempt, the time from its start until its function returned.
+        total_time: For each call, the time from `schedule` until the outcome.
+        keys: The state of each key that is in use.
+    """
+
     size: int
     pending: int
     scheduled: int
@@ -42,15 +82,16 @@ class Metrics:
     keys: Mapping[Hashable, KeyMetrics]
 
 
-_GROWTH = 1.08  # a bucket's middle is within 4% of both its ends
-_EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]  # each bucket's top, from 1 ns to 30 years
+_GROWTH = 1.08  # the ratio of neighbouring edges; it keeps a bucket's middle within 4% of both its edges
+# The upper edge of each bucket, from 1 ns to 30 years.
+_EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]
 
 
 class Recorder:
     """Counts durations in buckets whose widths grow exponentially.
 
-    Append to `samples`, and call `flush` now and then. Sorting a batch and cutting it at the buckets' edges
-    costs far less than a logarithm for each sample.
+    The owner appends durations to `samples`, and calls `flush` from time to time. `flush` sorts the samples
+    and splits them at the bucket edges, which is much faster than computing a logarithm for each sample.
     """
 
     __slots__ = ("_buckets", "_max", "_sum", "samples")

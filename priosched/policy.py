@@ -1,4 +1,4 @@
-"""What users choose: limits, retries, and the rules that a task may bring with it."""
+"""Rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,7 +10,17 @@ from .errors import RetryAfter, TaskTimeout
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limit:
-    """For one key: `rate` starts every `per` seconds, `burst` at once, and `concurrency` running."""
+    """A rate limit and a concurrency cap for the tasks of one key.
+
+    In any span of T seconds, at most `burst + T * rate / per` attempts start. Retries count as attempts.
+
+    Args:
+        rate: How many attempts may start every `per` seconds. None means no rate limit.
+        per: The period of `rate`, in seconds.
+        burst: How many attempts may start together after the key has been idle. With 1, starts are evenly
+            spaced.
+        concurrency: How many of the key's tasks may run at once. None means no cap.
+    """
 
     rate: float | None = None
     per: float = 1.0
@@ -28,7 +38,16 @@ class Limit:
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """Up to `retries` more attempts, with exponential backoff, after the errors that `on` selects."""
+    """A policy for retrying a failed task, with exponential backoff.
+
+    Args:
+        retries: How many more attempts may follow the first one.
+        base: The wait before the first retry, in seconds. The wait doubles with each further retry.
+        cap: The longest wait, in seconds, before jitter is applied.
+        jitter: The fraction, from 0 to 1, by which each wait is randomly made longer or shorter.
+        on: Which errors are retried: an exception type, a tuple of them, or a function that takes the error
+            and returns true to retry. None means any `Exception`.
+    """
 
     retries: int = 3
     _: KW_ONLY
@@ -50,10 +69,18 @@ class Retry:
 
     @property
     def has_predicate(self) -> bool:
+        """Whether `on` is a function to call, as opposed to exception types or None."""
         return callable(self.on) and not isinstance(self.on, type)
 
     def selects(self, error: BaseException) -> bool:
-        """Whether `on` selects this error."""
+        """Test an error against `on`.
+
+        Args:
+            error: The exception that an attempt raised.
+
+        Returns:
+            True if this policy retries such an error. The number of retries left is not considered.
+        """
         if self.on is None:
             return isinstance(error, Exception)
         if isinstance(self.on, (type, tuple)):
@@ -61,36 +88,74 @@ class Retry:
         return bool(self.on(error))
 
     def backoff(self, n: int, roll: float) -> float:
-        """The wait before retry `n` (from 0), given a random `roll` from 0 to 1."""
+        """Compute how long to wait before a retry.
+
+        Args:
+            n: Which retry this is, counting from 0.
+            roll: A random number from 0 to 1. With 0 the wait is the shortest that `jitter` allows, and with
+                1 it is the longest.
+
+        Returns:
+            The wait in seconds: `min(cap, base * 2**n)`, adjusted by the jitter.
+        """
         return min(self.cap, self.base * 2.0 ** min(n, 1000)) * (1 + self.jitter * (2 * roll - 1))
 
 
 class Operation:
-    """Subclass it for a callable that refines how it is retried, timed out and shared."""
+    """A base class for a task that has its own rules for retries, time limits and shared results.
 
-    timeout_error: type[TaskTimeout] = TaskTimeout  # for `attempt_timeout`; its `__init__` is not run
-    cacheable = True  # whether `dedupe_ttl` may keep the result; read after the call
-    failure_is_final = False  # whether a batch job that fails with its error is left without a retry
-    earlier_attempts = 0  # made elsewhere; `current_task().attempt` counts on from them
-    abandon_on_interrupt = False  # whether Ctrl-C cancels it while it runs, rather than wait for it
+    A subclass defines `__call__`, and overrides any of the attributes and methods here.
+
+    Attributes:
+        timeout_error: The subclass of `TaskTimeout` with which an attempt fails when `attempt_timeout`
+            passes. The scheduler creates the error without calling its `__init__`.
+        cacheable: Whether the result may be cached for `dedupe_ttl`. The scheduler reads this after the call,
+            so the call may set it.
+        failure_is_final: If true, a batch does not retry a job that fails with this operation's error.
+        earlier_attempts: How many attempts were already made elsewhere. `current_task().attempt` continues
+            from this number.
+        abandon_on_interrupt: If true, Ctrl-C cancels the running operation and does not wait for it.
+    """
+
+    timeout_error: type[TaskTimeout] = TaskTimeout
+    cacheable = True
+    failure_is_final = False
+    earlier_attempts = 0
+    abandon_on_interrupt = False
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
-        """The policy under which to run again after `error`, or None to stop.
+        """Choose the retry policy that applies after a failed attempt.
 
-        `retry` is the task's own, else the scheduler's. A `RetryAfter` goes again under any policy.
+        By default, an error is retried if `retry` selects it. A `RetryAfter` uses no retries, so any policy,
+        even `Retry(0)`, lets the task run again after one.
+
+        Args:
+            retry: The task's own policy, or the scheduler's if the task has none. It is None if neither has
+                one.
+            error: The exception that the attempt raised.
+
+        Returns:
+            The policy to apply, or None if the task is not to run again.
         """
         if isinstance(error, RetryAfter):
             return retry or Retry(0)
         return retry if retry is not None and retry.selects(error) else None
 
     def share(self, result: Any) -> Any:
-        """One caller's own copy of a result that dedupe gives to several."""
+        """Make one caller's copy of a result that several callers share through a `dedupe_key`.
+
+        Args:
+            result: The value that the operation returned.
+
+        Returns:
+            The value for that caller's future. By default it is `result` itself, not a copy.
+        """
         return result
 
 
 @dataclass(slots=True)
 class Settings:
-    """A scheduler's checked settings."""
+    """A scheduler's settings, after they have been checked. `Scheduler` explains each field."""
 
     concurrency: int
     limits: dict[Hashable, Limit] = field(default_factory=dict)
@@ -103,7 +168,7 @@ class Settings:
     max_abandoned: int = 0
 
     def update(self, changes: Mapping[str, Any]) -> None:
-        """Apply what `check_changes` returned."""
+        """Apply changes that `check_changes` returned. `limits` is merged in, and None removes a key."""
         for name, value in changes.items():
             if name != "limits":
                 setattr(self, name, value)
@@ -147,7 +212,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
 
 
 def check_changes(**changes: object) -> dict[str, Any]:
-    """Check the settings that may change while a scheduler runs."""
+    """Check values for the settings that can change while a scheduler runs, and return the values to use."""
     for name in changes:
         if name not in _CHECKS:
             raise TypeError(f"unknown setting {name!r}: choose from {', '.join(_CHECKS)}")

@@ -1,4 +1,4 @@
-"""The public face: arguments are checked here, and calls handed down."""
+"""The public `Scheduler` class. It checks arguments, and passes each call on to a `Pool`."""
 
 import itertools
 import os
@@ -25,13 +25,47 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _serials = itertools.count()
-_NO_DELAY = 0
+_NO_DELAY = 0  # `schedule` compares `delay` with this by identity, to skip the checks when it is the default
 
 
 class Scheduler(ThreadPoolExecutor):
-    """Runs callables on a fixed set of threads, the most urgent first.
+    """Runs callables on a pool of threads, the most urgent first.
 
-    It uses nothing of its base class, which is there for code that checks the type, as asyncio does.
+    Use it in a `with` block, which waits for the tasks when it ends. If an exception leaves the block while
+    tasks are still to run, the exception is logged at once, because Python shows it only after the wait.
+
+    A task may wait for another task of the same scheduler by calling `result()` or `exception()` with no
+    timeout. The awaited task then borrows the waiter's slot, but runs on another thread.
+
+    The class inherits from `ThreadPoolExecutor` only for code that checks an executor's type, as asyncio
+    does. It uses none of the base class's implementation.
+
+    Args:
+        concurrency: How many tasks may run at once. The default is that of `ThreadPoolExecutor`: the number
+            of CPUs plus 4, but at most 32.
+        thread_name_prefix: The start of each thread's name. The default is "priosched-" and a number.
+        initializer: A function that each worker thread calls before it runs its first task.
+        initargs: The positional arguments for `initializer`.
+        max_workers: Another name for `concurrency`. Give only one of the two.
+        limits: A `Limit` for each key that it names.
+        default_limit: The `Limit` for every other key, applied to each key separately. All tasks with no key
+            share one such limit.
+        retry: How a task with no policy of its own is retried: a `Retry`, or a number of retries. By default,
+            tasks are not retried.
+        dedupe_ttl: For how many seconds a successful result is reused for later calls with the same
+            `dedupe_key`. With 0, results are not cached.
+        max_size: The most tasks that may wait. None means no limit.
+        on_full: What happens to a caller when `max_size` tasks are waiting. With "block" the caller waits for
+            room, and with "raise" it gets `QueueFull`.
+        aging: How much priority a task gains for each second since it was scheduled. This keeps a stream of
+            urgent tasks from starving the others.
+        max_abandoned: How many tasks that ignore their cancellation or time limit may give up their slot and
+            their place in their key's cap. Such a task does so one second after it is signalled, and a new
+            thread replaces its thread. With 0, it keeps both until its function returns.
+
+    Raises:
+        TypeError: An argument has the wrong type, or both `concurrency` and `max_workers` are given.
+        ValueError: An argument is out of range.
     """
 
     def __init__(
@@ -114,7 +148,36 @@ class Scheduler(ThreadPoolExecutor):
         attempt_timeout: float | None = None,
         total_timeout: float | None = None,
     ) -> Future[Any]:
-        """Run `task(*args, **kwargs)` when its turn comes. A larger priority is more urgent."""
+        """Queue `task(*args, **kwargs)` to run when a slot is free and its key's limit allows.
+
+        Args:
+            task: The callable to run. If it returns a coroutine, the worker runs the coroutine to its end.
+            priority: A larger number is more urgent. Tasks of equal priority start in the order in which they
+                were scheduled.
+            args: The positional arguments for `task`.
+            kwargs: The keyword arguments for `task`.
+            id: A name for the task, which `cancel` and `reprioritize` accept and which events report.
+            key: The key whose `Limit` and pauses apply to the task, such as the name of a service.
+            dedupe_key: Unfinished tasks with an equal `dedupe_key` run only once and share the outcome. Each
+                caller has its own future, `id` and `total_timeout`. The task runs at the highest of their
+                priorities, with the first caller's other options.
+            retry: A `Retry`, or a number of retries. None uses the scheduler's policy, and 0 turns retries
+                off.
+            delay: The least number of seconds to wait before the task starts.
+            attempt_timeout: How many seconds one attempt may take. After that, the attempt is signalled to
+                stop and fails with `TaskTimeout`, which may be retried. None means no limit.
+            total_timeout: How many seconds may pass from this call to the outcome, including all waits and
+                retries. After that, the future fails with `TaskTimeout`. None means no limit.
+
+        Returns:
+            A future for the task's result.
+
+        Raises:
+            QueueFull: `max_size` tasks are waiting, and `on_full` is "raise".
+            RuntimeError: The scheduler has been shut down.
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is out of range, or an unfinished task already has this `id`.
+        """
         if not callable(task):
             raise checks.not_callable("task", task)
         if type(priority) is not int or not -1_000_000_000 < priority < 1_000_000_000:
@@ -149,7 +212,20 @@ class Scheduler(ThreadPoolExecutor):
         return future
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Run `fn(*args, **kwargs)` at priority 0."""
+        """Queue `fn(*args, **kwargs)` at priority 0, as `ThreadPoolExecutor.submit` does.
+
+        Args:
+            fn: The callable to run.
+            *args: The positional arguments for `fn`.
+            **kwargs: The keyword arguments for `fn`. To set a priority or another option, use `schedule`.
+
+        Returns:
+            A future for the result.
+
+        Raises:
+            QueueFull: `max_size` tasks are waiting, and `on_full` is "raise".
+            RuntimeError: The scheduler has been shut down.
+        """
         if not callable(fn):
             raise checks.not_callable("fn", fn)
         work = Task(fn, args, kwargs or None, copy_context() or None, 0, False, None)
@@ -166,7 +242,22 @@ class Scheduler(ThreadPoolExecutor):
         buffersize: int | None = None,
         priority: float = 0,
     ) -> Iterator[T]:
-        """Like the built-in `map`, run concurrently. With `buffersize`, it reads only so far ahead."""
+        """Call `fn` on each item, as the built-in `map` does, but run the calls concurrently.
+
+        Args:
+            fn: The callable to run. It receives one item from each iterable.
+            *iterables: The inputs. The calls end with the shortest iterable.
+            timeout: How many seconds, counted from this call, all the results may take. None means no limit.
+            chunksize: It is ignored, and is accepted for compatibility with `Executor.map`.
+            buffersize: How many calls may be scheduled ahead of the results that have been read. With None,
+                the inputs are all read and scheduled at once.
+            priority: The priority of every call. A larger number is more urgent.
+
+        Returns:
+            An iterator of the results, in the order of the inputs. It raises a failed call's exception when
+            it reaches that call, and `TimeoutError` if a result is not ready in time. If iteration ends
+            early, the calls that are still waiting are cancelled.
+        """
         if not callable(fn):
             raise checks.not_callable("fn", fn)
         priority = checks.number("priority", priority)
@@ -180,33 +271,61 @@ class Scheduler(ThreadPoolExecutor):
             return future
 
         rest = map(submit, zip(*iterables, strict=False))
-        return _results(deque(itertools.islice(rest, ahead)), rest if ahead else iter(()), deadline)
+        return _results_in_order(deque(itertools.islice(rest, ahead)), rest if ahead else iter(()), deadline)
 
     @property
     def size(self) -> int:
-        """How many tasks wait, those delayed or in backoff included."""
+        """The number of tasks that are waiting, including those that are delayed or in backoff."""
         return self._pool.count_waiting()
 
     @property
     def pending(self) -> int:
-        """How many tasks run."""
+        """The number of tasks that are running."""
         return self._pool.count_running()
 
     @property
     def _max_workers(self) -> int:  # type: ignore[override]
-        """Libraries that take an executor read this, to size their work."""
+        """The concurrency. Some libraries read this from an executor to decide how to split their work."""
         return self._pool.concurrency
 
     def join(self, timeout: float | None = None) -> bool:
-        """Wait until nothing waits or runs. False if `timeout` passed first."""
+        """Wait until no task is waiting or running. The scheduler stays open for more tasks.
+
+        It does not wait for a task that is still running after being cancelled or timed out.
+
+        Args:
+            timeout: The most seconds to wait. None means no limit.
+
+        Returns:
+            True if the scheduler became idle, and False if `timeout` passed first.
+
+        Raises:
+            DeadlockError: One of this scheduler's own tasks or callbacks made the call.
+        """
         return self._pool.join(None if timeout is None else checks.number("timeout", timeout))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks from outside, finish or cancel those that wait, and let the threads go."""
+        """Stop accepting tasks from outside, and end the threads once the remaining tasks are done.
+
+        Unless `cancel_futures` is true, running tasks may still retry and schedule more tasks.
+
+        Args:
+            wait: Whether to block until the tasks and the threads have finished. With False, the call is safe
+                in a signal handler.
+            cancel_futures: Whether to cancel the waiting tasks instead of running them. Running tasks then
+                finish, but are not retried.
+
+        Raises:
+            DeadlockError: One of this scheduler's own tasks or callbacks made the call with `wait` true.
+        """
         process.shut_down(self._pool, wait, cancel_futures)
 
     def interrupt(self) -> None:
-        """Stop as Ctrl-C does: cancel the tasks that wait, signal those that run, and wait for them."""
+        """Stop the scheduler as Ctrl-C does.
+
+        This cancels the waiting tasks, signals the running tasks to stop, and waits for the running tasks to
+        finish.
+        """
         process.interrupt([self._pool])
 
     def __exit__(
@@ -221,33 +340,89 @@ class Scheduler(ThreadPoolExecutor):
             self.shutdown(wait=True)
 
     def cancel(self, id_or_future: Hashable) -> bool:
-        """Cancel a task that waits or runs. False if it is unknown or has settled."""
+        """Cancel a task, whether it is waiting or running.
+
+        The future is cancelled at once. Python cannot stop a thread, so a running task is only signalled to
+        stop. It can see the signal through `current_task()`.
+
+        Args:
+            id_or_future: The `id` that the task was scheduled with, or its future.
+
+        Returns:
+            True if the task was cancelled, and False if it is unknown or has already finished.
+        """
         return self._pool.cancel(checks.hashable("id_or_future", id_or_future), True)
 
     def reprioritize(self, id_or_future: Hashable, priority: float) -> bool:
-        """Give a waiting task another priority. False if it is unknown, running or settled."""
+        """Change the priority of a waiting task.
+
+        Args:
+            id_or_future: The `id` that the task was scheduled with, or its future.
+            priority: The new priority. A larger number is more urgent.
+
+        Returns:
+            True if the priority was set, and False if the task is unknown, running or finished.
+        """
         priority = checks.number("priority", priority)
         return self._pool.reprioritize(checks.hashable("id_or_future", id_or_future), priority)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
-        """Start no task, or none of one key, for `seconds` or until `resume`."""
+        """Stop starting tasks. Running tasks continue, and new tasks are still accepted.
+
+        A new pause never shortens one that is already in effect.
+
+        Args:
+            key: The key whose tasks to pause. None pauses the whole scheduler.
+            seconds: How long the pause lasts. With None, it lasts until `resume` is called.
+        """
         seconds = None if seconds is None else checks.non_negative("seconds", seconds)
         self._pool.pause(checks.hashable("key", key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        """End the pause of the whole scheduler, or that of one key, `RetryAfter`'s included."""
+        """End a pause, whether `pause` or a `RetryAfter` began it.
+
+        Args:
+            key: The key to resume. None ends the pause of the whole scheduler, and leaves paused keys paused.
+        """
         self._pool.resume(checks.hashable("key", key))
 
     def configure(self, **changes: Any) -> None:
-        """Change `concurrency`, `limits`, `default_limit`, `retry`, `dedupe_ttl` or `max_size` at once."""
+        """Change settings while the scheduler runs. The changes also apply to tasks that already wait.
+
+        Args:
+            **changes: New values for any of `concurrency`, `limits`, `default_limit`, `retry`, `dedupe_ttl`
+                and `max_size`, which the class docstring explains. `limits` changes only the keys that it
+                names, and a value of None removes that key's limit. Lowering a cap lets running tasks finish.
+
+        Raises:
+            TypeError: A name is not one of those settings, or a value has the wrong type.
+            ValueError: A value is out of range.
+        """
         self._pool.configure(check_changes(**changes))
 
     def metrics(self) -> Metrics:
-        """A snapshot of the counts, the timings and the live keys."""
+        """Take a snapshot of what the scheduler is doing and has done.
+
+        Returns:
+            The task counts, the timings, and the state of each key that is in use.
+        """
         return self._pool.metrics()
 
     def on(self, event: str, callback: Callable[[Event], object]) -> Callable[[], None]:
-        """Call `callback` with each `Event` of this name. Returns the function that unsubscribes it."""
+        """Register a function to be called for every event of one kind.
+
+        Args:
+            event: The kind of event: "queued", "sent", "retry", "done", "error" or "cancelled".
+            callback: It is called with the `Event`, on any thread, and may call the scheduler. An exception
+                from it is logged.
+
+        Returns:
+            A function that takes no arguments and unsubscribes the callback.
+
+        Raises:
+            TypeError: `callback` is not callable.
+            ValueError: `event` is not one of those names.
+        """
         if event not in EVENTS:
             raise ValueError(f"unknown event {event!r}: choose from {', '.join(EVENTS)}")
         if not callable(callback):
@@ -263,7 +438,13 @@ def _check_id(id: Hashable) -> Hashable:
     return checks.hashable("id", id)
 
 
-def _results(window: deque[Future[T]], rest: Iterator[Future[T]], deadline: float | None) -> Iterator[T]:
+def _results_in_order(
+    window: deque[Future[T]], rest: Iterator[Future[T]], deadline: float | None
+) -> Iterator[T]:
+    """Yield each future's result, and cancel the remaining futures if iteration ends early.
+
+    `window` holds the futures that are already scheduled. Taking a future from `rest` schedules one more.
+    """
     try:
         while window:
             window[0].result(None if deadline is None else deadline - monotonic())

@@ -1,4 +1,4 @@
-"""What users give to a batch, and what they get back."""
+"""The public data types of a batch: its jobs, results, progress, status and errors."""
 
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
@@ -13,6 +13,7 @@ JobId = str | int
 
 
 def priority_number(name: str, priority: object) -> float:
+    """Convert a priority, which is a number or a tier's name, to a number that can be stored exactly."""
     if not isinstance(priority, str):
         number = checks.number(name, priority)
         if float(number) != number:
@@ -30,7 +31,7 @@ def check_id(id: object) -> JobId:
 
 
 def check_key(key: object) -> None:
-    """A key must come back equal from JSON."""
+    """Accept only keys that can be stored as JSON and read back as an equal value."""
     if isinstance(key, tuple):
         for part in key:
             check_key(part)
@@ -40,7 +41,16 @@ def check_key(key: object) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One unit of a batch. `id` names it for ever, and `data` is JSON."""
+    """One unit of work in a batch.
+
+    Args:
+        id: Text or a whole number that identifies the job in its batch. The result is recorded under this id,
+            so it must stay the same from one run to the next.
+        data: The input for the handler. It must be convertible to JSON.
+        priority: A number, where larger is more urgent, or the name of a tier: "critical" (20), "high" (10),
+            "normal" (0) or "low" (-10).
+        key: The key whose `Limit` applies to the job: text, a whole number, a tuple of those, or None.
+    """
 
     id: JobId
     data: Any = None
@@ -56,26 +66,54 @@ class Job:
 
 @dataclass(frozen=True)
 class BatchResult:
-    """The jobs of one call, with what earlier calls did of them."""
+    """The outcome of the jobs given to one `run_batch` call, including what earlier calls recorded for them.
+
+    Attributes:
+        total: How many jobs the call was given.
+        completed: How many of them have succeeded.
+        order: The ids of the jobs that have started, in the order in which they first started, over all
+            calls.
+        results: The result of each job that succeeded, by id.
+        errors: The error message of each job that failed, by id.
+        skipped: The ids of the jobs that have neither succeeded nor failed.
+        started: How many jobs this call started in this process.
+    """
 
     total: int
     completed: int
-    order: list[JobId]  # as they first started
+    order: list[JobId]
     results: dict[JobId, Any]
     errors: dict[JobId, str]
-    skipped: list[JobId]  # neither completed nor failed
-    started: int = 0  # by this call, in this process
+    skipped: list[JobId]
+    started: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class BatchProgress:
+    """How far a batch has got. An `on_progress` callback receives this.
+
+    Attributes:
+        total: How many jobs there are.
+        completed: How many jobs have succeeded, including those that succeeded in earlier calls.
+        failed: How many jobs have failed.
+    """
+
     total: int
-    completed: int  # those of earlier calls included
+    completed: int
     failed: int
 
 
 @dataclass(frozen=True)
 class TierStatus:
+    """The job counts for one tier of a stored batch. A tier is all the jobs that have the same priority.
+
+    Attributes:
+        priority: The tier's priority, as a number.
+        done: How many of its jobs have succeeded.
+        failed: How many of its jobs have failed.
+        remaining: How many of its jobs have neither succeeded nor failed.
+    """
+
     priority: float
     done: int
     failed: int
@@ -84,13 +122,26 @@ class TierStatus:
 
 @dataclass(frozen=True)
 class BatchStatus:
+    """The state of one batch in a store, as `batch_status` reports it.
+
+    Attributes:
+        name: The batch's name.
+        tiers: The job counts for each priority, the most urgent first.
+        errors: The error message of each job that failed, by id.
+    """
+
     name: str
-    tiers: list[TierStatus]  # the most urgent first
+    tiers: list[TierStatus]
     errors: dict[JobId, str]
 
 
 class BatchError(Exception):
-    """Some job has no result. `result` holds everything."""
+    """A batch ended with at least one job that has no result.
+
+    Args:
+        message: The text of the error.
+        result: The outcome of all the jobs, including those that succeeded. It is kept as `result`.
+    """
 
     def __init__(self, message: str, result: BatchResult) -> None:
         super().__init__(message, result)

@@ -1,4 +1,4 @@
-"""`priosched demo`: urgent requests behind a backlog, on a loopback server."""
+"""`priosched demo`: compares how long urgent requests wait in priosched and in a `ThreadPoolExecutor`."""
 
 import threading
 import time
@@ -16,10 +16,12 @@ from rich.table import Table
 from ..http import RequestScheduler
 
 WORKERS, LATENCY = 4, 0.05
-KINDS = {"background": (60, 0), "urgent": (4, 10)}  # how many, and their priority
+KINDS = {"background": (60, 0), "urgent": (4, 10)}  # the number of requests, and their priority
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers every request to the demo's local server with an empty response, after `LATENCY` seconds."""
+
     def do_GET(self) -> None:
         time.sleep(LATENCY)
         self.send_response(204)
@@ -29,8 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _waits(send: Callable[[str, int], Future[requests.Response]]) -> dict[str, list[float]]:
-    """Queue each kind in turn. The lists fill with the time that each request takes to be answered."""
+def _measure_waits(send: Callable[[str, int], Future[requests.Response]]) -> dict[str, list[float]]:
+    """Send all the requests, one kind after the other. Return their response times in seconds, by kind."""
     waits = defaultdict(list)
 
     def queue(kind: str, number: int, priority: int) -> Future[requests.Response]:
@@ -50,12 +52,12 @@ def demo() -> None:
     """Show urgent requests overtaking a backlog. Needs no network."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, requests.Session() as session:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        session.trust_env = False  # no proxy, for loopback
+        session.trust_env = False  # ignore proxy settings, because the server is local
         url = f"http://127.0.0.1:{server.server_port}"
         with ThreadPoolExecutor(WORKERS) as pool:
-            theirs = _waits(lambda path, priority: pool.submit(session.get, url + path))
+            theirs = _measure_waits(lambda path, priority: pool.submit(session.get, url + path))
         with RequestScheduler(WORKERS, session=session) as http:
-            ours = _waits(lambda path, priority: http.get(url + path, priority=priority))
+            ours = _measure_waits(lambda path, priority: http.get(url + path, priority=priority))
         server.shutdown()
 
     table = Table("Median wait", "ThreadPoolExecutor", "priosched")

@@ -1,4 +1,4 @@
-"""`priosched fetch`."""
+"""`priosched fetch`: downloads a list of URLs to files."""
 
 import os
 import re
@@ -22,6 +22,7 @@ _COUNT, _SECONDS = click.IntRange(1), click.FloatRange(0, min_open=True)
 
 
 def _limits(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Limit]:
+    """Parse the `--limit HOST=RATE` options into a `Limit` for each host."""
     limits = {}
     for value in values:
         match = _LIMIT.fullmatch(value.strip().lower())
@@ -32,6 +33,7 @@ def _limits(context: click.Context, option: click.Parameter, values: tuple[str, 
 
 
 def _headers(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    """Parse "Name: value" options into a mapping from header names to values."""
     if not all(":" in value for value in values):
         raise click.BadParameter('write "Name: value"')
     pairs = [(name.strip(), text.strip()) for name, _, text in (value.partition(":") for value in values)]
@@ -43,13 +45,15 @@ def _headers(context: click.Context, option: click.Parameter, values: tuple[str,
 def _headers_for(
     context: click.Context, option: click.Parameter, values: tuple[tuple[str, str], ...]
 ) -> dict[str, dict[str, str]]:
+    """Parse the `--header-for` options into the headers for each host."""
     return {
         host: _headers(context, option, tuple(header for other, header in values if other == host))
         for host, _ in values
     }
 
 
-def _timeline(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+def _check_trace_path(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    """Refuse a `--trace` path that would overwrite a file other than an earlier trace."""
     if path is not None and os.path.isfile(path):
         with open(path, "rb") as file:
             if not b'{"traceEvents"'.startswith(file.read(14)):
@@ -92,7 +96,7 @@ def _timeline(context: click.Context, option: click.Parameter, path: str | None)
     "--trace",
     "timeline",
     type=click.Path(dir_okay=False),
-    callback=_timeline,
+    callback=_check_trace_path,
     help="Write a timeline for Perfetto.",
 )
 def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""`priosched reset`."""
+"""`priosched reset`: forgets the outcomes of jobs, so that they run again."""
 
 import re
 

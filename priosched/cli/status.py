@@ -1,4 +1,4 @@
-"""`priosched status`."""
+"""`priosched status`: shows the job counts and the errors of each batch in a store."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""`priosched worker`."""
+"""`priosched worker`: runs the jobs of a batch that is stored in PostgreSQL."""
 
 import os
 import pkgutil

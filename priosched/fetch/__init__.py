@@ -1,4 +1,4 @@
-"""A list of URLs to files, resumable: `http` and `batch` put together."""
+"""Download a list of URLs to files, and resume after an interruption. It is built on `http` and `batch`."""
 
 from .items import Item, ListError
 from .lists import read_list

@@ -1,4 +1,4 @@
-"""The output folder: files that arrive whole, over nothing that is there, and the list of failures."""
+"""The output folder. Downloads are moved into it only when complete, and never overwrite a file."""
 
 import csv
 import errno
@@ -16,13 +16,16 @@ from .items import Wanted
 
 
 class Folder:
+    """The output folder of a `fetch` call, with its job store, staging folder and failure report."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.root = Path(os.path.realpath(path))
         state = self.root / names.STATE
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)  # the store has the URLs, and so their tokens
+        # Only the owner may read this folder, because its files can hold URLs that contain access tokens.
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.store = str(state / "jobs.db")
         self.staging = state / "incoming"
-        self._reports = state / "reports"  # the digests of the lists of failures that we wrote
+        self._reports = state / "reports"  # holds the digest of the last failure report written
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -31,7 +34,12 @@ class Folder:
         return os.path.isfile(os.path.join(self.root, path))
 
     def check_free(self, path: str) -> str:
-        """The full path, if nothing is there and no link leads it out of the folder."""
+        """Return the full path for a new file.
+
+        Raises:
+            PermissionError: A symbolic link in the path leads out of the output folder.
+            FileExistsError: Something already exists at the path.
+        """
         full = os.path.join(self.root, path)
         if not os.path.join(os.path.realpath(os.path.dirname(full)), "").startswith(
             os.path.join(self.root, "")
@@ -42,23 +50,28 @@ class Folder:
         return full
 
     def place(self, staged: str, full: str) -> None:
+        """Move a complete file from the staging folder to the path `full`, without overwriting anything."""
         os.makedirs(os.path.dirname(full), exist_ok=True)
         try:
-            os.link(staged, full)  # unlike a rename, it never replaces
+            os.link(staged, full)  # unlike a rename, a link fails if the target exists
         except OSError:
             if os.path.lexists(full):
                 raise
-            os.rename(staged, full)  # a disk with no hard links
+            os.rename(staged, full)  # the file system may not support hard links
         else:
             os.unlink(staged)
 
     def report(self, failures: Iterable[tuple[Wanted, str]]) -> Path | None:
-        """Replace our last list of failures. One that is not as we wrote it stays, beside the new one."""
+        """Write the failures to a CSV file and return its path, or return None if there are none.
+
+        The previous report is deleted, unless the user has edited it. An edited report is kept, and the new
+        one takes the next free name, such as `failed-2.csv`.
+        """
         ours = self._reports.read_text().split() if self._reports.exists() else []
         for path in self.root.glob("failed*.csv"):
             if names.is_report(path.name) and path.is_file() and _digest(path.read_bytes()) in ours:
                 path.unlink()
-        rows = [_cells(*failure) for failure in failures]
+        rows = [_report_row(*failure) for failure in failures]
         if not rows:
             return None
         text = io.StringIO()
@@ -76,11 +89,15 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _cells(wanted: Wanted, error: str) -> tuple[str, ...]:
-    """None begins as a formula does, nor has a part that would where `;` divides the cells."""
+def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:
+    """Return the cells of one row of the failure report, made safe to open in a spreadsheet.
+
+    No cell begins like a formula. That holds even if the spreadsheet splits cells at `;`.
+    """
     path = "" if wanted.path == names.name_for(wanted.url) else wanted.path
     priority = TIER_NAMES.get(wanted.priority) or repr(float(wanted.priority))
-    priority = priority + "0" if priority[-4:-3] == "." else priority.removesuffix(".0")  # not as thousands
+    # A priority such as 1.234 gets a fourth decimal, so that its point is not read as a thousands separator.
+    priority = priority + "0" if priority[-4:-3] == "." else priority.removesuffix(".0")
     return (
         wanted.url,
         priority,

@@ -1,4 +1,4 @@
-"""Which headers go to which host, so that one host's credentials do not reach the others in a list."""
+"""Chooses the headers for each host, so that one host's credentials are not sent to other hosts."""
 
 import logging
 import re
@@ -20,14 +20,15 @@ logger = logging.getLogger("priosched")
 def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
     if not isinstance(headers, Mapping):
         raise checks.wrong_type("headers", "a mapping from names to values", headers)
-    for number, (name, value) in enumerate(headers.items(), 1):  # by number, as either half may be a secret
+    # The error identifies a header by its position, because its name or its value may be a secret.
+    for number, (name, value) in enumerate(headers.items(), 1):
         if not (_NAME.fullmatch(name) and _VALUE.fullmatch(value)):
             raise ValueError(f"header {number} has a character that HTTP does not allow")
     return headers
 
 
 class HostHeaders:
-    """The `headers` and `headers_for` of one call of `fetch`."""
+    """Holds the `headers` and `headers_for` arguments of `fetch`, and picks the headers for each URL."""
 
     def __init__(self, common: Mapping[str, str], by_host: Mapping[str, Mapping[str, str]]) -> None:
         if not isinstance(by_host, Mapping):
@@ -40,7 +41,10 @@ class HostHeaders:
             self._by_host.setdefault(normalize(host), {}).update(_checked(headers))
 
     def check(self, urls: Iterable[str]) -> None:
-        """Refuse a common header that could be a secret if the URLs have several hosts."""
+        """Raise ValueError if a common header that may be a secret would be sent to several hosts.
+
+        It also logs a warning for each host in `headers_for` that none of the URLs has.
+        """
         origins = set(map(Origin.of, urls))
         hosts = {origin.host for origin in origins}
         risky = [name for name in self._common if not _HARMLESS.fullmatch(name)]
@@ -53,8 +57,12 @@ class HostHeaders:
             logger.warning("no URL in the list has the host %s, so its headers are not sent", name)
 
     def for_url(self, url: str) -> CaseInsensitiveDict[str]:
-        """Where several give a header of one name, the most specific wins."""
-        # With no compression asked for, fewer servers label a packed file as gzip-encoded.
+        """Return the headers to send to `url`.
+
+        If a header is given more than once, the most specific wins: host and port, then host, then "*", then
+        the common headers.
+        """
+        # Ask for no compression. Fewer servers then label an already compressed file as gzip-encoded.
         headers = CaseInsensitiveDict({"Accept-Encoding": "identity", **self._common})
         if self._by_host:
             origin = Origin.of(url)

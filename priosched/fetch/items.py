@@ -1,4 +1,4 @@
-"""The rows of a list, checked against each other, and each URL once."""
+"""Checks the rows of a URL list, merges repeated URLs, and gives each URL its own file path."""
 
 import os
 import re
@@ -18,7 +18,11 @@ _LONGEST_URL = 32_768
 
 
 class ListError(ValueError):
-    """A list has bad rows. `problems` has each one's line and cause."""
+    """A list of URLs has invalid rows.
+
+    Args:
+        problems: A `(line, cause)` pair for each problem. They are kept as `problems`, sorted by line.
+    """
 
     def __init__(self, problems: list[tuple[int, str]]) -> None:
         super().__init__(sorted(problems))
@@ -32,17 +36,27 @@ class ListError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """One URL to fetch. `path` is relative to the output folder; without it, the URL gives the name."""
+    """One URL to fetch, with its options.
+
+    Args:
+        url: An http:// or https:// URL.
+        priority: A number, where larger is more urgent, or "critical", "high", "normal" or "low".
+        path: Where to save the file, relative to the output folder. By default, the path is made from the
+            URL, in the form `host/name-hash.ext`.
+        line: The line number to show in error messages. By default, it is the item's position in the list.
+    """
 
     url: str
     _: KW_ONLY
     priority: float | str = 0
     path: str | None = None
-    line: int | None = None  # for messages; by default, its place in the list
+    line: int | None = None
 
 
 @dataclass(slots=True)
 class Wanted:
+    """One file to download: a normalized URL, with the priority and path merged from all its rows."""
+
     url: str
     priority: float
     path: str
@@ -50,7 +64,7 @@ class Wanted:
 
 
 def _normal_url(url: str) -> str:
-    """The messages quote nothing, as a URL may hold a password."""
+    """Check a URL and return its normal form. Errors never quote the URL, as it may contain a password."""
     if not isinstance(url, str):
         raise checks.wrong_type("a URL", "text", url)
     if not url.lower().startswith(("http://", "https://")):
@@ -69,7 +83,12 @@ def _normal_url(url: str) -> str:
 
 
 def resolve(items: Iterable[Item | str]) -> list[Wanted]:
-    """Raises ListError, with any problems that `items` itself raises at its end."""
+    """Check the items, and return one `Wanted` for each distinct URL.
+
+    Raises:
+        ListError: Some items are invalid, or their paths conflict. If iterating over `items` raises a
+            `ListError`, as `read_list` does after its last row, those problems are included too.
+    """
     wanted: dict[str, Wanted] = {}
     problems = []
     try:
@@ -99,6 +118,7 @@ def resolve(items: Iterable[Item | str]) -> list[Wanted]:
 
 
 def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
+    """Check one item and add it to `wanted`. A repeated URL keeps the highest of its priorities."""
     url, priority = _normal_url(item.url), priority_number("priority", item.priority)
     if not isinstance(item.path, (str, os.PathLike, type(None))):
         raise checks.wrong_type("the path", "text", item.path)

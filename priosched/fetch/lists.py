@@ -1,4 +1,4 @@
-"""Lists as people save them: plain text, CSV, TSV or JSON Lines."""
+"""Reads a list of URLs from plain text, CSV, TSV or JSON Lines, and detects the format and the encoding."""
 
 import csv
 import json
@@ -18,17 +18,20 @@ _COLUMNS = ("url", "priority", "path")
 _DELIMITERS = ",;\t|"
 _URL = re.compile(r'[\s"]*https?://', re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf")
-# On a line with no header: a space, or a delimiter before a tier, a second URL or (outside a query) a number.
+# Matches a line that seems to hold more than a URL. The signs are whitespace, a quote, or a delimiter that
+# ends the line or comes before a tier's name. Before the query string, a delimiter followed by a number,
+# a second URL or another delimiter is also a sign.
 _HAS_CELLS = re.compile(
     rf"""\s|"|[,;|](({"|".join(TIERS)})([,;|]|$)|$)|^[^?]*[,;|]([+-]?[\d.]+([,;|]|$)|https?://|[,;|])""", re.I
 )
 
 Fields = dict[str, Any]
-Rows = Iterator[tuple[int, Fields | str]]  # each line's fields, or what is wrong with it
+Rows = Iterator[tuple[int, Fields | str]]  # a line number, with the row's fields or an error message
 
 
 def _text(data: bytes) -> str:
-    # The order decides, and not the library's ranking, which takes URLs for noise and misreads UTF-8.
+    # Use the first of these encodings that fits. The library's own ranking is ignored, because it treats
+    # URLs as noise and then misreads UTF-8.
     encodings = ["utf_8", "utf_16", "utf_32", locale.getencoding().lower(), "cp1252"]
     found = charset_normalizer.from_bytes(
         data, threshold=100, cp_isolation=encodings, preemptive_behaviour=False
@@ -84,7 +87,11 @@ def _fields(names: list[str], values: list[Any]) -> Fields | str:
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """The line, delimiter and names of the last line above the first URL that has a `url` cell."""
+    """Find the header, which is the last line above the first URL that has a cell named `url`.
+
+    Returns:
+        The header's line number, delimiter and column names, or None if there is no header.
+    """
     header = None
     for number, line in enumerate(lines, 1):
         if not _is_skipped(line) and re.search(r'(^|[,;|\t])[\s"]*https?://', line, re.IGNORECASE):
@@ -110,7 +117,8 @@ def _table_rows(lines: list[str], start: int, delimiter: str, names: list[str]) 
 
     def source() -> Iterator[str]:
         for number, line in enumerate(lines[start:], start + 1):
-            is_label = column and re.match(rf"\s*#\S*{re.escape(delimiter)}", line)  # such as "#12"
+            # A first cell such as "#12" is a row's label, and does not start a comment.
+            is_label = column and re.match(rf"\s*#\S*{re.escape(delimiter)}", line)
             if record or is_label or not _is_skipped(line):
                 record.append((number, line))
                 yield f"{line}\n"
@@ -148,9 +156,25 @@ def _priority(value: Any) -> Any:
 
 
 def read_list(source: str | os.PathLike[str] | BinaryIO) -> Iterator[Item]:
-    """The rows of a list in a path or a binary file. At its end, it raises `ListError` if any was bad."""
+    """Read a list of URLs in plain text, CSV, TSV or JSON Lines. The format is detected.
+
+    Plain text has one URL on each line. CSV and TSV need a header with `url`, and may have `priority` and
+    `path` columns. JSON Lines has an object with those fields on each line. Blank lines and `#` comments are
+    skipped.
+
+    Args:
+        source: The path of the list, or a file that is open in binary mode. It is read when iteration begins.
+
+    Yields:
+        An `Item` for each row that can be parsed. Its URL and path are checked later, by `fetch`.
+
+    Raises:
+        ListError: The encoding is unknown, or some rows cannot be parsed. Such rows are reported together,
+            after the other rows have been yielded.
+        OSError: The file cannot be read.
+    """
     data = Path(source).read_bytes() if isinstance(source, (str, os.PathLike)) else source.read()
-    lines = re.split(r"(?:\r*\n|\r)\ufeff?", _text(data))  # files that were joined have a BOM each
+    lines = re.split(r"(?:\r*\n|\r)\ufeff?", _text(data))  # each concatenated file may have a BOM
     first = next((line.lstrip() for line in lines if not _is_skipped(line)), "")
     if first.startswith(("{", "[")) and re.match(r'[{\[\s]*("|$)', first):
         rows = _json_rows(lines)

@@ -1,4 +1,4 @@
-"""`fetch`: the batch store's jobs, driven through a request scheduler."""
+"""The `fetch` function. It records each URL as a batch job, and downloads it with a `RequestScheduler`."""
 
 import hashlib
 import logging
@@ -25,18 +25,28 @@ from .headers import HostHeaders
 from .items import Item, Wanted, resolve
 
 _LARGEST_ERROR_PAGE = 1 << 20
-_WINDOW = 3000  # about how many requests are on the scheduler at once
+_MAX_SCHEDULED = 3000  # roughly how many requests are handed to the scheduler at a time
 
 logger = logging.getLogger("priosched")
 
 
 @dataclass(frozen=True)
 class FetchResult:
-    total: int  # distinct URLs
-    fetched: int  # by this call
-    files: dict[str, str]  # for each URL whose file is there, its path in the output folder
-    errors: dict[str, str]  # for each other URL, why not
-    report: Path | None  # the list of failures, if there were any
+    """The outcome of a `fetch` call.
+
+    Attributes:
+        total: How many distinct URLs the list has.
+        fetched: How many files this call downloaded. Files from earlier calls are not counted.
+        files: For each URL whose file is present, the file's path relative to the output folder.
+        errors: For each other URL, the reason why it failed.
+        report: The path of the CSV file that lists the failures, or None if there were none.
+    """
+
+    total: int
+    fetched: int
+    files: dict[str, str]
+    errors: dict[str, str]
+    report: Path | None
 
 
 def fetch(
@@ -54,7 +64,40 @@ def fetch(
     on_progress: OnProgress | None = None,
     observe: Callable[[Scheduler], AbstractContextManager[object]] = nullcontext,
 ) -> FetchResult:
-    """Fetch each URL whose file is not yet in `out`. `observe(scheduler)` is entered around the work."""
+    """Download each URL whose file is not yet in `out`, the most urgent first.
+
+    Call it again to resume. A file appears only when it is complete, and `fetch` never overwrites a file that
+    it did not download. A failed download does not raise: the result reports it.
+
+    Args:
+        urls: The URLs, as text or as `Item` objects. To read them from a file, pass `read_list(path)`. A
+            repeated URL is fetched once, at its highest priority.
+        out: The output folder. It is created if it does not exist.
+        concurrency: How many downloads run at once. Fewer run if the limit on open files is too low.
+        per_host: How many downloads run at once from one host.
+        limits: A `Limit` for each host that it names. A limit that sets no `concurrency` uses `per_host`.
+        retry: How a failed request is retried: a `Retry`, or a number of retries.
+        timeout: How many seconds of silence from the server end an attempt. The default is 10 to connect, and
+            then 60.
+        max_time: How many seconds one attempt may take in all. None means no limit.
+        headers: Headers to send with every URL. If the list has several hosts, only `User-Agent`, `Referer`,
+            `Range` and the `Accept` headers are allowed, so that credentials do not reach the wrong host.
+        headers_for: Headers for each host that it names. The name "*" means every host.
+        on_progress: It is called with a `BatchProgress` before the first download and after each one. An
+            exception from it is logged.
+        observe: It is called with the scheduler, and returns a context manager inside which the downloads
+            run. Use it to attach `trace` or `Progress`.
+
+    Returns:
+        The files that are present, and the reason for each failure.
+
+    Raises:
+        ListError: The list has invalid rows. Nothing was downloaded.
+        OSError: The output folder cannot be created or written.
+        StoreError: The record of finished downloads cannot be opened or written.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range, or a header is not allowed.
+    """
     if isinstance(urls, (str, bytes, os.PathLike)):
         raise TypeError("urls must be an iterable of URLs or Items: for a file, pass read_list(path)")
     cap = checks.count("per_host", per_host)
@@ -68,7 +111,8 @@ def fetch(
         "attempt_timeout": checks.time_limit("max_time", max_time),
     }
     host_headers = HostHeaders(headers or {}, headers_for or {})
-    # A transfer that waited for descriptors would use up its `max_time` meanwhile.
+    # Run no more downloads than there are file descriptors for. A download that had to wait for a
+    # descriptor would use up its `max_time` while it waited.
     concurrency = min(checks.count("concurrency", concurrency), downloads_that_fit())
     http = RequestScheduler(
         concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), retry=retry,
@@ -80,7 +124,7 @@ def fetch(
     by_key = normalize_limits(capped)
     with open_local_batch(
         folder.store, "fetch", _jobs(wanted, by_key), concurrency=concurrency, limits=by_key,
-        default_limit=Limit(concurrency=cap), window=_WINDOW,
+        default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED,
     ) as batch:  # fmt: skip
         batch.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
         folder.clear_staging()
@@ -88,7 +132,7 @@ def fetch(
             folder.staging.mkdir(exist_ok=True)
             before = batch.progress()
             if on_progress is not None:
-                _report_first(on_progress, before)
+                _report_initial_progress(on_progress, before)
             with observe(http):
                 result = batch.run(http, _Downloads(http, folder, wanted, host_headers, options), on_progress)
             errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
@@ -102,7 +146,7 @@ def fetch(
     )
 
 
-def _report_first(on_progress: OnProgress, progress: BatchProgress) -> None:
+def _report_initial_progress(on_progress: OnProgress, progress: BatchProgress) -> None:
     try:
         on_progress(progress)
     except Exception:
@@ -110,7 +154,7 @@ def _report_first(on_progress: OnProgress, progress: BatchProgress) -> None:
 
 
 def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
-    """A job for each URL, under the key that its request will have."""
+    """Yield a job for each URL, with the key that its request will have. Then warn about unused limits."""
     domains, unused = Domains(limited), set(limited)
     for id, each in wanted.items():
         unused.discard(key := domains.key(Origin.of(each.url), past_pause=True))
@@ -120,12 +164,15 @@ def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iter
 
 
 def _job_id(wanted: Wanted) -> str:
-    """It shows in `priosched status`, so it has the path and not the URL."""
+    """Return the job's id: its path and a hash of its URL.
+
+    The id does not contain the URL itself, because `priosched status` prints ids and a URL may hold a secret.
+    """
     return f"{wanted.path} {hashlib.sha256(wanted.url.encode()).hexdigest()[:16]}"
 
 
 def _reason(error: BaseException) -> str:
-    """In a few words, and with no part of a URL."""
+    """Describe an error in a few words. The text contains no part of a URL, which may hold a secret."""
     response = getattr(error, "response", None)
     if response is not None and response.status_code >= 400:
         return f"HTTP {response.status_code}"
@@ -144,14 +191,15 @@ def _reason(error: BaseException) -> str:
 
 @dataclass
 class _Downloads:
-    """Downloads each URL into the staging folder, records that, and only then puts the file in its place.
+    """Starts each job's download, and moves the finished file into the output folder.
 
-    So a file in the output folder that has no record was not written by us.
+    A file is downloaded into the staging folder, then its success is recorded, and only then is it moved.
+    Because of this order, a file in the output folder that has no record was not written by `fetch`.
     """
 
     http: RequestScheduler
     folder: Folder
-    wanted: dict[str, Wanted]  # by job id
+    wanted: dict[str, Wanted]
     headers: HostHeaders
     options: dict[str, Any]
 
@@ -169,12 +217,16 @@ class _Downloads:
         )
 
     def _staged(self, number: int, wanted: Wanted) -> str:
-        """A gzip file's name keeps its ending, by which the request knows to leave the file packed."""
+        """Return the path in the staging folder for a download.
+
+        A gzip file's path ends in `.gz`, because that ending tells the request not to decompress the file.
+        """
         return os.path.join(self.folder.staging, f"{number}.gz" if is_gzip_name(wanted.path) else str(number))
 
     def finish(
         self, id: str, number: int, future: Future[Any], record_success: Callable[[], bool]
     ) -> str | None:
+        """Record a successful download and move its file. Return why it failed, or None if it did not."""
         if (error := future.exception()) is not None:
             return _reason(error)
         wanted, status = self.wanted[id], future.result().status_code

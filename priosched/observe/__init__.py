@@ -1,4 +1,4 @@
-"""Seeing what any scheduler does, through its public hooks and metrics alone."""
+"""Progress displays, traces and Prometheus metrics. They use only a scheduler's public hooks and metrics."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """These need an extra each."""
+        """Import `Progress` or `Collector` on first use, because each needs an optional dependency."""
         places = {"Progress": ("display", "cli"), "Collector": ("prometheus", "prometheus")}
         if name not in places:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

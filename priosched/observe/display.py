@@ -1,4 +1,4 @@
-"""Progress: live on a terminal, and in plain lines elsewhere."""
+"""A progress display. It is a live bar on a terminal, and plain lines of text anywhere else."""
 
 import threading
 import time
@@ -17,11 +17,15 @@ from ..errors import RetryAfter
 from ..events import Event
 from ..scheduler import Scheduler
 
-_TICK, _PLAIN_EVERY, _RATE_SPAN = 0.2, 2.0, 2.0  # seconds
+_REDRAW_EVERY = 0.2  # seconds between redraws on a terminal
+_PLAIN_EVERY = 2.0  # seconds between lines when the output is not a terminal
+_RATE_SPAN = 2.0  # seconds over which the rate is averaged
 _MOST_KEYS = 3
 
 
 class Counts(Protocol):
+    """The counts that `Progress` reads from a batch. `BatchProgress` has them."""
+
     @property
     def total(self) -> int: ...
     @property
@@ -31,7 +35,18 @@ class Counts(Protocol):
 
 
 class Progress:
-    """A context manager that shows a scheduler's progress; or a batch's, when given as its `on_progress`."""
+    """A context manager that shows the progress of a scheduler or of a batch.
+
+    It shows how many tasks are done and have failed, the rate, the time left, and the throttled keys. On a
+    terminal the display is live. Anywhere else it prints a line every two seconds. To show a batch, pass this
+    object to `run_batch` as `on_progress`.
+
+    Args:
+        sched: The scheduler to watch. Leave it out to show only a batch's counts.
+        total: How many tasks to expect from `sched`. By default, it is the number scheduled so far, apart
+            from those that finished before the `with` block began.
+        console: The `rich` console to write to. By default, the display goes to standard error.
+    """
 
     def __init__(
         self, sched: Scheduler | None = None, *, total: int | None = None, console: Console | None = None
@@ -39,24 +54,29 @@ class Progress:
         self._sched, self._total = sched, total
         self._console = console or Console(stderr=True)
         self._counts: Counts | None = None
-        self._paused: dict[Hashable, float] = {}  # keys under a RetryAfter, and until when
+        self._paused: dict[Hashable, float] = {}  # when the pause ends, for each key that got a RetryAfter
         self._history: deque[tuple[float, int]] = deque()
         self._stop = threading.Event()
 
     def __call__(self, counts: Counts) -> None:
+        """Update the display with a batch's counts. This lets the object serve as `on_progress`.
+
+        Args:
+            counts: The latest `total`, `completed` and `failed` counts, such as a `BatchProgress`.
+        """
         if self._counts is None:
-            self._history = deque(
-                [(time.monotonic(), counts.completed + counts.failed)]
-            )  # not earlier calls' work
+            # Measure the rate from these first counts, so that jobs from earlier calls do not inflate it.
+            self._history = deque([(time.monotonic(), counts.completed + counts.failed)])
         self._counts = counts
 
     def __enter__(self) -> Self:
         self._stop.clear()
         self._before = self._sched.metrics() if self._sched else None
-        self._unsubscribe = self._sched.on("retry", self._note) if self._sched else lambda: None
+        self._unsubscribe = self._sched.on("retry", self._on_retry) if self._sched else lambda: None
         self._live = None
         if self._console.is_terminal and not self._console.is_dumb_terminal:
-            # Only output that goes to the terminal anyway is led around the display.
+            # Print standard output above the display only if it goes to a terminal. Output that goes to a
+            # file or a pipe must not be redirected.
             self._live = Live(
                 console=self._console, auto_refresh=False, redirect_stdout=Console().is_terminal
             )
@@ -74,24 +94,24 @@ class Progress:
             if self._live is not None:
                 self._live.stop()
 
-    def _note(self, event: Event) -> None:
+    def _on_retry(self, event: Event) -> None:
         if isinstance(event.error, RetryAfter) and event.key is not None:
             self._paused[event.key] = event.time + (event.delay or 0)
 
     def _run(self) -> None:
-        self._read()
+        self._measure()
         while True:
-            last = self._stop.wait(_TICK if self._live else _PLAIN_EVERY)
-            share, figures, throttled = self._read()
+            last = self._stop.wait(_REDRAW_EVERY if self._live else _PLAIN_EVERY)
+            share, figures, throttled = self._measure()
             if self._live is None:
                 self._console.out("; ".join(filter(None, (figures, throttled))), highlight=False)
             else:
-                self._live.update(self._picture(share, figures, throttled), refresh=True)
+                self._live.update(self._render(share, figures, throttled), refresh=True)
             if last:
                 return
 
-    def _read(self) -> tuple[float, str, str]:
-        """The share that is done, the figures, and which keys are throttled."""
+    def _measure(self) -> tuple[float, str, str]:
+        """Return the fraction finished, the counts as text, and the throttled keys as text."""
         now, total, done, failed, waiting = time.monotonic(), 0, 0, 0, []
         if self._sched is not None and (before := self._before) is not None:
             m = self._sched.metrics()
@@ -101,16 +121,21 @@ class Progress:
             for key, until in list(self._paused.items()):
                 if until <= now:
                     del self._paused[key]
-            spent = {key for key, its in m.keys.items() if its.tokens is not None and its.tokens < 1}
+            out_of_tokens = {
+                key for key, state in m.keys.items() if state.tokens is not None and state.tokens < 1
+            }
             waiting = [
-                key for key, its in m.keys.items() if its.size and (key in spent or key in self._paused)
+                key
+                for key, state in m.keys.items()
+                if state.size and (key in out_of_tokens or key in self._paused)
             ]
         if self._counts is not None:
             total, done, failed = self._counts.total, self._counts.completed, self._counts.failed
 
         history, settled = self._history, done + failed
         history.append((now, settled))
-        # The rate is that of the last few seconds, or of the last few tasks if they are slow.
+        # Average the rate over the last few seconds. If fewer than 10 tasks finished in that time, keep
+        # older samples too, for up to 10 minutes.
         while len(history) > 2 and now - history[1][0] > (
             _RATE_SPAN if settled - history[1][1] >= 10 else 600
         ):
@@ -124,7 +149,7 @@ class Progress:
         more = f" and {len(waiting) - _MOST_KEYS} more" * (len(waiting) > _MOST_KEYS)
         return settled / max(total, 1), figures, f"throttled: {', '.join(names)}{more}" * bool(names)
 
-    def _picture(self, share: float, figures: str, throttled: str) -> RenderableType:
+    def _render(self, share: float, figures: str, throttled: str) -> RenderableType:
         line = Table.grid(padding=(0, 1))
         width = max(4, min(40, self._console.width - 58))
         line.add_row(ProgressBar(1, share, width), Text(figures, no_wrap=True, overflow="ellipsis"))

@@ -23,7 +23,16 @@ _IDLE = KeyMetrics(0, 0, None)
 
 
 class Collector(registry.Collector):
-    """Reports one scheduler, or several by name. Only the `keys` that you list become labels."""
+    """A Prometheus collector that reports the metrics of one or more schedulers.
+
+    Register it with `prometheus_client.REGISTRY.register`.
+
+    Args:
+        schedulers: One scheduler, or a mapping from names to schedulers. The name becomes the `scheduler`
+            label. A single scheduler is named "default".
+        keys: The keys whose waiting and running tasks are also reported separately. Only these keys become
+            labels, so the number of time series stays fixed.
+    """
 
     def __init__(
         self, schedulers: Scheduler | Mapping[str, Scheduler], keys: Iterable[Hashable] = ()
@@ -32,15 +41,22 @@ class Collector(registry.Collector):
         self._keys = [keys] if isinstance(keys, str) else list(dict.fromkeys(keys))
 
     def collect(self) -> Iterator[Metric]:
+        """Read each scheduler's current metrics. The registry calls this on every scrape.
+
+        Yields:
+            One metric family for each metric name, with the samples of all the schedulers.
+        """
         families: dict[str, Metric] = {}
 
         def add(name: str, kind: str, help: str, value: float, suffix: str = "", **labels: str) -> None:
             name = f"priosched_{name}"
             family = families.setdefault(name, Metric(name, help, kind))
-            family.add_sample(name + ("_total" if kind == "counter" else suffix), labels | whose, value)
+            family.add_sample(
+                name + ("_total" if kind == "counter" else suffix), labels | scheduler_label, value
+            )
 
         for scheduler, sched in self._schedulers.items():
-            m, whose = sched.metrics(), {"scheduler": scheduler}
+            m, scheduler_label = sched.metrics(), {"scheduler": scheduler}
             for field, (name, kind, help) in _VALUES.items():
                 add(name, kind, help, getattr(m, field))
             for outcome in ("completed", "failed", "cancelled"):
@@ -52,7 +68,7 @@ class Collector(registry.Collector):
                 add(name, "summary", help, times.count, "_count")
                 add(name, "summary", help, times.mean * times.count, "_sum")
             for key in self._keys:
-                its = m.keys.get(key, _IDLE)
-                add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", its.size, key=str(key))
-                add("key_tasks_running", "gauge", "Tasks of one key that run.", its.pending, key=str(key))
+                state = m.keys.get(key, _IDLE)
+                add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", state.size, key=str(key))
+                add("key_tasks_running", "gauge", "Tasks of one key that run.", state.pending, key=str(key))
         yield from families.values()

@@ -1,4 +1,9 @@
-"""A timeline in the Chrome trace format. It is written as it happens, and keeps only the live tasks."""
+"""Writes a scheduler's activity as a timeline in the Chrome trace format.
+
+Each event is written as it happens, so only unfinished tasks are kept in memory. A record's phase ("ph")
+gives its kind: "X" is one attempt, "b" and "e" begin and end a wait, "i" is an instant, "C" is a counter, and
+"M" names the process or a track.
+"""
 
 import json
 import os
@@ -13,22 +18,35 @@ from ..errors import TaskTimeout
 from ..events import EVENTS, Event, task_name
 from ..scheduler import Scheduler
 
-_SAMPLE_EVERY = 1000  # microseconds, at most, for the queue's depth
+_SAMPLE_EVERY = 1000  # the least time between two samples of the queue's depth, in microseconds
 
 
 @contextmanager
 def trace(sched: Scheduler, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Record what `sched` does meanwhile, for ui.perfetto.dev or a browser's DevTools."""
+    """Record what a scheduler does during a `with` block, as a timeline.
+
+    Open the file at ui.perfetto.dev or in a browser's DevTools. It shows a track for each worker, each task's
+    waits and retries, and the depth of the queue.
+
+    Args:
+        sched: The scheduler to record.
+        path: The file to write. An existing file is overwritten.
+
+    Raises:
+        OSError: The file cannot be opened or written. A failed write is raised when the block ends.
+    """
     with open(path, "w", encoding="utf-8") as file, ExitStack() as stack:
         timeline = _Timeline(sched, file)
         stack.callback(timeline.close)
         for name in EVENTS:
-            stack.callback(sched.on(name, timeline.note))
+            stack.callback(sched.on(name, timeline.record))
         yield
 
 
 @dataclass(slots=True)
-class _Lane:
+class _Track:
+    """The row of the timeline that shows one worker thread's attempts."""
+
     number: int
     last_end: int = 0
     latest: "_Task | None" = None
@@ -36,25 +54,29 @@ class _Lane:
 
 @dataclass(slots=True)
 class _Task:
+    """What the timeline remembers about one unfinished task. Times are microseconds since the trace began."""
+
     name: str
     callers: int = 0
-    waiting: str | None = None  # the name of its open wait
-    lane: _Lane | None = None  # while it runs
+    waiting: str | None = None  # "queued" or "backoff" while the task waits
+    track: _Track | None = None  # the worker's track, while the task runs
     began: int = 0
-    overtaken: int | None = None  # when its worker began the next task
+    next_task_began: int | None = None  # when its worker began the next task
     details: dict[str, Any] = field(default_factory=dict)
 
 
 class _Timeline:
+    """Turns a scheduler's events into trace records, and writes them to a file."""
+
     def __init__(self, sched: Scheduler, file: TextIO) -> None:
         self._sched, self._file = sched, file
-        self._zero = time.monotonic()
+        self._started = time.monotonic()
         self._sampled = -_SAMPLE_EVERY
         self._tasks: dict[int, _Task] = {}
-        self._lanes: dict[str | None, _Lane] = {}
+        self._tracks: dict[str | None, _Track] = {}
         self._lock = threading.RLock()
         self._closed = False
-        self._fault: OSError | None = None
+        self._write_error: OSError | None = None
         first = {
             "ph": "M",
             "name": "process_name",
@@ -65,94 +87,97 @@ class _Timeline:
         }
         file.write(f'{{"traceEvents": [\n{json.dumps(first)}')
 
-    def _clock(self, at: float) -> int:
-        return max(0, round((at - self._zero) * 1e6))
+    def _microseconds(self, at: float) -> int:
+        return max(0, round((at - self._started) * 1e6))
 
-    def _write(self, phase: str, name: str, at: int, lane: int = 0, **more: object) -> None:
+    def _write(self, phase: str, name: str, at: int, track: int = 0, **more: object) -> None:
         self._file.write(
-            ",\n" + json.dumps({"ph": phase, "name": name, "ts": at, "pid": 1, "tid": lane, **more})
+            ",\n" + json.dumps({"ph": phase, "name": name, "ts": at, "pid": 1, "tid": track, **more})
         )
 
-    def note(self, event: Event) -> None:
+    def record(self, event: Event) -> None:
         with self._lock:
-            if not (self._closed or self._fault):
+            if not (self._closed or self._write_error):
                 try:
-                    self._note(event, self._clock(event.time))
+                    self._record(event, self._microseconds(event.time))
                 except OSError as error:
-                    self._fault = error
+                    self._write_error = error
 
-    def _note(self, event: Event, at: int) -> None:
+    def _record(self, event: Event, at: int) -> None:
         task = self._tasks.setdefault(event.serial, _Task(task_name(event.task)))
         if event.name == "queued":
             task.callers += 1
-            if task.callers == 1 and task.lane is None and task.waiting is None:
-                self._wait(event.serial, task, "queued", at)
+            if task.callers == 1 and task.track is None and task.waiting is None:
+                self._begin_wait(event.serial, task, "queued", at)
         elif event.name == "sent":
-            self._end(event.serial, task, at)
-            self._begin(task, event, at)
+            self._end_span(event.serial, task, at)
+            self._begin_attempt(task, event, at)
         elif event.name == "retry":
-            lane = task.lane.number if task.lane else 0
-            self._end(event.serial, task, at, event)
-            self._write("i", "retry", at, lane, cat="retry", s="t", args={"delay": event.delay})
-            self._wait(event.serial, task, "backoff", at)
+            track = task.track.number if task.track else 0
+            self._end_span(event.serial, task, at, event)
+            self._write("i", "retry", at, track, cat="retry", s="t", args={"delay": event.delay})
+            self._begin_wait(event.serial, task, "backoff", at)
         else:
             task.callers -= 1
             if task.callers <= 0:
-                self._end(event.serial, self._tasks.pop(event.serial), at, event)
+                self._end_span(event.serial, self._tasks.pop(event.serial), at, event)
         if at >= self._sampled + _SAMPLE_EVERY:
-            self._sample()
+            self._sample_queue()
 
-    def _sample(self) -> None:
-        self._sampled = self._clock(time.monotonic())
+    def _sample_queue(self) -> None:
+        self._sampled = self._microseconds(time.monotonic())
         self._write(
             "C", "tasks", self._sampled, args={"waiting": self._sched.size, "running": self._sched.pending}
         )
 
-    def _wait(self, serial: int, task: _Task, why: str, at: int) -> None:
+    def _begin_wait(self, serial: int, task: _Task, why: str, at: int) -> None:
         task.waiting = why
         self._write("b", why, at, cat="wait", id=hex(serial), args={"task": task.name})
 
-    def _begin(self, task: _Task, event: Event, at: int) -> None:
-        if event.worker not in self._lanes:
-            self._lanes[event.worker] = _Lane(len(self._lanes) + 1)
-            self._write("M", "thread_name", 0, len(self._lanes), args={"name": event.worker})
-        lane = task.lane = self._lanes[event.worker]
-        task.began, task.overtaken = max(at, lane.last_end), None
-        if lane.latest is not None and lane.latest.lane is lane:
-            lane.latest.overtaken = task.began
-        lane.latest = task
+    def _begin_attempt(self, task: _Task, event: Event, at: int) -> None:
+        if event.worker not in self._tracks:
+            self._tracks[event.worker] = _Track(len(self._tracks) + 1)
+            self._write("M", "thread_name", 0, len(self._tracks), args={"name": event.worker})
+        track = task.track = self._tracks[event.worker]
+        task.began, task.next_task_began = max(at, track.last_end), None
+        if track.latest is not None and track.latest.track is track:
+            track.latest.next_task_began = task.began
+        track.latest = task
         task.details = {"attempt": event.attempt, "priority": str(event.priority), "key": str(event.key)}
         if event.id is not None and not hasattr(event.task, "url"):  # a request's id is often its URL
             task.details["id"] = str(event.id)
 
-    def _end(self, serial: int, task: _Task, at: int, event: Event | None = None) -> None:
+    def _end_span(self, serial: int, task: _Task, at: int, event: Event | None = None) -> None:
+        """Write the end of the task's current wait or attempt, if it has one."""
         if task.waiting is not None:
             self._write("e", task.waiting, at, cat="wait", id=hex(serial))
-        if task.lane is not None:
+        if task.track is not None:
             task.details["outcome"] = event.name if event else "unfinished"
             if event is not None and event.error is not None:
                 task.details["error"] = type(event.error).__name__
-                if isinstance(event.error, TaskTimeout) and task.overtaken is not None:
-                    at = task.overtaken  # a time-out may be ruled on after its function has returned
-            task.lane.last_end = at = max(at, task.began)
+                if isinstance(event.error, TaskTimeout) and task.next_task_began is not None:
+                    # A timeout can be reported after the function has returned and the worker has started
+                    # another task. End the attempt there, so that the two do not overlap on the track.
+                    at = task.next_task_began
+            task.track.last_end = at = max(at, task.began)
             self._write(
                 "X",
                 task.name,
                 task.began,
-                task.lane.number,
+                task.track.number,
                 cat="task",
                 dur=at - task.began,
                 args=task.details,
             )
-        task.waiting = task.lane = None
+        task.waiting = task.track = None
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            if self._fault is not None:
-                raise OSError(self._fault.errno, self._fault.strerror, self._file.name)
-            now = self._clock(time.monotonic())
+            if self._write_error is not None:
+                raise OSError(self._write_error.errno, self._write_error.strerror, self._file.name)
+            now = self._microseconds(time.monotonic())
             for serial, task in self._tasks.items():
-                self._end(serial, task, now)
-            self._sample()
+                self._end_span(serial, task, now)
+            self._sample_queue()
             self._file.write("\n]}\n")
