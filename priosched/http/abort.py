@@ -44,14 +44,14 @@ def _clear_tls_errors() -> None:
 
 
 class AbortHandle:
-    """One attempt's hold on the connection that it uses. A context manager, on the attempt's thread."""
+    """Lets another thread abort one attempt. The attempt uses it as a context manager, on its own thread."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.aborted = False
-        self.connected = False  # it began a new connection
-        self.sent = False  # a request may have left on one of our connections
-        self.owner: object = None  # if set, it shares connections only with calls of the same owner
+        self.connected = False  # whether the attempt has begun to open a connection
+        self.sent = False  # whether a request may have left on one of our connections
+        self.owner: object = None  # if this is set, only attempts with the same owner share connections
         self._connection: object = None
         self._descriptor = -1
 
@@ -84,7 +84,7 @@ class AbortHandle:
             self.sent |= sending
 
     def detach(self, connection: object) -> bool:
-        """From now on no abort reaches the connection. True if one did."""
+        """Put the connection out of reach of any later abort. True if an abort has reached it already."""
         with self.lock:
             if connection is None or connection is not self._connection:
                 return False
@@ -102,6 +102,8 @@ def current_owner() -> object:
 
 
 class _Connection(HTTPConnection):
+    """A connection that attaches its socket to the calling attempt's `AbortHandle`."""
+
     response_class = FinalResponse
     handle: AbortHandle | None = None
     _body_bytes = 0
@@ -137,7 +139,7 @@ class _Connection(HTTPConnection):
         return sock
 
     def _connect(self, handle: AbortHandle) -> socket.socket:
-        """Try each address. An abort ends only a connect that has begun, so attach comes after."""
+        """Try each address. A socket is attached after its connect begins, as an earlier abort has no effect."""
         timeout = self.timeout if isinstance(self.timeout, (int, float)) else None
         places = socket.getaddrinfo(
             self._dns_host.strip("[]"), self.port, allowed_gai_family(), socket.SOCK_STREAM
@@ -212,7 +214,7 @@ class AbortablePool(HTTPConnectionPool):
     def _put_conn(self, conn: Any) -> None:
         if conn is None:
             return
-        # It comes back at the body's last byte, and a later abort would kill the next request on it.
+        # The connection comes back at the body's last byte. A later abort would end the next request on it.
         aborted = conn.handle is not None and conn.handle.detach(conn)
         conn.handle = None
         if aborted or conn._body_overran or conn.sock is None:
@@ -232,7 +234,7 @@ class AbortablePool(HTTPConnectionPool):
 
 @cache
 def _abortable(pool: Any) -> type:
-    """The same names as the stock classes, since error messages show them."""
+    """Subclass a pool class and its connection class. They keep their names, which error messages show."""
     if issubclass(pool, AbortablePool):
         return pool  # type: ignore[no-any-return]
     connection = type(pool.ConnectionCls.__name__, (_Connection, pool.ConnectionCls), {})
@@ -240,7 +242,7 @@ def _abortable(pool: Any) -> type:
 
 
 def make_abortable(manager: PoolManager) -> None:
-    # A new dict: the default one is shared by every manager in the process.
+    # This must be a new dict, because the default one is shared by every manager in the process.
     manager.pool_classes_by_scheme = {
         scheme: _abortable(pool) for scheme, pool in manager.pool_classes_by_scheme.items()
     }

@@ -1,4 +1,4 @@
-"""Hosts that say "too many": how long to pause, and what rate to go on at."""
+"""Learning a host's rate limit from its 429 answers, and reading how long it asks us to pause."""
 
 import math
 import re
@@ -15,12 +15,12 @@ from typing import Any
 from ..policy import Limit
 from .fork import reset_in_child
 
-_LOGGED = 4096
-_MARGIN = 0.95  # of the rate that was seen to pass
-_LEAST_GUESS = 5  # requests in a window
-_DOUBLING = 0.7  # added to the rate for each success, it doubles it each second
-_PATIENCE = 30.0  # seconds in which a confirmed rate doubles
-_IDLE = 60.0
+_LOGGED = 4096  # how many of the latest requests an estimate may look at
+_MARGIN = 0.95  # the share that we use of the rate that the host was seen to accept
+_LEAST_GUESS = 5  # the fewest requests in a window that a first estimate allows
+_DOUBLING = 0.7  # adding this to the rate for each success doubles the rate every second
+_PATIENCE = 30.0  # the seconds in which a confirmed rate doubles
+_IDLE = 60.0  # the seconds after which the rate of an unused host is forgotten
 
 
 def _date(text: str) -> float | None:
@@ -37,11 +37,15 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
         return min(float(text), 1e9)
     if (date := _date(text)) is None:
         return None
-    return max(0.0, date - (_date(headers.get("Date", "")) or time.time()))  # their clock, if they give it
+    return max(
+        0.0, date - (_date(headers.get("Date", "")) or time.time())
+    )  # by the server's clock, if it has given that
 
 
 @dataclass(slots=True)
 class SendRecord:
+    """One request that was sent, for estimating how many the host has accepted lately."""
+
     key: Hashable
     time: float
     refused: bool = False
@@ -49,20 +53,23 @@ class SendRecord:
 
 @dataclass(slots=True)
 class LearnedRate:
-    """What one key has slowed to. Refusals of requests sent before `since` refine it, and do not compound."""
+    """The rate to which one key has been slowed.
+
+    Refusals of requests that were sent before `since` improve the estimate, and do not slow the key again.
+    """
 
     since: float
-    window: float
-    refused_rate: float  # infinite if there was no limit
-    confirmed: bool  # by a second refusal; one alone may be a fluke, and says little of the rate
-    base: float = 0
-    rate: float = 0
+    window: float  # the length of the host's quota window, as far as its pause tells us
+    refused_rate: float  # the rate at which the refusal came; infinity if there was no limit
+    confirmed: bool  # whether a second refusal has come; one alone may be chance, and says little of the rate
+    base: float = 0  # the estimate
+    rate: float = 0  # the estimate, raised by the successes since
     successes: int = 0
-    used: float = 0
+    used: float = 0  # when the key was last used
 
 
 class AdaptiveLimiter:
-    """Keeps the user's limits, and lays a learned rate over those of hosts that have answered 429."""
+    """Keeps the user's limits, and lowers them to a learned rate for hosts that have answered 429."""
 
     def __init__(self, configure: Callable[..., None]) -> None:
         self._configure = configure
@@ -77,7 +84,7 @@ class AdaptiveLimiter:
         self._lock = threading.RLock()
 
     def configure(self, changes: dict[str, Any]) -> None:
-        """Pass on the user's checked changes, with the learned rates laid over them."""
+        """Pass the user's checked changes on to the scheduler, with the learned rates applied to the limits."""
         with self._lock:
             self._default = changes.get("default_limit", self._default)
             named = changes.get("limits", {})
@@ -123,7 +130,7 @@ class AdaptiveLimiter:
         learned.base = learned.rate = max(rate, _MARGIN / learned.window)
 
     def accepted(self, sending: SendRecord, now: float) -> None:
-        """Probe upwards: fast from a guess; from a confirmed rate slowly at first, then ever faster."""
+        """Raise the rate after a success: quickly from a guess, and slowly at first from a confirmed rate."""
         key = sending.key
         if key not in self._learned:
             return

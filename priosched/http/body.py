@@ -1,4 +1,4 @@
-"""A response's body: into memory within a bound, into a file whole or not at all, and to each caller."""
+"""Reading a response's body into memory or into a file, and copying a response for each of its callers."""
 
 import copy
 import errno
@@ -47,7 +47,7 @@ def read(response: Response, max_bytes: float, used: int) -> None:
 
 
 class Download:
-    """One attempt at a file. The body goes to a hidden file beside it, which then takes its name."""
+    """One attempt to save a body. It is written to a hidden file, which is renamed when it is complete."""
 
     def __init__(self, path: str, handle: AbortHandle) -> None:
         folder = os.path.dirname(path)

@@ -1,300 +1,192 @@
-"""One request as a task. Each attempt sends one hop, and raises to have the scheduler do the waiting."""
+"""One request as a task, through all its redirects and retries.
+
+Each attempt sends one hop. Whenever the request has to wait, for another host's limits or for a retry, the
+attempt raises, and the scheduler does the waiting without holding a worker.
+"""
 
 import re
 from collections.abc import Hashable, Mapping
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-import requests
-from requests import PreparedRequest, RequestException, Response, Session, TooManyRedirects
-from requests.adapters import BaseAdapter
-from requests.auth import HTTPDigestAuth
-from requests.exceptions import ChunkedEncodingError, ContentDecodingError, UnrewindableBodyError
-from requests.utils import rewind_body
+from requests import RequestException, Response, TooManyRedirects
+from requests.exceptions import UnrewindableBodyError
 
 from ..errors import Requeue, RetryAfter
 from ..policy import Operation, Retry
-from ..pool.current import current_task
+from ..pool.current import CurrentTask, current_task
 from ..rules.final import mark_final
 from ..rules.retry import LONGEST_PAUSE
 from . import body
-from .abort import AbortHandle
 from .adaptive import AdaptiveLimiter, SendRecord, retry_after
-from .cookies import NoCookies
-from .decoding import check_while_decoding
-from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .domains import Domains
-from .environment import Environment
-from .errors import (
-    RETRIED_STATUSES,
-    AttemptTimeout,
-    BadStatus,
-    Refused,
-    Throttled,
-    is_out_of_descriptors,
-    is_transient,
-)
-from .framing import is_interim
-from .interception import send_through
+from .errors import RETRIED_STATUSES, AttemptTimeout, BadStatus, Refused, Throttled, is_transient
 from .links import AcceptedLinks, LinkSource
 from .redirects import next_hop
 from .spec import RequestSpec
-from .transport import Transport
+from .transfer import Route, Transfer
 
 READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT = READS | {"PUT", "DELETE"}
 _DEFAULT_RETRY = Retry(3)
-_NO_COOKIES = NoCookies()
 _NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class ClientState:
-    """What all the requests of one scheduler use."""
+class Hosts:
+    """What one scheduler knows about the hosts that it sends to."""
 
-    transport: Transport
-    environment: Environment
     domains: Domains
     limiter: AdaptiveLimiter
     accepted_links: AcceptedLinks
-    max_bytes: float
 
 
 class Call(Operation):
+    """The task for one request. Hooks find the request's `method` and `url` on it."""
+
     timeout_error = AttemptTimeout
     abandon_on_interrupt = failure_is_final = True
 
     def __init__(
-        self,
-        client: ClientState,
-        session: Session,
-        sender: Session,
-        keeps_cookies: bool,
-        spec: RequestSpec,
-        domain: Hashable,
-        to: str | None,
+        self, hosts: Hosts, route: Route, spec: RequestSpec, domain: Hashable, to: str | None
     ) -> None:
         self.method, self.url = spec.request.method, spec.request.url
-        self._client = client
-        self._session = session
-        self._sender = sender  # whose `send` is called; `session` gives the settings and the cookies
-        self._keeps_cookies = keeps_cookies
-        self._spec = spec
-        self._first = spec.origin
+        self._hosts = hosts
+        self._route = route
+        self._spec = spec  # the hop that is to be sent next
+        self._first_origin = spec.origin
         self._domain = domain
         self._to = to
         self._history: list[Response] = []
-        self._past_pause = False  # this hop has waited under its `host:port`
-        self._abort_handle = AbortHandle()
-        self._handed_over = False  # this attempt has reached an adapter
-        self._body_used = False
-        self._unread: Response | None = None  # a streamed answer, which is the caller's if no retry follows
-        self._status = 0  # of this attempt's answer
-        self._arrived: Response | None = None  # this attempt's answer, before the user's hooks
+        self._transfer: Transfer | None = None  # the latest attempt
+        self._has_waited_for_port = False  # whether this hop has waited out a pause of its `host:port`
+        self._is_body_used = False
         self._link_source: LinkSource | None = None
 
     @property
     def __name__(self) -> str:
-        """All that a log or a trace may say of it."""
-        return f"{self.method} {self._first.scheme}://{self._first.host}"
+        """This is all that a log or a trace may say about a request."""
+        return f"{self.method} {self._first_origin.scheme}://{self._first_origin.host}"
 
     def __repr__(self) -> str:
         return f"<{self.__name__}>"
 
     def key(self) -> Hashable:
+        """The key under which the next hop is to wait."""
         origin = self._spec.origin
-        if self._domain is not None and origin.host == self._first.host:
+        if self._domain is not None and origin.host == self._first_origin.host:
             return self._domain
-        return self._client.domains.key(origin, self._past_pause)
+        return self._hosts.domains.key(origin, self._has_waited_for_port)
 
     def __call__(self) -> Response:
-        # Before `current_task`, so that `retry_policy` finds this handle or the task is signalled already.
-        self._abort_handle = handle = AbortHandle()
-        self._handed_over, self._status = False, 0
-        if self._unread is not None:
-            self._unread.close()
-        task, spec = current_task(), self._spec
+        spec, earlier = self._spec, self._transfer
+        if earlier is not None and earlier.response is not None and spec.stream:
+            earlier.response.close()  # it was left unread in case no retry followed
+        # This is set before the task can be signalled, so that `retry_policy` aborts this attempt and no other.
+        self._transfer = transfer = Transfer(self._route, spec, self._history)
+        task = current_task()
         assert task is not None
-        self._past_pause |= task.key == spec.origin.with_port
+        self._has_waited_for_port |= task.key == spec.origin.with_port
         if task.key != (key := self.key()):
             raise Requeue(key)
-        task.on_cancel(handle.abort)
-        download = None if self._to is None else body.Download(self._to, handle)
+        try:
+            response = self._run(transfer, task)
+        except RequestException as error:
+            if transfer.response is not None and (pause := _pause_asked_by(transfer.response)) is not None:
+                raise Refused(transfer.response, pause) from error
+            raise
+        return self._conclude(response, transfer)
+
+    def _run(self, transfer: Transfer, task: CurrentTask) -> Response:
+        task.on_cancel(transfer.abort_handle.abort)
+        download = None if self._to is None else body.Download(self._to, transfer.abort_handle)
         if download is not None:
             task.on_cancel(download.discard)
+        record = self._hosts.limiter.sending(task.key, monotonic())
         try:
-            with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: handle.aborted), handle:
-                sent_at = monotonic()
-                response = self._transfer(spec, key, download)
-        except OSError as error:
-            if is_out_of_descriptors(error):  # the rest of the program has opened more since the last count
-                budget.close_oldest(keep=0)
-                budget.measure()
-            raise
+            return transfer.run(self._is_body_used, download, self._saves_a_gzip_file())
         finally:
-            if spec.request.method not in READS:
-                self._client.domains.note_write(spec.origin.host, key)
-        return self._conclude(response, spec, sent_at)
+            self._is_body_used |= transfer.may_have_been_sent
+            if transfer.response is not None:
+                self._learn_rate(transfer.response, record)
+            if self._spec.request.method not in READS:
+                self._hosts.domains.note_write(self._spec.origin.host, task.key)
 
-    def _authorized(self, spec: RequestSpec) -> PreparedRequest:
-        """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
-        request = spec.request.copy()
-        request.hooks = {"response": []}
-        if self._body_used and request._body_position is not None:
-            rewind_body(request)
-        auth = spec.auth
-        if self._session.trust_env and (not auth or self._history):
-            auth = self._client.environment.netrc(spec.origin) or auth
-        if auth := auth or spec.url_auth:
-            request.prepare_auth(auth)
-        if isinstance(auth, HTTPDigestAuth) and self._history:
-            request.headers.pop("Authorization", None)  # it answers another URL's challenge
-        if request.hooks["response"] and type(auth) is not HTTPDigestAuth:
-            self._abort_handle.owner = auth  # a handshake, such as NTLM's, may log the connection in
-        return request
-
-    def _transfer(self, spec: RequestSpec, key: Hashable, download: body.Download | None) -> Response:
-        request, handle = self._authorized(spec), self._abort_handle
-        with handle.lock:
-            if handle.aborted:
-                raise CancelledError
-            self._handed_over = True
-        sending, response = self._client.limiter.sending(key, monotonic()), None
-        try:
-            try:
-                response = self._send(request, spec)
-            finally:
-                self._body_used |= handle.sent or not handle.connected
-                response, self._arrived = self._arrived if response is None else response, None
-                if response is not None:
-                    self._take_note(response, sending)
-            assert response is not None
-            self._receive(response, spec, download)
-            if handle.aborted:  # a body that ends with its connection would pass for whole
-                raise CancelledError
-        except BaseException as error:
-            if response is not None:
-                response.close()
-                if (pause := _pause(response)) is not None and isinstance(error, RequestException):
-                    raise Refused(response, pause) from error
-            raise
-        return response
-
-    def _send(self, request: PreparedRequest, spec: RequestSpec) -> Response:
-        session, hooks = self._session, request.hooks["response"]
-        from_auth, from_user = list(hooks), spec.request.hooks["response"]
-        # An auth's hook may send the request again, and return the new response in place of the first.
-        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *from_user]
-        try:
-            settings = self._client.environment.settings(spec, session)
-            cookies = session.cookies if self._keeps_cookies else _NO_COOKIES
-            return send_through(self._sender, request, self._get_adapter, cookies, settings)
-        finally:
-            hooks[:] = [*from_auth, *from_user]  # the response keeps the request, and may be pickled
-
-    def _get_adapter(self, url: str) -> BaseAdapter:
-        return self._client.transport.instead_of(self._session.get_adapter(url))
-
-    def _on_arrival(self, response: Response, **settings: object) -> None:
-        """A response hook that runs before anybody can read the body."""
-        self._arrived = response
-        if is_interim(response.status_code or 0):
-            # Only an adapter that we could not correct returns one. The connection is closed on this error.
-            raise requests.ConnectionError(f"the adapter took status {response.status_code} for the answer")
-        check_while_decoding(response.raw, keep_gzip=self._saves_a_gzip_file(response))
-
-    def _saves_a_gzip_file(self, response: Response) -> bool:
-        if self._to is None or not 200 <= response.status_code < 300:
+    def _saves_a_gzip_file(self) -> bool:
+        if self._to is None:
             return False
         paths = (urlsplit(url or "").path for url in (self.url, self._spec.request.url))
         return any(map(body.is_gzip_name, (self._to, *paths)))
 
-    def _take_note(self, response: Response, sending: SendRecord) -> None:
-        self._status = response.status_code
-        if self._status != 429:
-            self._client.limiter.accepted(sending, monotonic())
-        elif (pause := _pause(response) or 0) <= LONGEST_PAUSE:
-            self._client.limiter.refused(sending, pause, monotonic())
+    def _learn_rate(self, response: Response, record: SendRecord) -> None:
+        if response.status_code != 429:
+            self._hosts.limiter.accepted(record, monotonic())
+        elif (pause := _pause_asked_by(response) or 0) <= LONGEST_PAUSE:
+            self._hosts.limiter.refused(record, pause, monotonic())
 
-    def _receive(self, response: Response, spec: RequestSpec, download: body.Download | None) -> None:
-        used = sum(len(earlier.content or b"") for earlier in self._history)
-        if download is not None and 200 <= response.status_code < 300:
-            download.save(response)
-        elif response.is_redirect:
-            try:
-                body.read(response, self._client.max_bytes, used)
-            except (ChunkedEncodingError, ContentDecodingError):  # only its Location matters
-                response.close()
-                response._content, response._content_consumed = b"", True
-        elif spec.stream:
-            self._unread = response if response.status_code in RETRIED_STATUSES else None
-        else:
-            body.read(response, self._client.max_bytes, used)
-
-    def _conclude(self, response: Response, spec: RequestSpec, sent_at: float) -> Response:
+    def _conclude(self, response: Response, transfer: Transfer) -> Response:
+        """Return the caller's response, or raise to have another hop or attempt follow."""
+        spec, source = self._spec, self._link_source
         mark_final(response)  # for the error that the caller's `raise_for_status()` makes of it
         if self._history:
             response.history = list(self._history)
-        if self._link_source is not None:
-            self._renew_link_if_expired(self._link_source, response, spec, sent_at)
+        if source is not None and spec is not source.spec:
+            assert transfer.sent_at is not None
+            if source.needs_renewal(response, transfer.sent_at, spec.origin.host):
+                del self._history[source.earlier_hops :]
+                self._go_on_with(source.spec)
         if response.is_redirect and response.headers["location"]:
-            if spec.allow_redirects:
-                return self._follow(response, spec)
-            response._next = next_hop(spec, response.request, response, self._session.cookies).request
-        self.cacheable = (
-            response.status_code < 400
-            and spec.origin.host == self._first.host  # a write to another host would not outdate it
-            and not any(_forbids_reuse(each.headers) for each in (*self._history, response))
-            and not _forbids_reuse(spec.request.headers)
-        )
-        if (pause := _pause(response)) is not None:
+            if not spec.allow_redirects:
+                response._next = next_hop(spec, response.request, response, self._route.cookies).request
+            else:
+                hop = self._hop_after(response)
+                if source is None or source.refusal is None or source.refusal.url != hop.request.url:
+                    self._follow(response, hop)
+                response = source.refusal  # the link has not changed, so it had not expired
+        self.cacheable = self._may_be_kept(response)
+        if (pause := _pause_asked_by(response)) is not None:
             raise Throttled(response, pause)
         if response.status_code in RETRIED_STATUSES:
             raise BadStatus(response)
         return response
 
-    def _follow(self, response: Response, spec: RequestSpec) -> Response:
-        """Queue the next hop. This returns only if that hop has been refused before, with that refusal."""
-        if len(self._history) >= self._session.max_redirects:
-            raise TooManyRedirects(f"Exceeded {self._session.max_redirects} redirects.", response=response)
-        hop = next_hop(spec, spec.request, response, self._session.cookies)
+    def _hop_after(self, redirect: Response) -> RequestSpec:
+        most = self._route.settings_from.max_redirects
+        if len(self._history) >= most:
+            raise TooManyRedirects(f"Exceeded {most} redirects.", response=redirect)
+        hop = next_hop(self._spec, self._spec.request, redirect, self._route.cookies)
         if not hop.can_rewind:
             raise UnrewindableBodyError("a redirect asks for the body again, and it cannot be rewound")
-        source = self._link_source
-        if source is None and spec.request.method in READS and spec.can_rewind:
-            source = self._link_source = LinkSource(spec, len(self._history))
-        if source is not None:
-            if source.refusal is not None and source.refusal.url == hop.request.url:
-                self.cacheable = False
-                return source.refusal  # the link has not changed, so it had not expired
-            if source.spec is spec:
-                source.issued_at = monotonic()
-        self._history.append(response)
-        self._queue_hop(hop)
+        return hop
 
-    def _renew_link_if_expired(
-        self, source: LinkSource, response: Response, spec: RequestSpec, sent_at: float
-    ) -> None:
-        if spec is source.spec:
-            return
-        accepted, host = self._client.accepted_links, spec.origin.host
-        if response.status_code < 300:
-            accepted.note(host)
-        elif source.should_renew(response, sent_at, accepted.latest(host)):
-            del self._history[source.earlier_hops :]
-            self._queue_hop(source.spec)
+    def _follow(self, redirect: Response, hop: RequestSpec) -> NoReturn:
+        spec = self._spec
+        if self._link_source is None and spec.request.method in READS and spec.can_rewind:
+            self._link_source = LinkSource(spec, len(self._history), self._hosts.accepted_links)
+        if self._link_source is not None and self._link_source.spec is spec:
+            self._link_source.issued_at = monotonic()
+        self._history.append(redirect)
+        self._go_on_with(hop)
 
-    def _queue_hop(self, hop: RequestSpec) -> NoReturn:
-        self._spec, self._past_pause = hop, False
+    def _go_on_with(self, hop: RequestSpec) -> NoReturn:
+        self._spec, self._has_waited_for_port = hop, False
         raise Requeue(self.key())
+
+    def _may_be_kept(self, response: Response) -> bool:
+        """Whether `dedupe_ttl` may serve this response again."""
+        return (
+            response.status_code < 400
+            and self._spec.origin.host == self._first_origin.host  # a write to that host would not outdate it
+            and not any(_forbids_reuse(each.headers) for each in (*self._history, response))
+            and not _forbids_reuse(self._spec.request.headers)
+        )
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         retry = retry or _DEFAULT_RETRY
-        if isinstance(error, AttemptTimeout):
-            self._abort_handle.abort()  # it may still run, and must send nothing once this is decided
+        if isinstance(error, AttemptTimeout) and self._transfer is not None:
+            self._transfer.abort_handle.abort()  # it may still run, and must send nothing once this is decided
         if not retry.retries or not self._may_send_again():
             return None
         if isinstance(error, RetryAfter):
@@ -302,11 +194,12 @@ class Call(Operation):
         return retry if (is_transient(error) if retry.on is None else retry.selects(error)) else None
 
     def _may_send_again(self) -> bool:
-        handle, request = self._abort_handle, self._spec.request
-        if not self._handed_over or (handle.connected and not handle.sent):
+        transfer, request = self._transfer, self._spec.request
+        if transfer is None or not transfer.may_have_been_sent:
             return True
-        safe = request.method in _IDEMPOTENT or self._status == 429 or "Idempotency-Key" in request.headers
-        return safe and self._spec.can_rewind
+        was_refused = transfer.response is not None and transfer.response.status_code == 429
+        is_safe = request.method in _IDEMPOTENT or was_refused or "Idempotency-Key" in request.headers
+        return is_safe and self._spec.can_rewind
 
     def share(self, result: Response) -> Response:
         return body.clone(result)
@@ -316,7 +209,7 @@ def _forbids_reuse(headers: Mapping[str, Any]) -> bool:
     return bool(_NOT_TO_BE_REUSED.search(str(headers.get("Cache-Control", ""))))
 
 
-def _pause(response: Response) -> float | None:
+def _pause_asked_by(response: Response) -> float | None:
     """How long this answer asks its host to be left alone, if it does."""
     if response.status_code not in (429, 503):
         return None

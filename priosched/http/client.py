@@ -1,4 +1,4 @@
-"""`RequestScheduler`: the public face of HTTP."""
+"""`RequestScheduler`: it turns the arguments of a request into a task, with its key and its dedupe key."""
 
 import math
 import os
@@ -15,7 +15,8 @@ from ..policy import Retry, check_changes, check_retry
 from ..rules.final import LatestRequest
 from ..scheduler import Scheduler
 from .adaptive import AdaptiveLimiter
-from .call import READS, Call, ClientState, Unsendable
+from .call import READS, Call, Hosts, Unsendable
+from .cookies import NO_COOKIES
 from .domains import Domains, normalize, normalize_limits
 from .environment import Environment
 from .fork import unlock_cookies_in_child
@@ -23,11 +24,25 @@ from .interception import check_session
 from .links import AcceptedLinks
 from .session import ScheduledSession
 from .spec import RequestSpec, identity, method_name, prepare
+from .transfer import Route
 from .transport import Transport
 
 
 class RequestScheduler(Scheduler):
-    """A `Scheduler` that sends requests, with each host as a key."""
+    """A `Scheduler` that sends HTTP requests, with each host as a key.
+
+    Args:
+        concurrency: How many requests and tasks run at once.
+        thread_name_prefix: The start of the names of its threads.
+        initializer: A function that each worker thread calls when it starts.
+        initargs: The arguments for `initializer`.
+        session: A `requests.Session` whose headers, auth, cookies, adapters and other settings apply to every
+            request. Without one, no cookie outlives its request.
+        dedupe: Whether identical GET and HEAD requests that are in flight together are sent once.
+        max_bytes: The largest decoded body that is read into memory, or None for any size.
+        settings: The other settings of `Scheduler`. The keys of `limits` are host names. Requests are retried
+            three times unless `retry` says otherwise.
+    """
 
     def __init__(
         self,
@@ -49,18 +64,19 @@ class RequestScheduler(Scheduler):
         self._given_session = session
         self._own_session: Session | None = None
         self._dedupe = dedupe
-        me = weakref.proxy(self)  # or a dropped scheduler would wait for the garbage collector
+        me = weakref.proxy(
+            self
+        )  # a strong reference would keep a dropped scheduler alive until the next collection
 
         def configure(**changes: Any) -> None:
             if dropped.alive:
                 Scheduler.configure(me, **changes)
 
-        transport, limiter = Transport(), AdaptiveLimiter(configure)
-        dropped = weakref.finalize(self, transport.close)
+        self._transport, self._environment, self._max_bytes = Transport(), Environment(), most
+        limiter = AdaptiveLimiter(configure)
+        dropped = weakref.finalize(self, self._transport.close)
         dropped.atexit = False
-        self._client = ClientState(
-            transport, Environment(), Domains(limiter.limits), limiter, AcceptedLinks(), most
-        )
+        self._hosts = Hosts(Domains(limiter.limits), limiter, AcceptedLinks())
         self.configure(**limits)
         if session is not None:
             unlock_cookies_in_child(session)
@@ -91,7 +107,27 @@ class RequestScheduler(Scheduler):
         to: str | os.PathLike[str] | None = None,
         **keywords: Any,
     ) -> Future[Response]:
-        """Schedule a request. `keywords` are those of `requests.request`."""
+        """Schedule a request, and return a future of its `requests.Response`.
+
+        A final 404 or 500 is a response like any other. Every error of the request, a bad URL included, comes from
+        the future.
+
+        Args:
+            method: The HTTP method.
+            url: The URL.
+            priority: A larger number is more urgent.
+            id: A name by which `cancel` and `reprioritize` can find the request.
+            domain: The key whose limits apply, in place of the URL's host.
+            dedupe: Whether it may join an identical request. By default, the scheduler's setting decides.
+            dedupe_key: Requests with the same value count as identical, whatever their URL and body. Their method
+                and credentials must still be the same.
+            retry: A `Retry`, or a number of retries, in place of the scheduler's.
+            delay: The seconds to wait before it may be sent.
+            attempt_timeout: The most seconds that one attempt may take.
+            total_timeout: The most seconds from this call to the outcome.
+            to: A path to which a 2xx body is streamed, in place of being read into memory.
+            keywords: The keywords of `requests.request`, such as `params`, `json`, `headers` and `timeout`.
+        """
         method, session = method_name(method), self._session
         if to is not None:
             if not isinstance(to, (str, os.PathLike)):
@@ -120,7 +156,7 @@ class RequestScheduler(Scheduler):
         domain: Hashable = None,
         to: str | None = None,
         dedupe: bool | None = None,
-        stand_in: Hashable = None,
+        dedupe_key: Hashable = None,
         id: Hashable = None,
         total_timeout: float | None = None,
         **options: Any,
@@ -128,46 +164,102 @@ class RequestScheduler(Scheduler):
         method = spec.request.method
         is_blocking = isinstance(session, ScheduledSession)
         keeps_cookies = is_blocking or self._given_session is not None
-        sender = self._session if is_blocking else session
-        call = Call(self._client, session, sender, keeps_cookies, spec, domain, to)
-        key, same = call.key(), None
+        sender, cookies = (
+            self._session if is_blocking else session,
+            session.cookies if keeps_cookies else NO_COOKIES,
+        )
+        route = Route(self._transport, self._environment, session, sender, cookies, self._max_bytes)
+        call = Call(self._hosts, route, spec, domain, to)
+        key, shared_key = call.key(), None
         if dedupe is None:
-            dedupe = self._dedupe or stand_in is not None
-        if dedupe and to is None and (stand_in is not None or method in ("GET", "HEAD")):
-            same = identity(spec, session, stand_in)
-        if same is not None:
-            written = method in READS and self._client.domains.last_write(spec.origin.host, key)
-            jar = keeps_cookies and session  # an answer's cookies go into one jar only
-            same = (Call, same, written, jar, stand_in is None and (domain, *options.values()))
+            dedupe = self._dedupe or dedupe_key is not None
+        if dedupe and to is None and (dedupe_key is not None or method in ("GET", "HEAD")):
+            shared_key = identity(spec, session, dedupe_key)
+        if shared_key is not None:
+            last_write = method in READS and self._hosts.domains.last_write(spec.origin.host, key)
+            cookies_go_to = keeps_cookies and session
+            scheduling = dedupe_key is None and (domain, *options.values())
+            shared_key = (Call, shared_key, last_write, cookies_go_to, scheduling)
         future = super().schedule(
-            call, priority, id=id, key=key, dedupe_key=same, total_timeout=total_timeout, **options
+            call, priority, id=id, key=key, dedupe_key=shared_key, total_timeout=total_timeout, **options
         )
         LatestRequest.note(future)
         return future
 
     def get(self, url: str | bytes, params: Any = None, **options: Any) -> Future[Response]:
+        """Schedule a GET request.
+
+        Args:
+            url: The URL.
+            params: What to put into the URL's query.
+            options: The keywords of `request`.
+        """
         return self.request("GET", url, params=params, **options)
 
     def head(self, url: str | bytes, **options: Any) -> Future[Response]:
+        """Schedule a HEAD request. Redirects are not followed by default.
+
+        Args:
+            url: The URL.
+            options: The keywords of `request`.
+        """
         return self.request("HEAD", url, **{"allow_redirects": False, **options})
 
     def options(self, url: str | bytes, **options: Any) -> Future[Response]:
+        """Schedule an OPTIONS request.
+
+        Args:
+            url: The URL.
+            options: The keywords of `request`.
+        """
         return self.request("OPTIONS", url, **options)
 
     def post(self, url: str | bytes, data: Any = None, json: Any = None, **options: Any) -> Future[Response]:
+        """Schedule a POST request.
+
+        Args:
+            url: The URL.
+            data: The body: a dict for a form, or text, bytes or a file.
+            json: An object to send as a JSON body.
+            options: The keywords of `request`.
+        """
         return self.request("POST", url, data=data, json=json, **options)
 
     def put(self, url: str | bytes, data: Any = None, **options: Any) -> Future[Response]:
+        """Schedule a PUT request.
+
+        Args:
+            url: The URL.
+            data: The body: a dict for a form, or text, bytes or a file.
+            options: The keywords of `request`.
+        """
         return self.request("PUT", url, data=data, **options)
 
     def patch(self, url: str | bytes, data: Any = None, **options: Any) -> Future[Response]:
+        """Schedule a PATCH request.
+
+        Args:
+            url: The URL.
+            data: The body: a dict for a form, or text, bytes or a file.
+            options: The keywords of `request`.
+        """
         return self.request("PATCH", url, data=data, **options)
 
     def delete(self, url: str | bytes, **options: Any) -> Future[Response]:
+        """Schedule a DELETE request.
+
+        Args:
+            url: The URL.
+            options: The keywords of `request`.
+        """
         return self.request("DELETE", url, **options)
 
     def as_session(self, priority: float = 0) -> Session:
-        """A Session whose blocking calls go through this scheduler, for libraries that take one."""
+        """Return a Session whose blocking calls go through this scheduler, for libraries that take one.
+
+        Args:
+            priority: The priority of all its requests.
+        """
         priority = checks.number("priority", priority)
 
         def send(session: Session, spec: RequestSpec) -> Response:
@@ -178,28 +270,28 @@ class RequestScheduler(Scheduler):
                 self.cancel(future)
                 raise
 
-        return ScheduledSession(self._session, send, self._client.environment)
+        return ScheduledSession(self._session, send, self._environment)
 
-    if not TYPE_CHECKING:  # which keeps the signature of the base class
+    if not TYPE_CHECKING:  # type checkers are to see the signature of the base class
 
         def schedule(self, task: Any, priority: float = 0, *, key: Hashable = None, **options: Any) -> Any:
             return super().schedule(task, priority, key=normalize(key), **options)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
         super().pause(key=normalize(key), seconds=seconds)
-        self._client.domains.pause(normalize(key), seconds)
+        self._hosts.domains.pause(normalize(key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        self._client.domains.resume(checks.hashable("key", normalize(key)))
+        self._hosts.domains.resume(checks.hashable("key", normalize(key)))
         super().resume(key=normalize(key))
 
     def configure(self, **changes: Any) -> None:
         if "limits" in changes:
             changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)
-        self._client.limiter.configure(changes | {"limits": checked.get("limits", {})})
+        self._hosts.limiter.configure(changes | {"limits": checked.get("limits", {})})
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait, cancel_futures=cancel_futures)
         if wait:
-            self._client.transport.close()
+            self._transport.close()

@@ -9,11 +9,14 @@ from requests import PreparedRequest
 from requests.cookies import MockRequest, RequestsCookieJar
 
 
-class NoCookies(RequestsCookieJar):
+class _NoCookies(RequestsCookieJar):
     """A jar that keeps nothing of what a server sets."""
 
     def extract_cookies(self, response: Any, request: Any) -> None:
         pass
+
+
+NO_COOKIES = _NoCookies()
 
 
 def cookies_for(jar: CookieJar, request: PreparedRequest) -> list[Cookie]:

@@ -90,45 +90,53 @@ def _has_ended(decoder: Any) -> bool:
 class _CheckedDecoder:
     """Wraps urllib3's decoder for one response, and raises at the end if any encoding is unfinished."""
 
-    def __init__(self, decoder: Any, keep_gzip: bool) -> None:
+    def __init__(self, decoder: Any, keep_gzip: bool, may_be_empty: bool) -> None:
         # With several encodings, the first in the list is the innermost.
         self._layers = layers = getattr(decoder, "_decoders", [decoder])
         for position, layer in enumerate(layers):
             if isinstance(layer, GzipDecoder):
                 layers[position] = _GzipFile() if keep_gzip and position == 0 else _Gzip()
         self._decoder = decoder if len(layers) > 1 else layers[0]
-        self._unchecked_input = False
+        self._may_be_empty = may_be_empty
+        self._has_input = self._is_flushed = False
 
     def decompress(self, data: bytes, max_length: int = -1) -> Any:
-        self._unchecked_input |= bool(data)
-        return self._decoder.decompress(data, max_length) if self._unchecked_input else b""
+        self._has_input |= bool(data)
+        return self._decoder.decompress(data, max_length) if self._has_input and not self._is_flushed else b""
 
     @property
     def has_unconsumed_tail(self) -> bool:
-        return self._unchecked_input and self._decoder.has_unconsumed_tail
+        return self._has_input and not self._is_flushed and self._decoder.has_unconsumed_tail
 
     def flush(self) -> Any:
-        if not self._unchecked_input:  # the body is empty, or this is a second call
+        if self._is_flushed or (self._may_be_empty and not self._has_input):
             return b""
         if not all(map(_has_ended, self._layers)):
             raise ProtocolError("the body ended in the middle of its compressed stream")
-        self._unchecked_input = False
+        self._is_flushed = True
         return self._decoder.flush()
 
 
 class _CheckedResponse(HTTPResponse):
+    """A response of urllib3's that uses a `_CheckedDecoder`."""
+
     keep_gzip = False
     _decoder: Any
 
     def _init_decoder(self) -> None:
+        if self.keep_gzip and self.status == 206:
+            return  # a part of a gzip file can be neither decoded nor checked
         super()._init_decoder()
         if self._decoder is not None and not isinstance(self._decoder, _CheckedDecoder):
-            self._decoder = _CheckedDecoder(self._decoder, self.keep_gzip)
+            # If only the closing of the connection marks the body's end, an empty body may be a lost one.
+            may_be_empty = self.length_remaining is not None or self.chunked or self.status != 200
+            self._decoder = _CheckedDecoder(self._decoder, self.keep_gzip, may_be_empty)
 
     def stream(self, amt: int | None = 1 << 16, decode_content: bool | None = None) -> Generator[bytes]:
+        self._init_decoder()
         yield from super().stream(amt, decode_content)
         # urllib3 does not always flush the decoder at the end of a stream.
-        if self._has_decoded_content and (rest := self._decode(b"", True, flush_decoder=True)):
+        if decode_content and (rest := self._decode(b"", True, flush_decoder=True)):
             yield rest
 
 

@@ -4,6 +4,7 @@ A transfer reserves what it needs before it starts. Idle connections may use wha
 when a transfer needs the room, when the server closes them, or when they have been idle for long.
 """
 
+import math
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ PER_DOWNLOAD = 3  # the same, and the file
 IDLE_SECONDS = 30.0
 MOST_IDLE = 4096
 _SWEEP_SECONDS = 1.0
+_MEASURE_SECONDS = 0.2
 _LEFT_FOR_THE_PROGRAM = 24  # at least; an eighth of the free descriptors if that is more
 
 # A hook may wait for a request of its own, which must not in turn wait for the hook's descriptors. That
@@ -27,19 +29,23 @@ _outer_reservation: ContextVar[object] = ContextVar("outer_reservation", default
 
 
 def _free_descriptors() -> int:
-    if sys.platform == "win32":
-        return MOST_IDLE
+    limit = -1 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+    if limit < 0:  # there is no limit
+        return sys.maxsize
     try:
-        return os.sysconf("SC_OPEN_MAX") % 2**31 - len(os.listdir("/dev/fd"))
-    except OSError as error:
-        return os.sysconf("SC_OPEN_MAX") % 2**31 if isinstance(error, FileNotFoundError) else 0
+        return limit - len(os.listdir("/dev/fd"))
+    except FileNotFoundError:
+        return limit
+    except OSError:  # not even one is free
+        return 0
 
 
 class DescriptorBudget:
     """Counts the descriptors that all request schedulers of this process hold."""
 
     def __init__(self) -> None:
-        self.capacity = MOST_IDLE
+        self.capacity = sys.maxsize
+        self._measured_at = -math.inf
         self.reset()
 
     def reset(self) -> None:
@@ -55,8 +61,15 @@ class DescriptorBudget:
 
     def measure(self) -> None:
         """Set the capacity from the process's limit and from what the rest of the program has open."""
-        free = _free_descriptors() + len(self._idle) + self._reserved
+        # A transfer may not have opened all that it has reserved, so only one is counted for each.
+        free = _free_descriptors() + len(self._idle) + len(self._reservations)
         self.capacity = max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
+        self._measured_at = monotonic()
+
+    def note_shortage(self) -> None:
+        """The system has refused a descriptor, so the rest of the program must have opened more."""
+        self.close_oldest(keep=0)
+        self.measure()
 
     @contextmanager
     def reserve(self, count: int, is_aborted: Callable[[], bool]) -> Iterator[None]:
@@ -67,6 +80,8 @@ class DescriptorBudget:
                 if is_aborted():
                     raise CancelledError
                 self._released.wait(0.05)
+                if monotonic() > self._measured_at + _MEASURE_SECONDS:  # the program may have closed some
+                    self.measure()
             self._reserved += count
             self._reservations.add(reservation)
         token = _outer_reservation.set(reservation)

@@ -1,4 +1,4 @@
-"""Domains: how their names are spelled, which key a URL waits under, and when each was last written to."""
+"""The keys of requests: how a host's name is spelled, which key a URL has, and when each was written to."""
 
 import itertools
 import math
@@ -17,6 +17,8 @@ _MOST_WRITTEN = 4096
 
 
 class Origin(NamedTuple):
+    """The scheme, host and port of a URL."""
+
     scheme: str
     host: str
     port: int | None
@@ -40,7 +42,7 @@ def _host(name: str) -> str:
 
 
 def normalize(name: Hashable) -> Hashable:
-    """One spelling for a host, or a host and port. Other names only lose their case."""
+    """Return the one spelling of a host, or of a host and port. Any other name is only put in lower case."""
     if not isinstance(name, str):
         return name
     text = name.strip().lower()
@@ -60,7 +62,7 @@ def normalize(name: Hashable) -> Hashable:
 
 def normalize_limits(limits: Any) -> Any:
     if not isinstance(limits, Mapping):
-        return limits  # for the scheduler to refuse
+        return limits  # the scheduler will refuse it
     result: dict[Hashable, Any] = {}
     for name, limit in limits.items():
         if result.setdefault(normalize(name), limit) != limit:
@@ -69,15 +71,20 @@ def normalize_limits(limits: Any) -> Any:
 
 
 class Domains:
+    """Chooses each URL's key, and remembers writes, so that dedupe serves no answer from before one."""
+
     def __init__(self, limited: Mapping[Hashable, object]) -> None:
         self._limited = limited
-        self._paused: dict[Hashable, float] = {}  # until when, for names with a port
+        self._paused: dict[Hashable, float] = {}  # for each paused `host:port`, when the pause ends
         self._clock = itertools.count(1)
         self._writes: dict[Hashable, int] = {}
-        self._forgotten = 0  # no write that `_writes` has lost came after this
+        self._forgotten = 0  # the time on `_clock` at which `_writes` was last emptied
 
     def key(self, origin: Origin, past_pause: bool) -> str:
-        """A port with limits is a domain of its own. One that is only paused is a stop on the way."""
+        """The key is `host:port` if that has limits of its own, and otherwise the host.
+
+        A request to a paused port first waits under `host:port`, and then, with `past_pause`, under the host.
+        """
         name = origin.with_port
         if name in self._limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
             return name

@@ -1,4 +1,4 @@
-"""Proxies, the CA bundle and netrc. Looking them up is a third of a request's CPU, so it is done once."""
+"""Settings from the environment: proxies, the CA bundle and netrc."""
 
 import os
 from functools import lru_cache
@@ -23,13 +23,15 @@ def _netrc(origin: Origin) -> tuple[str, str] | None:
 
 
 class Environment:
+    """Looks each setting up once, because that would otherwise be a third of a request's CPU time."""
+
     def __init__(self) -> None:
         self._bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
         self._proxies = lru_cache(_MOST_HOSTS)(_proxies)
         self.netrc = lru_cache(_MOST_HOSTS)(_netrc)
 
     def settings(self, spec: RequestSpec, session: Session) -> dict[str, Any]:
-        """The keywords for an adapter, ranked as `requests` does: the call, the environment, the session."""
+        """The keywords for `send`. As in requests, the call beats the environment, and that the session."""
         proxies, verify = spec.proxies, spec.verify
         if session.trust_env and spec.origin.port:
             proxies = self._proxies(spec.origin, proxies.get("no_proxy")) | proxies

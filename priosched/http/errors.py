@@ -15,10 +15,12 @@ _TLS_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 
 class ResponseTooLarge(requests.RequestException):
-    """A decoded body is larger than `max_bytes`."""
+    """A response's decoded body is larger than the scheduler's `max_bytes`."""
 
 
 class AttemptTimeout(TaskTimeout, requests.Timeout):
+    """A request has passed its `attempt_timeout`."""
+
     request = response = None
 
 
@@ -31,7 +33,7 @@ class BadStatus(requests.HTTPError, Provisional):
 
 
 class Refused(requests.HTTPError, RetryAfter):
-    """An answer that pauses its host, where a hook has raised or the body is broken."""
+    """An answer that asks for a pause, and that the caller cannot be given, as a hook or its body failed."""
 
     def __init__(self, response: requests.Response, seconds: float) -> None:
         requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)
@@ -42,7 +44,7 @@ class Refused(requests.HTTPError, RetryAfter):
 
 
 class Throttled(Refused, Provisional):
-    """The same, where the response is fit for the caller."""
+    """An answer that asks for a pause. If no retry follows, the caller gets the response."""
 
     def __init__(self, response: requests.Response, seconds: float) -> None:
         super().__init__(response, seconds)
@@ -55,7 +57,7 @@ def is_out_of_descriptors(error: BaseException) -> bool:
 
 
 def is_transient(error: BaseException) -> bool:
-    """What `Retry(on=None)` means for a request."""
+    """Whether a request is retried after this error when its `Retry` has no `on`."""
     if isinstance(error, requests.HTTPError):  # ours, or from a hook's raise_for_status()
         return error.response is not None and error.response.status_code in RETRIED_STATUSES
     if is_out_of_descriptors(error):

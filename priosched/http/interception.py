@@ -1,6 +1,6 @@
 """SendRecord one hop through `Session.send`, where mocks, caches, tracers and subclasses intercept requests."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from http.cookiejar import CookieJar
 from typing import TYPE_CHECKING, Any
@@ -32,18 +32,24 @@ def check_session(session: object) -> None:
             )
 
 
-def _no_redirects(*args: object, **kwargs: object) -> Iterator[Response]:
-    return iter(())
+def bypass_cache(session: requests.Session, request: PreparedRequest) -> None:
+    """Keep requests-cache away from a download that stays packed, since it stores bodies decoded."""
+    if any(kind.__module__.startswith("requests_cache.") for kind in type(session).__mro__):
+        request.headers["Cache-Control"] = "no-cache, no-store"
 
 
 @lru_cache(64)
-def _stand_in_class(kind: type) -> type:
+def _stand_in_class(kind: Any) -> type:
+    def resolve_redirects(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`send` asks for the next hop even when it is not to follow it, and would read the body to find it."""
+        return iter(()) if kwargs.get("yield_requests") else kind.resolve_redirects(self, *args, **kwargs)
+
     members = {
         "__slots__": ("cookies", "get_adapter"),  # slots hide the session's attributes of the same names
-        "resolve_redirects": _no_redirects,
+        "resolve_redirects": resolve_redirects,
     }
     if hasattr(kind, "__del__"):
-        members["__del__"] = _no_redirects  # the end of a stand-in is not the end of its session
+        members["__del__"] = lambda self: None  # the end of a stand-in is not the end of its session
     return type(kind.__name__, (kind,), members)
 
 

@@ -1,4 +1,4 @@
-"""The next hop of a redirect. `requests` works it out; what may go to another origin is decided here."""
+"""The next hop of a redirect. requests builds it, and we remove what must not go to another origin."""
 
 import re
 from dataclasses import replace
@@ -19,9 +19,11 @@ _OF_THE_BODY = ("content-", "transfer-encoding")
 
 
 class _Resolver(SessionRedirectMixin):
+    """The part of a Session that builds the next hop."""
+
     max_redirects = 1
     trust_env = False
-    cookies = RequestsCookieJar()  # only read
+    cookies = RequestsCookieJar()  # nothing is ever added to it
 
     def get_redirect_target(self, resp: Response) -> str | None:
         """Bytes that are not UTF-8 are sent back as they came, percent-encoded, as curl does."""
@@ -42,7 +44,7 @@ def _name(cookie: Cookie) -> tuple[str | None, ...]:
 def next_hop(
     spec: RequestSpec, request: PreparedRequest, response: Response, session_cookies: CookieJar
 ) -> RequestSpec:
-    """Follow `response`, whose body has been read. `request` is `spec`'s, with or without its auth."""
+    """The hop after a redirect whose body has been read. `request` is `spec`'s, with or without its auth."""
     position, history = request._body_position, response.history
     request = request.copy()
     request._body_position = None  # each attempt rewinds for itself

@@ -10,7 +10,7 @@ from requests.hooks import dispatch_hook
 from .environment import Environment
 from .fork import unlock_cookies_in_child
 from .interception import PlainSession
-from .spec import RequestSpec, adopt, prepare
+from .spec import RequestSpec, adopt, method_name, prepare
 
 _POSITIONAL = (
     "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
@@ -19,7 +19,7 @@ _POSITIONAL = (
 
 
 class ScheduledSession(PlainSession):
-    """It starts as a copy of `base`, and keeps its own settings and cookies."""
+    """A Session that sends through a scheduler. It starts as a copy of `base`, and keeps its own cookies."""
 
     def __init__(
         self, base: Session, send: Callable[[Session, RequestSpec], Response], environment: Environment
@@ -35,11 +35,13 @@ class ScheduledSession(PlainSession):
         unlock_cookies_in_child(self)
 
     def request(self, method: str | bytes, url: Any, *args: Any, **keywords: Any) -> Response:
+        if "send" in vars(self):  # a mock has been put on this very session
+            return super().request(method_name(method), url, *args, **keywords)
         named = dict(zip(_POSITIONAL, args, strict=False))
         return self._send(self, prepare(self, method, url, **named, **keywords))
 
     def send(self, request: PreparedRequest, **settings: Any) -> Response:
-        """Its hooks run here, on the thread where its auth was prepared."""
+        """Send a prepared request. Its hooks run on this thread, as an auth may keep its state by thread."""
         if isinstance(request, Request):
             raise ValueError("You can only send PreparedRequests.")
         bare = request.copy()
@@ -50,4 +52,4 @@ class ScheduledSession(PlainSession):
         return dispatch_hook("response", request.hooks, response, **self._environment.settings(spec, self))
 
     def close(self) -> None:
-        """The connections are the scheduler's."""
+        """This does nothing, as the connections belong to the scheduler."""

@@ -1,4 +1,4 @@
-"""A request as it was at the call: copied, prepared but for its auth, and comparable with others."""
+"""A request as it was at the call: copied, and prepared apart from its auth."""
 
 import copy
 import io
@@ -35,8 +35,8 @@ class RequestSpec:
     verify: Any
     cert: Any
     auth: Any = None
-    url_auth: tuple[str, str] | None = None  # from the first URL; netrc outranks it
-    given_cookies: Sequence[Cookie] = ()  # by `cookies=`, rather than by the session or a server
+    url_auth: tuple[str, str] | None = None  # from the first URL; it applies only if netrc has nothing
+    given_cookies: Sequence[Cookie] = ()  # those from `cookies=`, as opposed to the session's or a server's
 
     @property
     def can_rewind(self) -> bool:
@@ -71,7 +71,7 @@ def prepare(
     auth: Any = None,
     **settings: Any,
 ) -> RequestSpec:
-    """What `Session.request` does before it sends, less auth and the environment."""
+    """Do what `Session.request` does before it sends, apart from applying auth and the environment."""
     request = PreparedRequest()
     request.prepare_method(method_name(method))
     request.prepare_url(url, merge_setting(params or {}, session.params) if session.params else params)
@@ -118,7 +118,7 @@ def adopt(
     cert: Any = None,
     **unknown: object,
 ) -> RequestSpec:
-    """A spec of a request that is prepared already."""
+    """Make the spec of a request that has been prepared already."""
     if unknown:
         raise TypeError(f"request() got an unexpected keyword argument {next(iter(unknown))!r}")
     try:
@@ -132,19 +132,22 @@ def adopt(
     return RequestSpec(request, origin, timeout, allow_redirects, stream, dict(proxies or ()), verify, cert)
 
 
-def identity(spec: RequestSpec, session: Session, stand_in: Hashable) -> Hashable:
-    """All that could change the answer, or None if that cannot be told. `stand_in` is for URL and body."""
+def identity(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hashable:
+    """A value that is equal for two requests only if they must get the same answer, or None if none is.
+
+    The user's `dedupe_key`, if there is one, takes the place of the URL and the body.
+    """
     request, auth = spec.request, spec.auth
     if type(auth) is HTTPDigestAuth:
         auth = (HTTPDigestAuth, auth.username, auth.password)
     if spec.stream or request.hooks["response"] or not isinstance(auth, (tuple, type(None))):
         return None
     headers = dict(request.headers.lower_items())
-    if stand_in is not None:
+    if dedupe_key is not None:
         headers.pop("content-length", None)
         if str(headers.get("content-type")).startswith("multipart/form-data"):
             del headers["content-type"]  # it holds the body's random boundary
-        what: Hashable = (stand_in, spec.url_auth, None)
+        what: Hashable = (dedupe_key, spec.url_auth, None)
     elif isinstance(request.body, (type(None), str, bytes)):
         what = (request.url, request.body)
     else:

@@ -18,9 +18,11 @@ from requests.utils import get_encoding_from_headers, select_proxy
 from urllib3.util import create_urllib3_context, resolve_cert_reqs
 
 from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
-from .descriptors import MOST_IDLE, budget
+from .descriptors import budget
 from .fork import reset_in_child
 from .framing import use_final_responses
+
+_MOST_POOLS = 4096
 
 
 def _is_stock(adapter: BaseAdapter) -> bool:
@@ -36,7 +38,7 @@ def _is_stock(adapter: BaseAdapter) -> bool:
 
 
 def _identity(cert: Any) -> Hashable:
-    """A client certificate's files as they are now, so that a renewed one is loaded."""
+    """The paths and modification times of a client certificate, so that a renewed one is loaded again."""
     paths = (cert,) if isinstance(cert, (str, bytes, os.PathLike)) else tuple(cert or ())
     return tuple(
         (path, os.stat(path).st_mtime_ns if path and os.path.exists(path) else None) for path in paths
@@ -47,12 +49,15 @@ class Transport(HTTPAdapter):
     """Takes the place of a session's default adapters, with connections that can be aborted."""
 
     def __init__(self) -> None:
-        self.after_fork()
+        self._start_empty()
         reset_in_child(self)
         budget.measure()
 
     def after_fork(self) -> None:
-        """Start with no pool, since two processes on one connection would read each other's answers."""
+        """Drop the parent's pools, since two processes on one connection would read each other's answers."""
+        self._start_empty()
+
+    def _start_empty(self) -> None:
         # The managers only make pools. `_pools` keeps them, the least recently used first.
         super().__init__(pool_connections=1, pool_maxsize=1)
         self._lock = threading.Lock()
@@ -81,8 +86,11 @@ class Transport(HTTPAdapter):
         key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
             pool = self._pools.pop(key, None) or self._new_pool(request, verify, proxy, cert)
-            self._pools[key], pool.owner = pool, owner  # which keeps its id from being reused
-            if len(self._pools) > MOST_IDLE:
+            self._pools[key], pool.owner = (
+                pool,
+                owner,
+            )  # the pool keeps its owner alive, so that the id is not reused
+            if len(self._pools) > _MOST_POOLS:
                 self._pools.popitem(last=False)[1].retire()
             return pool
 
@@ -105,12 +113,12 @@ class Transport(HTTPAdapter):
         return pool  # type: ignore[no-any-return]
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """Done once for each pool, in `_new_pool`."""
+        """This does nothing, as `_new_pool` has done it once for the pool."""
 
     def build_response(self, req: PreparedRequest, resp: Any) -> Response:
         if "set-cookie" in resp.headers or "set-cookie2" in resp.headers:
             return super().build_response(req, resp)
-        response = Response()  # the same, less the slow search for cookies
+        response = Response()  # what the base class does, without its slow search for cookies
         response.status_code, response.reason, response.raw = resp.status, resp.reason, resp
         response.headers = CaseInsensitiveDict(resp.headers.itermerged())
         response.encoding = get_encoding_from_headers(response.headers)
@@ -118,7 +126,10 @@ class Transport(HTTPAdapter):
         return response
 
     def close(self) -> None:
-        pools, self._pools = self._pools, OrderedDict()  # no lock: a finalizer may call this under it
+        pools, self._pools = (
+            self._pools,
+            OrderedDict(),
+        )  # this takes no lock, as a finalizer may call it under the lock
         for pool in list(pools.values()):
             pool.retire()
 

@@ -40,8 +40,8 @@ def test_abort_while_connecting(http, listener, scheme):
             filler.setblocking(False)
             filler.connect_ex(listener.getsockname())
         future = http.get(f"{scheme}://127.0.0.1:{listener.getsockname()[1]}", **FOREVER)
-        until(lambda: calls and calls[0]._abort_handle._connection)
-        assert not calls[0]._abort_handle.sent
+        until(lambda: calls and calls[0]._transfer and calls[0]._transfer.abort_handle._connection)
+        assert not calls[0]._transfer.abort_handle.sent
         assert_freed(http, future)
 
 

@@ -60,7 +60,7 @@ def test_a_host_with_a_quota_is_learned(client, serve):
     )
     until(lambda: not http.pending)
     assert sum(arrival.status == 429 for arrival in server.log) <= 25
-    assert http._client.limiter._rate(server.host) < 60
+    assert http._hosts.limiter._rate(server.host) < 60
 
 
 class Host:

@@ -42,8 +42,12 @@ class TestEachEncodingAndFraming:
     def test_a_whole_body_is_decoded(self, http, url_of, encoding, framing):
         assert http.get(url_of(ENCODINGS[encoding], encoding, framing)).result().content == DATA
 
-    def test_an_empty_body_is_empty(self, http, url_of, encoding, framing):
-        assert http.get(url_of(b"", encoding, framing)).result().content == b""
+    def test_an_empty_body_is_accepted_only_if_its_framing_says_so(self, http, url_of, encoding, framing):
+        future = http.get(url_of(b"", encoding, framing), retry=0)
+        if framing == "close":
+            assert isinstance(future.exception(), requests.RequestException)
+        else:
+            assert future.result().content == b""
 
     @pytest.mark.parametrize("kept", [1, 50_000, -1])
     def test_a_cut_body_is_an_error(self, http, url_of, encoding, framing, kept):
@@ -97,3 +101,10 @@ def test_a_cut_gzip_file_is_not_saved(http, url_of, tmp_path):
     future = http.get(url_of(PACKED[:5000], "gzip", "close"), to=tmp_path / "data.gz")
     assert isinstance(future.exception(), requests.RequestException)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_range_of_a_gzip_file_is_saved_as_it_is(http, serve, tmp_path):
+    head, part = framed(PACKED[:100], "gzip")
+    server = serve(rule=lambda arrival: {"raw": [head.replace(b"200", b"206"), part]})
+    http.get(server.url(), to=tmp_path / "part.gz", headers={"Range": "bytes=0-99"}).result()
+    assert (tmp_path / "part.gz").read_bytes() == part

@@ -1,10 +1,11 @@
 """Idle connections end, and transfers make do with the descriptors that there are."""
 
 import os
+import threading
 
 import pytest
 
-from ..support import run_script, until
+from ..support import PATIENCE, run_script, until
 
 
 def sockets_to(server):
@@ -75,3 +76,20 @@ def test_hooks_that_hold_every_descriptor_may_wait_for_requests_of_their_own(ser
     say(sum(future.result().ok for future in [http.get(sys.argv[1], hooks=hooks) for _ in range(150)]))
     """
     assert run_script(FEW_DESCRIPTORS + script, server.url(wait=0.5), server.url()) == ["150"]
+
+
+def test_requests_run_together_again_after_a_shortage_has_passed(serve):
+    together = threading.Barrier(8, timeout=PATIENCE / 2)
+    server = serve(rule=lambda arrival: {"raw": [together.wait, b"HTTP/1.1 204 None\r\n\r\n"]})
+    script = """
+    http, taken = RequestScheduler(8, retry=0), []
+    try:
+        while True:
+            taken.append(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        say(type(http.get(sys.argv[1]).exception()).__name__)
+    for descriptor in taken:
+        os.close(descriptor)
+    say(sum(future.result().ok for future in [http.post(sys.argv[1]) for _ in range(8)]))
+    """
+    assert run_script(FEW_DESCRIPTORS + script, server.url())[1:] == ["8"]

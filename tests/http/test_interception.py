@@ -1,5 +1,6 @@
 """Libraries and subclasses that intercept requests see ours too."""
 
+import gzip
 import pickle
 
 import pytest
@@ -141,3 +142,34 @@ def test_an_overridden_send_runs_for_each_hop_and_keeps_its_state(client, server
 def test_max_bytes_holds_under_an_overridden_send(client, server):
     future = client(session=Signing(), max_bytes=100).get(server.url(size=101, framing="chunked"))
     assert isinstance(future.exception(), ResponseTooLarge)
+
+
+def test_requests_mock_on_the_blocking_session_answers_in_place_of_the_server(http, server):
+    session = http.as_session()
+    with requests_mock.Mocker(session=session) as mock:
+        mock.delete(server.url(), text="mocked")
+        assert session.delete(server.url()).text == "mocked"
+    assert session.get(server.url()).ok
+    assert [arrival.method for arrival in server.log] == ["GET"]
+
+
+def test_a_request_that_an_overridden_send_makes_follows_redirects(client, server):
+    class Refreshing(requests.Session):
+        def send(self, request, **settings):
+            if request.path_url == "/data":
+                request.headers["X-Token"] = self.get(server.url(status=302, to="/token")).json()["target"]
+            return super().send(request, **settings)
+
+    assert (
+        client(session=Refreshing()).get(server.url("/data")).result().json()["headers"]["x-token"]
+        == "/token"
+    )
+
+
+def test_a_download_that_stays_packed_neither_reads_nor_fills_the_cache(http, server, tmp_path):
+    url = server.url("/data.gz", size=100, gzip=1)
+    with requests_cache.enabled(backend="memory"):
+        for _ in range(2):
+            http.get(url, to=tmp_path / "file").result()
+            assert gzip.decompress((tmp_path / "file").read_bytes()) == content("/data.gz", 100)
+            assert http.get(url).result().content == content("/data.gz", 100)

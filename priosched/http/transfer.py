@@ -1,0 +1,134 @@
+"""One attempt at one hop of a request: applying its auth, sending it, and receiving the response's body."""
+
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from http.cookiejar import CookieJar
+from time import monotonic
+
+import requests
+from requests import PreparedRequest, Response, Session
+from requests.adapters import BaseAdapter
+from requests.auth import HTTPDigestAuth
+from requests.exceptions import ChunkedEncodingError, ContentDecodingError
+from requests.utils import rewind_body
+
+from . import body
+from .abort import AbortHandle
+from .decoding import check_while_decoding
+from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
+from .environment import Environment
+from .errors import is_out_of_descriptors
+from .framing import is_interim
+from .interception import bypass_cache, send_through
+from .spec import RequestSpec
+from .transport import Transport
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What all the hops of one request are sent through."""
+
+    transport: Transport
+    environment: Environment
+    settings_from: Session  # it gives the adapters, proxies and TLS settings
+    sender: Session  # its `send` is called; it differs from `settings_from` only for `as_session`
+    cookies: CookieJar  # where the cookies of the responses go
+    max_bytes: float
+
+
+class Transfer:
+    """One attempt. Afterwards, its fields say how far it got, which decides whether it may be repeated."""
+
+    def __init__(self, route: Route, spec: RequestSpec, history: list[Response]) -> None:
+        self._route = route
+        self._spec = spec
+        self._history = history
+        self._keep_gzip = False
+        self.abort_handle = AbortHandle()
+        self.sent_at: float | None = None  # when the request was given to the session
+        self.response: Response | None = None  # it is set even if a hook or the body then fails
+
+    @property
+    def may_have_been_sent(self) -> bool:
+        """A user's adapter or a mock uses none of our connections, so it may have sent anything."""
+        return self.sent_at is not None and (self.abort_handle.sent or not self.abort_handle.connected)
+
+    def run(self, rewind: bool, download: body.Download | None, keep_gzip: bool) -> Response:
+        """Send the hop, and read the body into memory or into `download`.
+
+        With `rewind`, an earlier attempt has read from the request's body. With `keep_gzip`, the file that is
+        downloaded is to stay packed.
+        """
+        handle, self._keep_gzip = self.abort_handle, keep_gzip
+        try:
+            with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: handle.aborted), handle:
+                self.response = self._send(self._authorized(rewind))
+                self._receive(self.response, download)
+                if handle.aborted:  # a body that ends with its connection would pass for whole
+                    raise CancelledError
+                return self.response
+        except BaseException as error:
+            if self.response is not None:
+                self.response.close()
+            if is_out_of_descriptors(error):
+                budget.note_shortage()
+            raise
+
+    def _authorized(self, rewind: bool) -> PreparedRequest:
+        """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
+        spec, is_redirected = self._spec, bool(self._history)
+        request = spec.request.copy()
+        request.hooks = {"response": []}
+        if rewind and request._body_position is not None:
+            rewind_body(request)
+        auth = spec.auth
+        if self._route.settings_from.trust_env and (not auth or is_redirected):
+            auth = self._route.environment.netrc(spec.origin) or auth
+        if auth := auth or spec.url_auth:
+            request.prepare_auth(auth)
+        if isinstance(auth, HTTPDigestAuth) and is_redirected:
+            request.headers.pop("Authorization", None)  # it answers another URL's challenge
+        if request.hooks["response"] and type(auth) is not HTTPDigestAuth:
+            self.abort_handle.owner = auth  # a handshake, such as NTLM's, may log the connection in
+        return request
+
+    def _send(self, request: PreparedRequest) -> Response:
+        route, hooks = self._route, request.hooks["response"]
+        with self.abort_handle.lock:  # so that a timeout either prevents the sending or knows of it
+            if self.abort_handle.aborted:
+                raise CancelledError
+            self.sent_at = monotonic()
+        if self._keep_gzip:
+            bypass_cache(route.sender, request)
+        from_auth, from_user = list(hooks), self._spec.request.hooks["response"]
+        # An auth's hook may send the request again, and return the new response in place of the first.
+        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *from_user]
+        try:
+            settings = route.environment.settings(self._spec, route.settings_from)
+            return send_through(route.sender, request, self._get_adapter, route.cookies, settings)
+        finally:
+            hooks[:] = [*from_auth, *from_user]  # the response keeps the request, and may be pickled
+
+    def _get_adapter(self, url: str) -> BaseAdapter:
+        return self._route.transport.instead_of(self._route.settings_from.get_adapter(url))
+
+    def _on_arrival(self, response: Response, **settings: object) -> None:
+        """A response hook that runs before anybody can read the body."""
+        self.response, status = response, response.status_code or 0
+        if is_interim(status):
+            # Only an adapter that we could not correct returns one. The connection is closed on this error.
+            raise requests.ConnectionError(f"the adapter took status {status} for the answer")
+        check_while_decoding(response.raw, keep_gzip=self._keep_gzip and 200 <= status < 300)
+
+    def _receive(self, response: Response, download: body.Download | None) -> None:
+        used = sum(len(earlier.content or b"") for earlier in self._history)
+        if download is not None and 200 <= response.status_code < 300:
+            download.save(response)
+        elif response.is_redirect:
+            try:
+                body.read(response, self._route.max_bytes, used)
+            except (ChunkedEncodingError, ContentDecodingError):  # only its Location matters
+                response.close()
+                response._content, response._content_consumed = b"", True
+        elif not self._spec.stream:
+            body.read(response, self._route.max_bytes, used)
