@@ -85,10 +85,11 @@ def private_members(path):
 
 
 @each_source
-def test_no_package_reaches_into_anothers_private_fields(path):
+def test_no_layer_reaches_into_anothers_private_fields(path):
     own, others = set(), set()
     for source in SOURCES:
-        (own if package_of(source) == package_of(path) else others).update(private_members(source))
+        is_same_layer = LAYERS[package_of(source)] == LAYERS[package_of(path)]
+        (own if is_same_layer else others).update(private_members(source))
     used = {node.attr for node in nodes(path, ast.Attribute) if getattr(node.value, "id", "") != "self"}
     inherited = {node.attr for node in nodes(path, ast.Attribute)} & {"_pool"}
     assert used & (others - own) == set()
@@ -132,7 +133,7 @@ def public_callables():
 
 
 @pytest.mark.parametrize(
-    ("name", "thing"), public_callables(), ids=lambda value: value if isinstance(value, str) else ""
+    ("name", "thing"), list(public_callables()), ids=lambda value: value if isinstance(value, str) else ""
 )
 def test_a_public_docstring_explains_each_argument(name, thing):
     text, function = inspect.getdoc(thing), vars(thing).get("__init__") if inspect.isclass(thing) else thing

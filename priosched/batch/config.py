@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import checks
 from ..policy import Limit, Retry, check_changes
-from .rows import priority_of
+from .rows import priority_of, rank_of
 from .values import check_key, priority_number
 
 _UNLIMITED = Limit()
@@ -67,7 +67,7 @@ def _check_concurrency(concurrency: int | Mapping[Any, int], strict: bool) -> in
     if not strict:
         raise ValueError("concurrency for each tier needs strict=True: without it, tiers run together")
     by_rank = {
-        0.0 - priority_number("each tier in concurrency", tier): checks.count("concurrency", number)
+        rank_of(priority_number("each tier in concurrency", tier)): checks.count("concurrency", number)
         for tier, number in concurrency.items()
     }
     if len(by_rank) < len(concurrency):

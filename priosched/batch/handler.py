@@ -23,7 +23,6 @@ from .values import Job, check_key
 Handler = Callable[[Job], object]
 
 _RETRIED_CLIENT_ERRORS = (408, 409, 425)
-_CONCLUDED = object()  # the task's result when the attempt has itself done all that is needed
 
 logger = logging.getLogger("priosched")
 
@@ -37,30 +36,31 @@ class HandlerExecutor:
         self._reset_command = reset_command
         self.started = 0  # how many different jobs have started in this process
         self._counting = threading.Lock()
-        self._unfinished: set[int] = set()  # the numbers of the jobs that have started here and may run again
+        # The numbers of the jobs that have started here and may run again.
+        self._counted_as_started: set[int] = set()
 
     def schedule(self, claim: Claim) -> Future[Any]:
         call = _HandlerCall(self, claim)
         return self.runner.sched.schedule(call, -claim.row.rank, id=claim.id, key=decode_key(claim.key))
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
+        """An attempt records its own outcome, so this only deals with jobs that the scheduler has failed."""
         error = future.exception()
+        if error is None or claim.outcome is not None or self.runner.is_stopped:
+            return
         if isinstance(error, RuntimeError) and not claim.was_started:
-            raise error  # the system has no thread for a worker
-        if error is not None:
-            self.record(claim, Outcome.of_error(error))
-        # Its last `Provisional` result.
-        elif future.result() is not _CONCLUDED and not self.runner.is_stopped:
-            self.record_result(claim, future.result())
+            # No worker thread could be started, which is not the job's failure and stops the batch.
+            raise error
+        self.record(claim, Outcome.of_error(error))  # its key is in a pause that is too long to wait for
 
     def note_start(self, claim: Claim) -> None:
-        if claim.number not in self._unfinished:
-            self._unfinished.add(claim.number)
+        if claim.number not in self._counted_as_started:
+            self._counted_as_started.add(claim.number)
             with self._counting:
                 self.started += 1
 
     def record(self, claim: Claim, outcome: Outcome) -> None:
-        self._unfinished.discard(claim.number)
+        self._counted_as_started.discard(claim.number)
         self.runner.record(claim, outcome)
 
     def record_result(self, claim: Claim, result: object) -> None:
@@ -73,12 +73,13 @@ class HandlerExecutor:
 
 
 class _HandlerCall(Operation):
-    """One claim as a task. A result is recorded inside the task, so that it is on disk before the slot is free."""
+    """One claim as a task. It records its own outcome, so that this is on disk before the slot is free."""
 
     def __init__(self, executor: HandlerExecutor, claim: Claim) -> None:
         self._executor = executor
         self._claim = claim
         self._latest_request = LatestRequest()
+        self._policy: Retry | None = None  # the one that applies to the latest error
         self.earlier_attempts = claim.earlier_attempts
 
     @property
@@ -87,56 +88,62 @@ class _HandlerCall(Operation):
 
     def __call__(self) -> object:
         row, task = self._executor.runner.begin(self._claim), current_task()
-        if row is None or task is None:
-            return _CONCLUDED
+        assert task is not None
+        if row is None:
+            return None
         self._executor.note_start(self._claim)
         self._latest_request.watch()
         try:
             result = self._executor.handler(row.job())
         except BaseException as error:
-            return self._conclude(task, None, error)
-        return (
-            self._await(task, result)
-            if isinstance(result, CoroutineType)
-            else self._conclude(task, result, None)
-        )
+            self._finish_attempt(task, None, error)
+        else:
+            if isinstance(result, CoroutineType):
+                return self._await(task, result)
+            self._finish_attempt(task, result, None)
+        return None
 
-    async def _await(self, task: CurrentTask, coroutine: Coroutine[Any, Any, object]) -> object:
+    async def _await(self, task: CurrentTask, coroutine: Coroutine[Any, Any, object]) -> None:
         try:
             result = await coroutine
         except BaseException as error:
-            return self._conclude(task, None, error)
-        return self._conclude(task, result, None)
+            self._finish_attempt(task, None, error)
+        else:
+            self._finish_attempt(task, result, None)
 
-    def _conclude(self, task: CurrentTask, result: object, error: BaseException | None) -> object:
+    def _finish_attempt(self, task: CurrentTask, result: object, error: BaseException | None) -> None:
         # After the signal to stop, a result may be partial, and an error may be a mere effect of the signal.
         if task.saw_cancel or (error is not None and task.cancelled):
-            self._executor.runner.note_cut_short(self._claim)
+            self._executor.runner.note_interrupted(self._claim)
         elif error is None:
             self._executor.record_result(self._claim, result)
         else:
-            self._handle_error(well_formed(error))
-        return _CONCLUDED
+            self._handle_error(task, well_formed(error))
 
-    def _handle_error(self, error: BaseException) -> None:
+    def _handle_error(self, task: CurrentTask, error: BaseException) -> None:
         executor, claim = self._executor, self._claim
         try:
             if isinstance(error, Requeue):
                 check_key(error.key)
         except TypeError as fault:
             return executor.record(claim, Outcome.of_error(fault))
-        if not executor.runner.store.is_shared:
-            raise error  # the scheduler calls `retry_policy` and `decide`, and makes the retry itself
-        policy = None if isinstance(error, Requeue) else self.retry_policy(None, error)
-        claim.decision = decide(error, policy, claim.retry_counts, has_key=claim.key != "null")
-        if claim.decision.action is not Action.GIVE_UP:
-            return
-        if isinstance(error, Provisional):
+        self._policy = None if isinstance(error, Requeue) else self._policy_for(error)
+        has_key = task.key is not None
+        claim.decision = decision = decide(error, self._policy, claim.retry_counts, has_key)
+        if decision.action is Action.GIVE_UP and isinstance(error, Provisional):
             executor.record_result(claim, error.result)
-        else:
+        elif decision.action is Action.GIVE_UP:
             executor.record(claim, Outcome.of_error(error))
+        if not executor.runner.store.is_shared:
+            # A shared store carries out the decision when it gets the claim back. Otherwise the scheduler
+            # does: it has the same counts and is given the same policy, so it comes to the same decision.
+            claim.retry_counts = decision.counts
+            raise error
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
+        return self._policy
+
+    def _policy_for(self, error: BaseException) -> Retry | None:
         policy = self._executor.runner.config.retry
         try:
             if policy.on is None:

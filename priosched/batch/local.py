@@ -1,16 +1,18 @@
-"""A resumable batch on SQLite whose jobs are futures of the caller's own making. `fetch` is built on this."""
+"""A resumable batch on SQLite whose jobs the caller schedules itself. `fetch` is built on this."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from ..policy import Limit
 from ..scheduler import Scheduler
 from .config import BatchConfig
 from .conversion import encode
+from .progress import OnProgress, ProgressReporter
 from .rows import DONE, FAILED
-from .runner import BatchRunner, OnProgress
+from .runner import BatchRunner
 from .spool import spool_jobs
 from .sqlite import SqliteStore
 from .store import Claim, Outcome
@@ -31,31 +33,37 @@ class LocalWork(Protocol):
         """Deal with a settled future, and return why the job has failed, if it has.
 
         A job that succeeds must call `record_success`, which returns once that is on disk, or returns False
-        if it could not be written. The job may still fail afterwards.
+        if it could not be written. If this method then returns a failure, that replaces the success.
         """
 
 
 class LocalBatch:
     """A batch whose jobs have been entered in the store, and which this process has the lock for."""
 
-    def __init__(self, store: SqliteStore) -> None:
+    def __init__(self, store: SqliteStore, on_progress: OnProgress | None) -> None:
         self._store = store
+        self._reporter = ProgressReporter(on_progress)
 
-    def forget(self, is_void: Callable[[Any], bool]) -> None:
-        """Forget the success of each job, of this call or an earlier one, whose id `is_void` selects."""
-        self._store.forget(is_void)
+    def forget(self, should_forget: Callable[[Any], bool]) -> None:
+        """Forget the success of each job whose id `should_forget` selects, even if this call omits it."""
+        self._store.forget(should_forget)
 
-    def progress(self) -> BatchProgress:
-        return self._store.count()
+    def report_stored(self) -> BatchProgress:
+        """Return what earlier calls have done, and report it to `on_progress` at once, on this thread."""
+        self._reporter.report_now(progress := self._store.stored_progress())
+        return progress
 
-    def run(self, sched: Scheduler, work: LocalWork, on_progress: OnProgress | None) -> BatchResult:
+    def run(self, sched: Scheduler, work: LocalWork) -> BatchResult:
         """Run the jobs that have not succeeded, and then shut `sched` down."""
-        runner = BatchRunner(self._store, sched, on_progress)
-        runner.run(_Executor(runner, work))
+        with self._reporter:
+            runner = BatchRunner(self._store, sched, self._reporter)
+            runner.run(_LocalExecutor(runner, work))
         return self._store.read()[0]
 
 
-class _Executor:
+class _LocalExecutor:
+    """Presents a `LocalWork` to the runner as a `JobExecutor`."""
+
     def __init__(self, runner: BatchRunner, work: LocalWork) -> None:
         self._runner, self._work = runner, work
 
@@ -63,10 +71,7 @@ class _Executor:
         return self._work.schedule(claim.id, claim.number)
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
-        def record_success() -> bool:
-            self._runner.record(claim, Outcome(DONE, "null"))
-            return claim.outcome is not None
-
+        record_success = partial(self._runner.record, claim, Outcome(DONE, "null"))
         if (failure := self._work.finish(claim.id, claim.number, future, record_success)) is not None:
             self._runner.record(claim, Outcome(FAILED, encode(failure)))
 
@@ -81,6 +86,7 @@ def open_local_batch(
     limits: dict[Hashable, Limit],
     default_limit: Limit | None,
     window: int,
+    on_progress: OnProgress | None,
 ) -> Iterator[LocalBatch]:
     """Enter `jobs` in the store at `path`, as a batch that is not strict.
 
@@ -91,4 +97,4 @@ def open_local_batch(
     with ExitStack() as stack:
         with spool_jobs(jobs) as spool:
             store = stack.enter_context(SqliteStore(path, config, spool, window))
-        yield LocalBatch(store)
+        yield LocalBatch(store, on_progress)

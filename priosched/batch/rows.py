@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from ..rules.redaction import redact
-from .conversion import encode as encode
-from .conversion import encode_data
+from .conversion import encode, encode_data
 from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, StoreError, TierStatus, priority_number
 
 # A job's state. The next call runs a FAILED job again. An UNSTORABLE job has failed because its result is
@@ -44,13 +43,17 @@ class Row(NamedTuple):
             data = "null" if job.data is None else encode_data(job.data)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"the data of job {job.id!r} is not JSON: {error}") from None
-        rank = 0.0 - priority_number("priority", job.priority)
+        rank = rank_of(priority_number("priority", job.priority))
         key = "null" if job.key is None else encode(job.key)
         return cls(encode(job.id), data, key, rank, isinstance(job.priority, str), position)
 
     def job(self) -> Job:
         priority = TIER_NAMES[-self.rank] if self.named else priority_of(self.rank)
         return Job(decode(self.id), decode(self.data), priority=priority, key=decode_key(self.key))
+
+
+def rank_of(priority: float) -> float:
+    return 0.0 - priority  # a plain minus would give -0.0 for 0.0
 
 
 def priority_of(rank: float) -> float:
@@ -85,7 +88,7 @@ def redact_stored(error: str) -> str:
 
 
 def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]) -> BatchResult:
-    """Build a result from each job's id, state, start number and value, given in the order of their starts."""
+    """Build a result from each job's id, state, start number and value, given in start order."""
     order: list[JobId] = []
     skipped: list[JobId] = []
     values: dict[int, dict[JobId, Any]] = {DONE: {}, FAILED: {}}
@@ -94,7 +97,7 @@ def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]
         if started is not None:
             order.append(id)
         if state:
-            values[min(state, FAILED)][id] = decode(value or "null")
+            values[DONE if state == DONE else FAILED][id] = decode(value or "null")
         else:
             skipped.append(id)
     completed, failed = len(values[DONE]), len(values[FAILED])

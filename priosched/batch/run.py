@@ -19,12 +19,13 @@ from . import sqlite
 from .config import BatchConfig, check_name
 from .conversion import encode
 from .handler import Handler, HandlerExecutor
-from .runner import BatchRunner, OnProgress
+from .progress import OnProgress, ProgressReporter
+from .runner import BatchRunner
 from .spool import spool_jobs
-from .store import Store, StoreKind
+from .store import Backend, Store
 from .values import BatchError, BatchResult, BatchStatus, Job, JobId, StoreError, check_id
 
-Place = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 logger = logging.getLogger("priosched")
 
@@ -38,10 +39,10 @@ def _postgres() -> Any:
         ) from None
 
 
-def _kind_of(place: Place) -> tuple[StoreKind, str]:
-    if not isinstance(place, (str, os.PathLike)):
-        raise checks.wrong_type("store", "a path or a postgresql:// URL", place)
-    text = os.fspath(place)
+def _backend_for(location: Location) -> tuple[Backend, str]:
+    if not isinstance(location, (str, os.PathLike)):
+        raise checks.wrong_type("store", "a path or a postgresql:// URL", location)
+    text = os.fspath(location)
     if text.startswith(("postgresql://", "postgres://")):
         return _postgres(), text
     # A mistyped URL must not become the name of a file, and so show its password.
@@ -58,13 +59,13 @@ def _check_handler(handler: Handler) -> None:
 
 
 def _run(
-    store: Store, place: str, config: BatchConfig, handler: Handler, on_progress: OnProgress | None
+    store: Store, location: str, config: BatchConfig, handler: Handler, reporter: ProgressReporter
 ) -> HandlerExecutor:
     limits: dict[str, Any] = (
         {} if store.is_shared else {"limits": config.limits, "default_limit": config.default_limit}
     )
-    runner = BatchRunner(store, Scheduler(1, "batch", **limits), on_progress)
-    shown = "STORE" if store.is_shared else shlex.quote(place)  # a URL may hold a password
+    runner = BatchRunner(store, Scheduler(1, "batch", **limits), reporter)
+    shown = "STORE" if store.is_shared else shlex.quote(location)  # a URL may hold a password
     executor = HandlerExecutor(
         runner, handler, f"priosched reset {shown} --name={shlex.quote(config.name)} --failed"
     )
@@ -76,7 +77,7 @@ def run_batch(
     handler: Handler,
     jobs: Iterable[Job],
     *,
-    store: Place,
+    store: Location,
     name: str,
     concurrency: int | Mapping[Any, int] = 8,
     strict: bool = True,
@@ -100,8 +101,10 @@ def run_batch(
         strict: Whether a job starts only when all jobs of higher priority have succeeded.
         retry: How a job that raises is retried: a `Retry`, or a number of retries.
         limits: A `Limit` for each `Job.key` that it names.
-        default_limit: The `Limit` for every other key, and one for all jobs with no key.
+        default_limit: The `Limit` for each key that is not in `limits`. Jobs with no key share one such
+            limit.
         on_progress: It is called with a `BatchProgress` after each job, in order, on a thread of its own.
+            Jobs that other processes finish may be reported together.
 
     Returns:
         The results of these jobs, including those from earlier calls.
@@ -114,14 +117,14 @@ def run_batch(
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
     config = BatchConfig.checked(name, concurrency, strict, retry, limits, default_limit)
-    kind, place = _kind_of(store)
+    backend, location = _backend_for(store)
     with spool_jobs(jobs) as spool:
         config.check_tiers(spool.ranks)
-        with kind.open_store(place, config, spool) as opened:
-            executor = _run(opened, place, config, handler, on_progress)
+        with ProgressReporter(on_progress) as reporter, backend.open_store(location, config, spool) as opened:
+            executor = _run(opened, location, config, handler, reporter)
             result, stop_reason = opened.read()
     result = replace(result, started=executor.started)
-    if 0 < result.total == executor.runner.earlier.completed:
+    if 0 < result.total == executor.runner.initial_progress.completed:
         logger.warning(
             "batch %r was already complete, so none of its %d jobs ran and the results are the stored ones. "
             "To run them again, give the batch a new name, such as one with the date, or reset the jobs.",
@@ -131,11 +134,9 @@ def run_batch(
     if result.completed == result.total:
         return result
     counts = f"{result.completed} of {result.total} jobs completed, {len(result.errors)} failed"
-    # An id may be a URL.
     first = next((f"job {id!r}: {error}" for id, error in result.errors.items()), "it was stopped")
-    raise BatchError(
-        f"batch {name!r}: {counts}, {len(result.skipped)} skipped; {redact(stop_reason or first)}", result
-    )
+    why = redact(stop_reason or first)  # the id in it may be a URL
+    raise BatchError(f"batch {name!r}: {counts}, {len(result.skipped)} skipped; {why}", result)
 
 
 def run_worker(
@@ -161,14 +162,14 @@ def run_worker(
     """
     _check_handler(handler)
     config = BatchConfig.checked(name, 1 if concurrency is None else concurrency, strict=True)
-    kind, place = _kind_of(store)
-    if kind is sqlite:
+    backend, location = _backend_for(store)
+    if backend is sqlite:
         raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
-    with _postgres().WorkerStore(place, name, concurrency, stop or threading.Event()) as opened:
-        _run(opened, place, config, handler, None)
+    with _postgres().WorkerStore(location, name, concurrency, stop or threading.Event()) as opened:
+        _run(opened, location, config, handler, ProgressReporter(None))
 
 
-def batch_status(store: Place) -> list[BatchStatus]:
+def batch_status(store: Location) -> list[BatchStatus]:
     """Return the counts and errors of every batch in a store. This works while they run, and never writes.
 
     Args:
@@ -177,8 +178,8 @@ def batch_status(store: Place) -> list[BatchStatus]:
     Raises:
         StoreError: The store cannot be read.
     """
-    kind, place = _kind_of(store)
-    return kind.status(place)
+    backend, location = _backend_for(store)
+    return backend.status(location)
 
 
 class StoredBatch:
@@ -189,11 +190,11 @@ class StoredBatch:
         name: The batch's name.
     """
 
-    def __init__(self, store: Place, name: str) -> None:
+    def __init__(self, store: Location, name: str) -> None:
         check_name(name)
         self.name = name
-        self._kind, self._place = _kind_of(store)
-        if not self._kind.has_batch(self._place, name):
+        self._backend, self._location = _backend_for(store)
+        if not self._backend.has_batch(self._location, name):
             raise StoreError(f"the store has no batch named {name!r}")
 
     def reset(self, ids: Iterable[JobId]) -> None:
@@ -208,10 +209,10 @@ class StoredBatch:
         """
         if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
             raise checks.wrong_type("ids", "a list of job ids", ids)
-        self._kind.reset(self._place, self.name, [encode(check_id(id)) for id in ids])
+        self._backend.reset(self._location, self.name, [encode(check_id(id)) for id in ids])
 
 
-def open_batch(store: Place, name: str) -> StoredBatch:
+def open_batch(store: Location, name: str) -> StoredBatch:
     """Open a batch that `run_batch` has recorded, without running it.
 
     Args:

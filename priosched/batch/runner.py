@@ -3,18 +3,18 @@
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
 from ..events import Event
 from ..scheduler import Scheduler
 from .config import BatchConfig
-from .rows import Row
+from .progress import ProgressReporter
+from .rows import UNSTORABLE, Row
+from .stopping import stopping_on_error
 from .store import Claim, Outcome, Store
 from .values import BatchProgress, JobId, StoreError
-
-OnProgress = Callable[[BatchProgress], object]
 
 logger = logging.getLogger("priosched")
 
@@ -26,24 +26,11 @@ class JobExecutor(Protocol):
         """Put a job on the runner's scheduler, with the job's id as the task's."""
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
-        """Record whatever is not yet recorded of a job whose future has settled, and was not cancelled."""
+        """Record the outcome of a job that was not cancelled, unless it is recorded already."""
 
 
-@contextmanager
-def stopping_on_error(sched: Scheduler) -> Iterator[None]:
-    """Like `with sched`, except that any exception stops the scheduler as Ctrl-C does."""
-    with sched:
-        try:
-            yield
-        except KeyboardInterrupt:
-            raise
-        except BaseException:
-            sched.interrupt()
-            raise
-
-
-class _Guard:
-    """Stops the batch at any error in our own code, which would otherwise pass for a job's failure."""
+class _StopOnInternalError:
+    """Stops the batch at any error in our own code, which would otherwise be recorded as a job's failure."""
 
     def __init__(self, fail: Callable[[Exception], None]) -> None:
         self._fail = fail
@@ -58,45 +45,42 @@ class _Guard:
 
 
 class BatchRunner:
-    """Runs one batch in this process. It is the `Consumer` of its store."""
+    """Runs one batch in this process. It is the `Runner` of its store."""
 
     config: BatchConfig  # the store sets it before it hands over the first job
 
-    def __init__(self, store: Store, sched: Scheduler, on_progress: OnProgress | None) -> None:
+    def __init__(self, store: Store, sched: Scheduler, reporter: ProgressReporter) -> None:
         self.store = store
         self.sched = sched
         self.is_stopped = False
-        self.earlier = BatchProgress(0, 0, 0)  # what earlier calls have done
-        self._on_progress = on_progress
-        self._reporter = Scheduler(1, "batch-progress")  # so that a slow `on_progress` holds no job's slot
+        self.initial_progress = BatchProgress(0, 0, 0)  # what earlier calls have done
+        self._reporter = reporter
         self._slots = 0
-        self._guard = _Guard(self._fail)
+        self._guard = _StopOnInternalError(self._fail)
         self._fault: StoreError | None = None
-        self._cut_short: list[JobId] = []
+        self._interrupted_ids: list[JobId] = []
 
     def run(self, executor: JobExecutor) -> None:
         """Run jobs until the store has no more, and then shut the scheduler down."""
         self._executor = executor
         try:
-            with stopping_on_error(self._reporter), stopping_on_error(self.sched):
-                if self._on_progress is not None:
-                    self._reporter.submit(int).result()  # it gets its thread before the workers take them all
+            with stopping_on_error(self.sched):
                 self.store.serve(self)
         finally:
-            if self._cut_short:
+            if self._interrupted_ids:
                 logger.warning(
                     "batch %r: these jobs saw the signal to stop and were not recorded, so they will run "
                     "again: %s",
                     self.config.name,
-                    ", ".join(map(repr, self._cut_short)),
+                    ", ".join(map(repr, self._interrupted_ids)),
                 )
         if self._fault is not None:
             raise self._fault
 
-    # The store calls these. `Consumer` says what each is for.
+    # The store calls these. `Runner` says what each is for.
 
-    def entered(self, progress: BatchProgress) -> None:
-        self.earlier = progress
+    def on_submitted(self, progress: BatchProgress) -> None:
+        self.initial_progress = progress
 
     def configure(self, config: BatchConfig, slots: int) -> None:
         self.config = config
@@ -111,15 +95,20 @@ class BatchRunner:
         self.sched.resume()
 
     def start(self, claim: Claim) -> None:
-        try:
-            future = self._executor.schedule(claim)
-        except RuntimeError:  # the scheduler has been stopped, perhaps by Ctrl-C
+        future = None
+        with self._guard:
+            try:
+                future = self._executor.schedule(claim)
+            except RuntimeError as error:
+                if "after shutdown" not in str(error):
+                    raise
+        if future is None:  # the scheduler has been stopped, perhaps by Ctrl-C
             self.is_stopped = True
             self.store.release(claim)
         else:
             future.add_done_callback(partial(self._finish, claim))
 
-    def on_retry(self, callback: Callable[[Any], object]) -> None:
+    def add_retry_listener(self, callback: Callable[[Any], object]) -> None:
         def hook(event: Event) -> None:
             with self._guard:
                 callback(event.id)
@@ -127,9 +116,7 @@ class BatchRunner:
         self.sched.on("retry", hook)
 
     def report(self, progress: BatchProgress) -> None:
-        if self._on_progress is not None:
-            with suppress(RuntimeError):  # it has been stopped
-                self._reporter.submit(_call_and_log, self._on_progress, progress)
+        self._reporter.report(progress)
 
     def join(self) -> None:
         self.sched.join()
@@ -149,17 +136,18 @@ class BatchRunner:
                 return row
         return None
 
-    def record(self, claim: Claim, outcome: Outcome) -> None:
+    def record(self, claim: Claim, outcome: Outcome) -> bool:
+        """Store a job's outcome. False if the store has failed, which stops the batch."""
         with self._guard:
+            if outcome.state == UNSTORABLE and not self.store.is_shared:
+                self.stop()  # a shared store itself stops handing out jobs, to every process
+            self.store.record(claim, outcome)
             claim.outcome = outcome
-            try:
-                self.store.record(claim)
-            except BaseException:
-                claim.outcome = None
-                raise
+            return True
+        return False
 
-    def note_cut_short(self, claim: Claim) -> None:
-        self._cut_short.append(claim.id)
+    def note_interrupted(self, claim: Claim) -> None:
+        self._interrupted_ids.append(claim.id)
 
     def _finish(self, claim: Claim, future: Future[Any]) -> None:
         with self._guard:
@@ -180,10 +168,3 @@ class BatchRunner:
             if self._fault is not error:
                 self._fault.__cause__ = error
         self.stop()
-
-
-def _call_and_log(on_progress: OnProgress, progress: BatchProgress) -> None:
-    try:
-        on_progress(progress)
-    except BaseException:
-        logger.exception("on_progress raised")

@@ -1,14 +1,15 @@
 """What the runner needs of a store, and a store of the runner.
 
-A store keeps the jobs and their outcomes, and says which jobs are next. It hands each to the runner as a
-`Claim`, and gets the claim back with an outcome. Running jobs, deciding on retries, reporting progress and
-stopping are the runner's work, whatever the store.
+A store keeps the jobs, their outcomes and the counts of those, and says which jobs may run next. It hands
+each job to the runner as a `Claim`, and gets the claim back when the job has ended. The runner, with its
+`JobExecutor`, runs the jobs, decides on retries, reports progress and stops the batch, in the same way for
+every store.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from ..rules.retry import Decision, RetryCounts
 from .config import BatchConfig
@@ -31,7 +32,7 @@ class Outcome(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """A job that this process has been given to run. One with no outcome and no decision is left unfinished."""
+    """A job that this process has been given to run. If it is released with no outcome, it stays pending."""
 
     number: int  # the store's own number for the job
     row: Row
@@ -40,7 +41,7 @@ class Claim:
     retry_counts: RetryCounts = RetryCounts()  # noqa: RUF009 (it is immutable)
     was_started: bool = False
     outcome: Outcome | None = None
-    decision: Decision | None = None  # what follows a failed attempt; only a shared store is given this
+    decision: Decision | None = None  # what follows the latest attempt, if that has failed
 
     @property
     def id(self) -> JobId:
@@ -55,22 +56,22 @@ class Claim:
         return f"job {self.id!r}: {decode(self.outcome.value)}"
 
 
-class Consumer(Protocol):
+class Runner(Protocol):
     """The runner, as a store sees it. Any thread may call it."""
 
-    def entered(self, progress: BatchProgress) -> None:
-        """This call's jobs are in the store, and `progress` is what earlier calls have done of them."""
+    def on_submitted(self, progress: BatchProgress) -> None:
+        """This call's jobs are in the store. `progress` counts the outcomes that earlier calls recorded."""
 
     def configure(self, config: BatchConfig, slots: int) -> None:
         """Use these settings for the jobs that follow."""
 
     def paused(self) -> AbstractContextManager[None]:
-        """Start none of the jobs that are handed over within this block before its end."""
+        """Jobs that are handed over inside this block start only after it ends."""
 
     def start(self, claim: Claim) -> None:
         """Run a job when its turn comes, and then `release` the claim."""
 
-    def on_retry(self, callback: Callable[[JobId], object]) -> None:
+    def add_retry_listener(self, callback: Callable[[JobId], object]) -> None:
         """Have `callback` called whenever a job begins to wait for a retry."""
 
     def report(self, progress: BatchProgress) -> None:
@@ -78,9 +79,6 @@ class Consumer(Protocol):
 
     def join(self) -> None:
         """Wait until every claim has been released."""
-
-    def stop(self) -> None:
-        """Start no more jobs, and release the claims that wait."""
 
     @property
     def is_stopped(self) -> bool: ...
@@ -90,34 +88,40 @@ class Store(AbstractContextManager["Store"], Protocol):
     """One batch in a store, open for running."""
 
     # Whether other processes may work on the batch too. Such a store applies the limits itself, hands a job
-    # over only when it may start, and takes it back for each retry. Any other hands over many jobs at once,
-    # and leaves their order, limits and retries to the runner's scheduler.
+    # over only when it may start, and takes it back for each retry. A store that is not shared hands over
+    # many jobs at once, and leaves their order, limits and retries to the runner's scheduler.
     is_shared: bool
 
-    def serve(self, consumer: Consumer) -> None:
+    def serve(self, runner: Runner) -> None:
         """Hand over jobs until the batch has ended. An exception that leaves this stops the hand-over."""
 
     def begin(self, claim: Claim) -> Row:
         """Note that an attempt is starting, and return the job's row with its data."""
 
-    def record(self, claim: Claim) -> None:
-        """Store the claim's outcome. No other job starts in its slot until that is on disk."""
+    def record(self, claim: Claim, outcome: Outcome) -> None:
+        """Store an outcome, now or after `release`. No other job starts in the slot until it is on disk."""
 
     def release(self, claim: Claim) -> None:
         """Take back a claim that the runner has finished with."""
+
+
+class StoreWithResult(Store, Protocol):
+    """The store of a call of `run_batch`, which unlike a worker has a result."""
+
+    def __enter__(self) -> Self: ...
 
     def read(self) -> tuple[BatchResult, str | None]:
         """After `serve`: the batch's result, and the `stop_reason` that has ended it early, if one has."""
 
 
-class StoreKind(Protocol):
-    """A kind of store, which is a package with these functions. `place` is the path or the URL."""
+class Backend(Protocol):
+    """A kind of store, which is a package with these functions. `location` is the path or the URL."""
 
-    def open_store(self, place: str, config: BatchConfig, jobs: JobSpool) -> Store: ...
+    def open_store(self, location: str, config: BatchConfig, jobs: JobSpool) -> StoreWithResult: ...
 
-    def status(self, place: str) -> list[BatchStatus]: ...
+    def status(self, location: str) -> list[BatchStatus]: ...
 
-    def has_batch(self, place: str, name: str) -> bool: ...
+    def has_batch(self, location: str, name: str) -> bool: ...
 
-    def reset(self, place: str, name: str, ids: list[str]) -> None:
+    def reset(self, location: str, name: str, ids: list[str]) -> None:
         """Forget the outcomes of the jobs that have these ids, which are JSON text: all of them, or none."""

@@ -1,4 +1,4 @@
-"""Which task runs next, as a state machine. It has no thread, clock, randomness or I/O, and runs no user code.
+"""The state machine that decides which task runs next.
 
-Start at `dispatcher.py`.
+It has no thread, clock, randomness or I/O, and runs no user code. Start at `dispatcher.py`.
 """

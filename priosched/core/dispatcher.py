@@ -9,8 +9,9 @@
 under one lock, with the time as an argument. After any change the pool calls `dispatch`, releases the lock,
 and then carries out the effects that have collected in the `EffectSink`.
 
-An exception from a signal handler can cut a call short at any point. So a task is always put in its new place
-before it is taken from its old one. Then no task is lost, and `recover` can work out everything else again.
+An exception from a signal handler can cut short any call that the main thread makes, which is any but those
+of the workers and the timer. In those calls a task is put in its new place before it is taken from its old
+one. So no task is lost, and `recover` can work out everything else again.
 """
 
 import math
@@ -72,8 +73,6 @@ class Dispatcher:
         self._dedupe = dedupe.Dedupe(settings, sink)
         self._ready = ReadyQueue(settings, sink)
         self._slots = Slots(settings, self._ready, sink)
-        # `dispatch(now)` fills the free slots, and returns how many tasks wait for a thread to `take` them.
-        self.dispatch = self._slots.fill
         self._serial = 0
         self._is_stopped = False  # whether nothing is retried any more
 
@@ -92,23 +91,23 @@ class Dispatcher:
     def has_assigned(self) -> bool:
         return bool(self._slots.assigned)
 
-    def has_waits(self) -> bool:
-        return bool(self._slots.awaited())
+    def count_waits(self) -> int:
+        return self._slots.count_waits()
 
     def is_idle(self) -> bool:
         """Whether nothing waits, and nothing runs but abandoned tasks."""
         return not self._ready.size and self._slots.are_idle()
 
-    def has_holds(self) -> bool:
+    def has_indefinite_pause(self) -> bool:
         """Whether there is a pause with no end."""
-        return self._ready.has_holds()
+        return self._ready.has_indefinite_pause()
 
     def is_stalled(self) -> bool:
         """Whether a pause with no end holds tasks back, and no task or callback is left to resume it."""
         ready = self._ready
-        if self._is_stopped or not ready.has_holds() or not self.count_waiting():
+        if self._is_stopped or not ready.has_indefinite_pause() or not self.count_waiting():
             return False
-        return self._slots.are_all_waiting() and ready.holds_tasks_back()
+        return self._slots.are_all_waiting() and ready.indefinite_pause_blocks_tasks()
 
     def find(self, id: Hashable) -> Subscriber | None:
         return self._subscriptions.find(id)
@@ -152,7 +151,7 @@ class Dispatcher:
             task.queue = self._ready.keyless
             if not self._slots.assign_if_free(task):
                 self._ready.put(task, now)
-        elif self._needs_to_run(task, options, now):
+        elif self._subscribe(task, options, now):
             task.queue = self._ready.queue_of(options.key)
             self._enqueue(task, now + options.delay, now)
 
@@ -164,7 +163,7 @@ class Dispatcher:
         task.serial, task.scheduled_at = 0, now
         self._subscriptions.settle(task, subscriber, FAILED, self._subscriptions.failure(task, error), now)
 
-    def _needs_to_run(self, task: Task, options: TaskOptions, now: float) -> bool:
+    def _subscribe(self, task: Task, options: TaskOptions, now: float) -> bool:
         """Open a new task's subscription. False if it has joined another task, or has its outcome already."""
         (subscriber,), subscriptions, key = task.subscribers(), self._subscriptions, options.dedupe_key
         subscriptions.open(subscriber)
@@ -190,9 +189,11 @@ class Dispatcher:
         return True
 
     def _enqueue(self, task: Task, ready_at: float, now: float) -> None:
+        if self._is_stopped:
+            return self._end(task, CANCELLED, None, now)
         task.ready_at = ready_at
         self._ready.put(task, now)
-        self._slots.check_for_deadlocks()
+        self._slots.request_deadlock_check()
         self._fail_if_refused(task, now)
 
     def _fail_if_refused(self, task: Task, now: float) -> None:
@@ -201,6 +202,10 @@ class Dispatcher:
             self._give_up(task, refusal(refused_until, now), now)
 
     # A task starts
+
+    def dispatch(self, now: float) -> int:
+        """Fill the free slots, and return how many tasks wait for a worker to `take` them."""
+        return self._slots.fill(now)
 
     def take(self, now: float, worker: str) -> Task | None:
         """Start the next task on the calling worker, if there is one."""
@@ -212,7 +217,7 @@ class Dispatcher:
         task.attempts += 1
         task.started_at = now
         self._counters.add_queue_time(now - task.ready_at)
-        if not task.queue.is_direct:
+        if not task.queue.bypasses_limiter:
             task.queue.limiter.commit(now)
             self._ready.reindex(task.queue, now)
         if task.options is not None and task.options.attempt_timeout is not None:
@@ -222,7 +227,7 @@ class Dispatcher:
         return task
 
     def attach_handle(self, task: Task, new_handle: Callable[[bool], Any]) -> Any:
-        """The handle through which a running task is signalled. `new_handle` is told if it has been already."""
+        """Return the handle that signals a running task. `new_handle` is told if it is signalled already."""
         attempt = task.ensure_attempt()
         if attempt.handle is None:
             attempt.handle = new_handle(attempt.signalled_at is not None)
@@ -246,21 +251,21 @@ class Dispatcher:
     def finish(self, task: Task, result: Any, now: float) -> None:
         """A task's function has returned `result`."""
         if task.attempt is not None or task.options is not None:
-            self._conclude(task, result, None, None, now)
+            self._finish_attempt(task, result, None, None, now)
             return
         # A plain task that has never been signalled, as most are, needs much less.
         self._counters.add_run_time(now - task.started_at)
         self._slots.vacate(task)
         assert task.subscriber is not None
         self._subscriptions.settle(task, task.subscriber, DONE, result, now)
-        if not task.queue.is_direct:
+        if not task.queue.bypasses_limiter:
             self._ready.reindex(task.queue, now)
 
     def fail(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
         """A task's function has raised `error`."""
-        self._conclude(task, None, error, decision, now)
+        self._finish_attempt(task, None, error, decision, now)
 
-    def _conclude(
+    def _finish_attempt(
         self, task: Task, result: Any, error: BaseException | None, decision: Decision | None, now: float
     ) -> None:
         self._counters.add_run_time(now - task.started_at)
@@ -278,7 +283,7 @@ class Dispatcher:
             self._succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
             self._end(task, CANCELLED, None, now)
-        elif self._goes_again(task, error, decision, now):
+        elif self._retry_or_end(task, error, decision, now):
             if decision.action is Action.MOVE:
                 self._move(task, decision.new_key)
             self._enqueue(task, now + decision.delay, now)
@@ -300,7 +305,7 @@ class Dispatcher:
             self._dedupe.keep(key, result, now)
         self._end(task, DONE, result, now, copy=may_be_kept)
 
-    def _goes_again(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
+    def _retry_or_end(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
         """Count a retry, or else end the task and return False."""
         if self._is_stopped and decision.action is Action.MOVE:
             self._end(task, CANCELLED, None, now)
@@ -390,7 +395,7 @@ class Dispatcher:
 
     def expire(self, now: float) -> list[tuple[Task, BaseException]]:
         """Act on all that was due by now. Call `resolve_timeout` for each timed-out attempt returned."""
-        self._ready.wake_up(now)
+        self._ready.promote_due(now)
         self._dedupe.trim(now)
         timed_out: list[tuple[Task, BaseException]] = []
         while (deadline := self._deadlines.due(now)) is not None:
@@ -426,7 +431,7 @@ class Dispatcher:
 
     def resolve_timeout(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
         """Say what follows an attempt that has timed out. Its function may have returned by now."""
-        if task.state not in (TIMED_OUT, DELAYED) or not self._goes_again(task, error, decision, now):
+        if task.state not in (TIMED_OUT, DELAYED) or not self._retry_or_end(task, error, decision, now):
             return
         if task.state is DELAYED:
             self._enqueue(task, now + decision.delay, now)
@@ -455,7 +460,8 @@ class Dispatcher:
     def _set_priority(self, task: Task, priority: float, now: float) -> None:
         task.priority = priority
         if task.state is QUEUED:
-            task.ensure_options()  # so that it ends through `_withdraw`, since it now leaves a tombstone
+            # Its old heap entry still refers to it. Giving it options makes `finish` clear its arguments.
+            task.ensure_options()
             self._ready.put(task, now)
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
@@ -469,18 +475,20 @@ class Dispatcher:
         self._sink.drop_after_unlock(self._settings.retry)
         self._settings.update(changes)
         if "default_limit" in changes:
-            self._ready.apply_all_limits(self._slots.with_a_place(), self._slots.assigned, now)
+            self._ready.apply_all_limits(self._slots.counted_in_caps(), self._slots.assigned, now)
         else:
             self._ready.apply_limits(changes.get("limits", ()), now)
         self._dedupe.trim(now)
-        self._slots.check_for_deadlocks()
+        self._slots.request_deadlock_check()
 
-    def lift_holds(self, now: float) -> None:
-        self._ready.lift_holds(now)
+    def end_indefinite_pauses(self, now: float) -> None:
+        self._ready.end_indefinite_pauses(now)
 
-    def cancel_held(self, now: float) -> None:
+    def cancel_indefinitely_paused(self, now: float) -> None:
         """Cancel the tasks that wait in a pause with no end."""
-        self._cancel_all([task for task in self._not_started() if self._ready.is_held(task)], now)
+        self._cancel_all(
+            [task for task in self._not_started() if self._ready.is_paused_indefinitely(task)], now
+        )
 
     def stop(self, now: float) -> None:
         """Cancel the tasks that wait, and retry nothing from now on."""
@@ -504,7 +512,7 @@ class Dispatcher:
             self._end(task, FAILED, self._subscriptions.failure(task, error), now)
 
     def fail_awaited(self, error: BaseException, free_threads: int, now: float) -> bool:
-        """Fail the assigned tasks that a worker waits for and no free thread will take. True if there were any."""
+        """Fail the awaited, assigned tasks that no free thread will take. Return whether there were any."""
         awaited = self._slots.awaited()
         tasks = (
             [task for task in list(self._slots.assigned)[free_threads:] if task in awaited] if awaited else []
@@ -535,8 +543,10 @@ class Dispatcher:
         waiting = [task for task in tasks if self._recover_task(task, now)]
         for task in waiting:
             self._ready.put(task, now)
-        self._ready.apply_all_limits(self._slots.with_a_place(), (), now)
+        self._ready.apply_all_limits(self._slots.counted_in_caps(), (), now)
         self._dedupe.trim(now)
+        if self._is_stopped:
+            self.stop(now)
 
     def _recover_task(self, task: Task, now: float) -> bool:
         """Record a task's subscribers again, and say whether it is to wait."""

@@ -11,7 +11,7 @@ from typing import Any
 
 Entry = tuple[float, int, Any]  # the rank, a number that breaks ties, and the item
 
-_MOST_RUNS = 64
+_MAX_RUNS = 64
 _SMALLEST_HEAP_WITH_RUNS = 8  # a smaller heap is quick without them
 
 
@@ -111,7 +111,7 @@ class TaskHeap(Heap):
         heappush(self.entries, entry)
         # With aging, ranks have fractions and no two are equal, so a run would never grow.
         is_large = self._length > _SMALLEST_HEAP_WITH_RUNS
-        if run is None and is_large and rank % 1 == 0 and len(self._runs) < _MOST_RUNS:
+        if run is None and is_large and rank % 1 == 0 and len(self._runs) < _MAX_RUNS:
             self._runs[rank] = deque((item,))
 
     def items(self, removed_too: bool = False) -> list[Any]:
@@ -155,7 +155,7 @@ class TaskHeap(Heap):
 
 
 def discard(table: dict[Any, Any], key: object) -> None:
-    """Delete a key if it is there. An emptied dict is cleared, as it would keep its largest size otherwise."""
+    """Delete a key if it is there. An emptied dict is cleared, so that its memory is freed."""
     table.pop(key, None)
     if not table:
         table.clear()

@@ -8,16 +8,17 @@ from .heap import Heap, HeapItem, TaskHeap
 
 
 class KeyQueue(HeapItem):
-    """One key's waiting tasks, with the limiter that they have to pass. Only `ReadyQueue` changes it."""
+    """One key's waiting tasks, with the limiter that they have to pass."""
 
-    __slots__ = ("delayed", "is_direct", "key", "limiter", "listed_in", "queued")
+    __slots__ = ("bypasses_limiter", "delayed", "evicted", "key", "limiter", "listed_in", "queued")
 
     def __init__(self, key: Hashable, limiter: Limiter) -> None:
         self.key = key
         self.limiter = limiter
         self.queued = TaskHeap()  # the QUEUED tasks, the most urgent first
         self.delayed: dict[Any, None] = {}  # the DELAYED tasks
-        self.is_direct = False  # whether its tasks bypass the limiter: see `ReadyQueue`
+        self.bypasses_limiter = False  # whether its tasks bypass the limiter: see `ReadyQueue`
+        self.evicted = 0  # tasks that still run, but have given up their place in the cap
         self.listed_in: Heap | None = None
         self.entry = None
 

@@ -10,10 +10,10 @@ from .task import DELAYED, QUEUED, Subscriber, Task
 class NestedWait:
     """A worker that is blocked on a future, and offers its slot to that future's task."""
 
-    def __init__(self, waiter: Task | None, awaited: Subscriber, handle: Any) -> None:
+    def __init__(self, waiter: Task | None, awaited: Subscriber, latch: Any) -> None:
         self.waiter = waiter  # None if the worker is in a callback
         self.awaited = awaited
-        self.handle = handle  # what the pool needs to wake the worker
+        self.latch = latch  # what the pool needs to wake the worker
         self.borrower: Task | None = None  # the awaited task, while it has the slot
         self.is_deadlocked = False
 
@@ -22,7 +22,7 @@ def find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[Ne
     """The waits that must fail so that the others can end. `waits` are oldest first, and the newest fail.
 
     A waiter is stuck if it waits for a stuck waiter, or for a task of a key whose cap stuck waiters fill.
-    Nothing waits for a callback, so a callback's wait ends if the tasks' waits do.
+    No task can wait for a callback, so callbacks cannot be part of a cycle.
     """
     stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
     places_held = Counter(waiter.queue for waiter in stuck if waiter not in evicted)
@@ -33,7 +33,8 @@ def find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[Ne
         return task not in stuck
 
     def set_free(waiter: Task) -> NestedWait:
-        places_held[waiter.queue] -= waiter not in evicted
+        if waiter not in evicted:
+            places_held[waiter.queue] -= 1
         return stuck.pop(waiter)
 
     deadlocked = []

@@ -6,8 +6,9 @@ delayed tasks, keys that wait for a token or the end of a pause, and idle keys t
 key that is full is in neither, and is listed again when one of its tasks ends. So finding the next task scans
 nothing, however many keys there are.
 
-Tasks with no key share one `KeyQueue`. While it has no limit it is direct: it is never listed, its limiter is
-not told of its tasks, and `peek` looks at it for itself. That keeps the most common kind of task cheap.
+Tasks with no key share one `KeyQueue`. While it has no limit it bypasses its limiter: it is never listed, its
+limiter is not told of its tasks, and `peek` checks it separately. That keeps the most common kind of task
+cheap.
 """
 
 import math
@@ -16,7 +17,7 @@ from collections.abc import Hashable, Iterable
 
 from ..metrics import KeyMetrics
 from ..policy import Limit, Settings
-from ..rules.limiter import NEVER, Limiter
+from ..rules.limiter import LONG_AGO, Limiter
 from .effects import EffectSink
 from .heap import Heap, HeapItem, discard
 from .key_queue import KeyQueue
@@ -30,18 +31,16 @@ class ReadyQueue(HeapItem):
         self._settings = settings
         self._sink = sink
         self.keyless = KeyQueue(None, Limiter(settings.default_limit))
-        self.keyless.is_direct = self.keyless.limiter.is_unlimited
+        self.keyless.bypasses_limiter = self.keyless.limiter.is_unlimited
         self._queues: dict[Hashable, KeyQueue] = {}
         self._ready = Heap()
         self.wakeups = Heap()
-        # Tasks that still run but have given up their slot and their place in a cap. Their keys stay alive.
-        self.evicted: dict[Task, None] = {}
-        # A hold is a pause with no end.
-        self._held_queues: dict[KeyQueue, None] = {}
-        self._all_held = False
-        self._all_paused_until = NEVER
-        self.entry = None  # the ready queue is itself listed in `wakeups` until then
-        self._all_stopped = False  # by a hold or a pause
+        # A pause with no end is called indefinite.
+        self._paused_indefinitely: dict[KeyQueue, None] = {}
+        self._all_paused_indefinitely = False
+        self._all_paused_until = LONG_AGO
+        self.entry = None  # during a timed pause of all tasks, this is its entry in `wakeups`
+        self._all_paused = False  # by a pause of either kind
         self.size = 0  # how many tasks wait
 
     # Tasks
@@ -76,7 +75,7 @@ class ReadyQueue(HeapItem):
                 discard(queue.delayed, task)
         else:
             self.size += 1
-        if not queue.is_direct:
+        if not queue.bypasses_limiter:
             self.reindex(queue, now)
 
     def remove(self, task: Task, now: float) -> None:
@@ -92,11 +91,11 @@ class ReadyQueue(HeapItem):
     def peek(self, now: float) -> Task | None:
         """The most urgent task that may start now."""
         if self.wakeups.entries:
-            self.wake_up(now)
-        if self._all_stopped:
+            self.promote_due(now)
+        if self._all_paused:
             return None
         keyless = self.keyless
-        best = keyless.queued.entries[0] if keyless.is_direct and keyless.queued.entries else None
+        best = keyless.queued.entries[0] if keyless.bypasses_limiter and keyless.queued.entries else None
         if self._ready.entries:
             keyed = self._ready.entries[0][2].queued.entries[0]
             if best is None or keyed < best:
@@ -105,18 +104,18 @@ class ReadyQueue(HeapItem):
 
     def can_be_bypassed(self) -> bool:
         """Whether a new task with no key would be the next to start, and has no limit to pass."""
-        return not self.size and self.keyless.is_direct and not self._all_stopped
+        return not self.size and self.keyless.bypasses_limiter and not self._all_paused
 
     def may_start(self, task: Task, now: float) -> bool:
         """Whether a task could start now, were it the most urgent."""
-        return task.state is QUEUED and not self._all_stopped and self._ready_at(task.queue) <= now
+        return task.state is QUEUED and not self._all_paused and self._ready_at(task.queue) <= now
 
     def reserve(self, task: Task, now: float) -> None:
         """Remove a QUEUED task, and set a token and a place in its key's cap aside for it."""
         queue = task.queue
         queue.queued.remove(task)
         self.size -= 1
-        if not queue.is_direct:
+        if not queue.bypasses_limiter:
             queue.limiter.reserve(now)
             self.reindex(queue, now)
 
@@ -130,7 +129,7 @@ class ReadyQueue(HeapItem):
     def reindex(self, queue: KeyQueue, now: float) -> None:
         """List a key where it now belongs, or forget it. Call this after any change to it or its limiter."""
         heap, position = None, (0.0, 0)
-        if not queue.is_direct:
+        if not queue.bypasses_limiter:
             entries = queue.queued.entries
             at = self._ready_at(queue) if entries else self._forgettable_at(queue)
             if now < at < math.inf:
@@ -149,11 +148,11 @@ class ReadyQueue(HeapItem):
             was.note_tombstone()
 
     def _ready_at(self, queue: KeyQueue) -> float:
-        return math.inf if queue in self._held_queues else queue.limiter.ready_at()
+        return math.inf if queue in self._paused_indefinitely else queue.limiter.ready_at()
 
     def _forgettable_at(self, queue: KeyQueue) -> float:
-        at = math.inf if queue.delayed or queue in self._held_queues else queue.limiter.forgettable_at()
-        return math.inf if at < math.inf and any(task.queue is queue for task in self.evicted) else at
+        is_in_use = queue.delayed or queue.evicted or queue in self._paused_indefinitely
+        return math.inf if is_in_use else queue.limiter.forgettable_at()
 
     def _forget(self, queue: KeyQueue) -> None:
         if self._queues.get(queue.key) is queue:
@@ -184,7 +183,7 @@ class ReadyQueue(HeapItem):
         for queue in self._all_queues():
             queue.limiter.set_usage(places[queue], reserved[queue])
             queue.limiter.set_limit(self._limit_of(queue.key), now)
-            queue.is_direct = queue is self.keyless and queue.limiter.is_unlimited
+            queue.bypasses_limiter = queue is self.keyless and queue.limiter.is_unlimited
             self.reindex(queue, now)
 
     def key_metrics(self, now: float) -> dict[Hashable, KeyMetrics]:
@@ -195,7 +194,7 @@ class ReadyQueue(HeapItem):
 
     # Time and pauses
 
-    def wake_up(self, now: float) -> None:
+    def promote_due(self, now: float) -> None:
         """Move on whatever has waited for the clock until now."""
         while (item := self.wakeups.due(now)) is not None:
             if isinstance(item, Task):
@@ -207,7 +206,7 @@ class ReadyQueue(HeapItem):
 
     def _reindex_pause(self, now: float) -> None:
         """Call this after any change to the pause of all tasks."""
-        self._all_stopped = self._all_held or self._all_paused_until > now
+        self._all_paused = self._all_paused_indefinitely or self._all_paused_until > now
         if self.entry is not None:
             self.wakeups.remove(self)
         if self._all_paused_until > now:
@@ -217,40 +216,40 @@ class ReadyQueue(HeapItem):
         """Pause one key, or with None all tasks. With no `seconds`, it lasts until `resume`."""
         if key is None:
             if seconds is None:
-                self._all_held = True
+                self._all_paused_indefinitely = True
             else:
                 self._all_paused_until = max(self._all_paused_until, now + seconds)
             return self._reindex_pause(now)
         queue = self.queue_of(key)
         if seconds is None:
-            self._held_queues[queue] = None
+            self._paused_indefinitely[queue] = None
         else:
             queue.limiter.pause_until(now + seconds)
         self.reindex(queue, now)
 
     def resume(self, key: Hashable, now: float) -> None:
         if key is None:
-            self._all_held, self._all_paused_until = False, NEVER
+            self._all_paused_indefinitely, self._all_paused_until = False, LONG_AGO
             self._reindex_pause(now)
         elif (queue := self._queues.get(key)) is not None:
             queue.limiter.resume()
-            discard(self._held_queues, queue)
+            discard(self._paused_indefinitely, queue)
             self.reindex(queue, now)
 
-    def has_holds(self) -> bool:
-        return self._all_held or bool(self._held_queues)
+    def has_indefinite_pause(self) -> bool:
+        return self._all_paused_indefinitely or bool(self._paused_indefinitely)
 
-    def is_held(self, task: Task) -> bool:
-        return self._all_held or task.queue in self._held_queues
+    def is_paused_indefinitely(self, task: Task) -> bool:
+        return self._all_paused_indefinitely or task.queue in self._paused_indefinitely
 
-    def holds_tasks_back(self) -> bool:
-        return self._all_held or any(queue.size for queue in self._held_queues)
+    def indefinite_pause_blocks_tasks(self) -> bool:
+        return self._all_paused_indefinitely or any(queue.size for queue in self._paused_indefinitely)
 
-    def lift_holds(self, now: float) -> None:
+    def end_indefinite_pauses(self, now: float) -> None:
         """End the pauses that have no end of their own."""
-        self._all_held = False
-        held, self._held_queues = self._held_queues, {}
-        for queue in held:
+        self._all_paused_indefinitely = False
+        paused, self._paused_indefinitely = self._paused_indefinitely, {}
+        for queue in paused:
             self.reindex(queue, now)
         self._reindex_pause(now)
 

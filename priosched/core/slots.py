@@ -5,7 +5,7 @@ long as that runs the task's callbacks. There are two exceptions. A task that a 
 that worker's slot. And with `max_abandoned`, a task that ignores its signal to stop gives its slot up.
 """
 
-from collections import deque
+from collections import Counter, deque
 
 from ..events import task_name
 from ..policy import Settings
@@ -14,7 +14,7 @@ from .nested import NestedWait, find_deadlocks
 from .ready_queue import ReadyQueue
 from .task import ABANDONED, ASSIGNED, INACTIVE, ON_A_THREAD, Task
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 class Slots:
@@ -32,7 +32,7 @@ class Slots:
         self._lent: dict[Task, NestedWait] = {}  # by borrower
         self._may_be_deadlocked = False
         self._unresponsive: dict[Task, None] = {}  # tasks that have ignored their signal and keep their slot
-        self._evicted = ready.evicted  # such tasks that have had to give it up
+        self._evicted: dict[Task, None] = {}  # such tasks that have had to give it up
         self._has_warned = False
 
     def fill(self, now: float) -> int:
@@ -67,28 +67,30 @@ class Slots:
     def vacate(self, task: Task) -> None:
         """Take back a task's slot and its place in its key's cap. The caller is to `reindex` the key."""
         del self.tasks[task]
+        queue, was_evicted = task.queue, False
+        # A task that has borrowed a slot or been signalled always has an attempt state.
         if task.attempt is None:
             self._in_use -= 1
-            has_place = True
         else:
-            has_place = self._vacate_special(task)
-        queue = task.queue
+            was_evicted = task in self._evicted
+            self._vacate_borrowed_or_evicted(task)
         if task.state is ASSIGNED:
             self.assigned.remove(task)
-            if not queue.is_direct:
+            if not queue.bypasses_limiter:
                 queue.limiter.refund()
-        elif has_place and not queue.is_direct:
+        elif not queue.bypasses_limiter and not was_evicted:
             queue.limiter.release()
         task.state = INACTIVE
 
-    def _vacate_special(self, task: Task) -> bool:
-        """Vacate the slot of a task that may have borrowed it or given it up. False if it was evicted."""
+    def _vacate_borrowed_or_evicted(self, task: Task) -> None:
         if self._holds_own_slot(task):
             self._in_use -= 1
         if (wait := self._lent.pop(task, None)) is not None:
             wait.borrower = None
         self._unresponsive.pop(task, None)
-        return self._evicted.pop(task, True) is not None
+        if task in self._evicted:
+            del self._evicted[task]
+            task.queue.evicted -= 1
 
     def _holds_own_slot(self, task: Task) -> bool:
         return task not in self._lent and task not in self._evicted
@@ -117,7 +119,7 @@ class Slots:
             return False
         return {task for task in self.tasks if task.state is not ABANDONED} <= set(waiters)
 
-    def with_a_place(self) -> list[Task]:
+    def counted_in_caps(self) -> list[Task]:
         """The tasks that count against their keys' caps."""
         return [task for task in self.tasks if task not in self._evicted]
 
@@ -130,35 +132,46 @@ class Slots:
     def end_wait(self, wait: NestedWait) -> None:
         del self._waits[wait]
         if wait.borrower is not None:
-            self._recall(wait)
+            self._end_loan(wait)
 
-    def _recall(self, wait: NestedWait) -> None:
-        """The waiter goes on while the borrower still runs, so the borrower needs a slot of its own."""
+    def _end_loan(self, wait: NestedWait) -> None:
+        """End a loan while the borrower still runs. The borrower then counts as having its own slot."""
         assert wait.borrower is not None
         del self._lent[wait.borrower]
         self._in_use += 1
         wait.borrower = None
 
-    def check_for_deadlocks(self) -> None:
+    def request_deadlock_check(self) -> None:
         """Have the next `fill` look for deadlocks, after a change that may have caused one."""
         self._may_be_deadlocked = bool(self._waits)
 
     def awaited(self) -> set[Task | None]:
         return {wait.awaited._task for wait in self._waits}
 
+    def count_waits(self) -> int:
+        return len(self._waits)
+
     def _lend(self, now: float) -> None:
-        self._ready.wake_up(now)
-        for wait in reversed(self._waits):
+        self._ready.promote_due(now)
+        offers = [wait for wait in reversed(self._waits) if self._offers_a_slot(wait)]
+        # More slots than `concurrency` can be in use: a waiter goes on while its borrower still runs, or runs
+        # its callbacks. Then no slot is lent until the number of tasks and callbacks at work is below it
+        # again.
+        at_work = self._in_use - len(offers)
+        for wait in offers:
             task = wait.awaited._task
-            if wait.borrower or wait.is_deadlocked or task is None or not self._ready.may_start(task, now):
-                continue
-            self.tasks[task] = None
-            self._ready.reserve(task, now)
-            task.state = ASSIGNED
-            outer = wait.waiter and wait.waiter.attempt
-            task.ensure_attempt().depth = (outer.depth if outer else 0) + 1
-            wait.borrower, self._lent[task] = task, wait
-            self.assigned.appendleft(task)
+            if at_work < self._settings.concurrency and task is not None and self._ready.may_start(task, now):
+                self.tasks[task] = None
+                self._ready.reserve(task, now)
+                task.state = ASSIGNED
+                task.ensure_attempt()
+                wait.borrower, self._lent[task] = task, wait
+                self.assigned.appendleft(task)
+                at_work += 1
+
+    def _offers_a_slot(self, wait: NestedWait) -> bool:
+        is_over = wait.is_deadlocked or wait.awaited._task is None
+        return not is_over and wait.borrower is None and wait.waiter not in self._evicted
 
     def _break_deadlocks(self) -> None:
         for wait in find_deadlocks(list(self._waits), self._evicted):
@@ -174,12 +187,13 @@ class Slots:
     def _evict(self, now: float) -> None:
         while self._unresponsive and len(self._evicted) < self._settings.max_abandoned:
             task = next(iter(self._unresponsive))
-            if task in self._lent:
-                self._recall(self._lent[task])
+            for wait in [wait for wait in self._lent.values() if task in (wait.borrower, wait.waiter)]:
+                self._end_loan(wait)
             self._evicted[task] = None
+            task.queue.evicted += 1
             del self._unresponsive[task]
             self._in_use -= 1
-            if not task.queue.is_direct:
+            if not task.queue.bypasses_limiter:
                 task.queue.limiter.release()
                 self._ready.reindex(task.queue, now)
         if not self._has_warned and len(self._unresponsive) >= self._settings.concurrency:
@@ -191,7 +205,7 @@ class Slots:
         names = list(dict.fromkeys(task_name(task.fn) for task in self._unresponsive))
         self._sink.effects().warnings.append(
             f"every slot is held by a task that has ignored its cancel or time limit "
-            f"({', '.join(names[:_MOST_NAMED])}), so no other task can start. Give those calls a timeout of "
+            f"({', '.join(names[:_MAX_NAMED])}), so no other task can start. Give those calls a timeout of "
             f"their own, or raise max_abandoned (now {self._settings.max_abandoned}) to have them replaced."
         )
         self._has_warned = True
@@ -205,5 +219,7 @@ class Slots:
                 wait.borrower = None
         self._lent = {wait.borrower: wait for wait in self._waits if wait.borrower is not None}
         self._unresponsive = {task: None for task in self._unresponsive if task not in self._evicted}
+        for queue, count in Counter(task.queue for task in self._evicted).items():
+            queue.evicted = count
         self._in_use = self._held_for_callbacks + sum(map(self._holds_own_slot, self.tasks))
-        self.check_for_deadlocks()
+        self.request_deadlock_check()

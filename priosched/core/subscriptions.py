@@ -1,4 +1,4 @@
-"""The callers' side of the core: their ids and time limits, their outcomes, and the events for their hooks."""
+"""The callers' side of the core: their ids, time limits and outcomes, and the events for hooks."""
 
 from collections import deque
 from collections.abc import Callable, Container, Hashable
@@ -73,7 +73,7 @@ class Subscriptions:
         else:
             subscriber._value = value
             subscriber._status = status
-            if subscriber._is_awaited or subscriber._is_observed:
+            if subscriber._has_blocked_thread or subscriber._has_listeners:
                 self._announce(subscriber)
         subscriber._task = None
         if task.subscriber is subscriber:
@@ -91,9 +91,9 @@ class Subscriptions:
         self._counters.add_outcome(status, now - scheduled_at)
 
     def _announce(self, subscriber: Subscriber) -> None:
-        if subscriber._is_awaited:
+        if subscriber._has_blocked_thread:
             self._sink.to_wake.append(subscriber)
-        if subscriber._is_observed:
+        if subscriber._has_listeners:
             self._sink.effects().settled.append(subscriber)
 
     def emit(

@@ -53,10 +53,10 @@ _NO_RETRIES = RetryCounts()
 class Failure:
     """An error, with its traceback as it was when the task raised it."""
 
-    def __init__(self, error: BaseException, unread_from: object) -> None:
+    def __init__(self, error: BaseException, unlogged_fn: object) -> None:
         self.error = error
         self.traceback = error.__traceback__
-        self.unread_from = unread_from  # the callable that raised it, until somebody has read the error
+        self.unlogged_fn = unlogged_fn  # the callable that raised it, until somebody has read the error
 
 
 class SubscriberOptions:
@@ -77,21 +77,21 @@ class SubscriberOptions:
 class Subscriber:
     """The core's part of a future. Its fields have underscores, since users set their own on futures."""
 
-    __slots__ = ("_is_awaited", "_is_observed", "_options", "_status", "_task", "_value")
+    __slots__ = ("_has_blocked_thread", "_has_listeners", "_options", "_status", "_task", "_value")
     _status: int  # it is written after `_value`, and read without the lock
     _value: Any  # the result, or a Failure
     _task: "Task | None"  # None once the outcome is decided
     _options: SubscriberOptions | None
-    _is_awaited: bool  # whether a thread has blocked on it
-    _is_observed: bool  # whether it has been given a callback, or been passed to `wait()`
+    _has_blocked_thread: bool  # whether a thread has blocked on it
+    _has_listeners: bool  # whether it has been given a callback, or been passed to `wait()`
 
 
 class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
-        "attempt_timeout", "dedupe_key", "delay", "id", "key", "outbox", "priorities", "retry", "retry_counts",
-        "subscribers",
+        "attempt_timeout", "dedupe_key", "delay", "id", "key", "outbox", "priorities", "retry",
+        "retry_counts", "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -117,9 +117,9 @@ class TaskOptions:
 
 
 class AttemptState:
-    """What there is to know about an attempt beyond its being under way."""
+    """An attempt's deadlines and its signal to stop. It is made on first need."""
 
-    __slots__ = ("deadline", "depth", "grace_deadline", "handle", "retry_at", "signalled_at", "timeout_error")
+    __slots__ = ("deadline", "grace_deadline", "handle", "retry_at", "signalled_at", "timeout_error")
 
     def __init__(self) -> None:
         self.deadline: Deadline | None = None  # its `attempt_timeout`; after that, when its retry is given up
@@ -128,15 +128,28 @@ class AttemptState:
         self.signalled_at: float | None = None
         self.grace_deadline: Deadline | None = None  # when it counts as ignoring the signal
         self.handle: Any = None  # what `current_task()` has given out
-        self.depth = 0  # how many waiters have passed its slot down to it
 
 
 class Task(HeapItem):
     """A callable with its arguments, and its place in the scheduler."""
 
     __slots__ = (
-        "args", "attempt", "attempts", "awaits", "context", "fn", "kwargs", "options", "priority", "queue",
-        "ready_at", "scheduled_at", "serial", "started_at", "state", "subscriber",
+        "args",
+        "attempt",
+        "attempts",
+        "context",
+        "fn",
+        "kwargs",
+        "options",
+        "priority",
+        "queue",
+        "ready_at",
+        "runs_coroutine",
+        "scheduled_at",
+        "serial",
+        "started_at",
+        "state",
+        "subscriber",
     )  # fmt: skip
     # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
     serial: int  # the order of arrival
@@ -152,7 +165,7 @@ class Task(HeapItem):
         kwargs: dict[str, Any] | None,
         context: Context | None,
         priority: float,
-        awaits: bool,
+        runs_coroutine: bool,
         options: TaskOptions | None,
     ) -> None:
         self.fn: Any = fn
@@ -160,7 +173,7 @@ class Task(HeapItem):
         self.kwargs = kwargs
         self.context = context
         self.priority = priority
-        self.awaits = awaits  # whether a coroutine that `fn` returns is to be run
+        self.runs_coroutine = runs_coroutine  # whether a coroutine that `fn` returns is to be run
         self.options = options
         self.subscriber: Subscriber | None = None
         self.attempts = 0

@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import checks
 from ..batch.local import OnProgress, open_local_batch
-from ..batch.values import BatchProgress, Job
+from ..batch.values import Job
 from ..errors import RetryAfter, TaskTimeout
 from ..http import RequestScheduler
 from ..http.body import is_gzip_name
@@ -124,17 +124,15 @@ def fetch(
     by_key = normalize_limits(capped)
     with open_local_batch(
         folder.store, "fetch", _jobs(wanted, by_key), concurrency=concurrency, limits=by_key,
-        default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED,
+        default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED, on_progress=on_progress,
     ) as batch:  # fmt: skip
         batch.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
         folder.clear_staging()
         try:
             folder.staging.mkdir(exist_ok=True)
-            before = batch.progress()
-            if on_progress is not None:
-                _report_initial_progress(on_progress, before)
+            before = batch.report_stored()
             with observe(http):
-                result = batch.run(http, _Downloads(http, folder, wanted, host_headers, options), on_progress)
+                result = batch.run(http, _Downloads(http, folder, wanted, host_headers, options))
             errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
             failures = [(each, errors[id]) for id, each in wanted.items() if id in errors]
             report = folder.report(failures) if wanted else None
@@ -144,13 +142,6 @@ def fetch(
     return FetchResult(
         len(wanted), len(files) - before.completed, files, {w.url: why for w, why in failures}, report
     )
-
-
-def _report_initial_progress(on_progress: OnProgress, progress: BatchProgress) -> None:
-    try:
-        on_progress(progress)
-    except Exception:
-        logger.exception("on_progress raised")
 
 
 def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:

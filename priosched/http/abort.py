@@ -139,7 +139,7 @@ class _Connection(HTTPConnection):
         return sock
 
     def _connect(self, handle: AbortHandle) -> socket.socket:
-        """Try each address. A socket is attached after its connect begins, as an earlier abort has no effect."""
+        """Try each address. A socket is attached once its connect has begun, since only then can it abort."""
         timeout = self.timeout if isinstance(self.timeout, (int, float)) else None
         places = socket.getaddrinfo(
             self._dns_host.strip("[]"), self.port, allowed_gai_family(), socket.SOCK_STREAM

@@ -84,7 +84,7 @@ class AdaptiveLimiter:
         self._lock = threading.RLock()
 
     def configure(self, changes: dict[str, Any]) -> None:
-        """Pass the user's checked changes on to the scheduler, with the learned rates applied to the limits."""
+        """Pass the user's changes on to the scheduler, with the learned rates applied to the limits."""
         with self._lock:
             self._default = changes.get("default_limit", self._default)
             named = changes.get("limits", {})

@@ -84,7 +84,8 @@ class Call(Operation):
         spec, earlier = self._spec, self._transfer
         if earlier is not None and earlier.response is not None and spec.stream:
             earlier.response.close()  # it was left unread in case no retry followed
-        # This is set before the task can be signalled, so that `retry_policy` aborts this attempt and no other.
+        # This is set before the task can be signalled, so that `retry_policy` aborts this attempt and no
+        # other.
         self._transfer = transfer = Transfer(self._route, spec, self._history)
         task = current_task()
         assert task is not None
@@ -186,7 +187,8 @@ class Call(Operation):
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         retry = retry or _DEFAULT_RETRY
         if isinstance(error, AttemptTimeout) and self._transfer is not None:
-            self._transfer.abort_handle.abort()  # it may still run, and must send nothing once this is decided
+            # It may still run, and must send nothing once this is decided.
+            self._transfer.abort_handle.abort()
         if not retry.retries or not self._may_send_again():
             return None
         if isinstance(error, RetryAfter):

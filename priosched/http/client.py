@@ -1,5 +1,6 @@
 """`RequestScheduler`: it turns the arguments of a request into a task, with its key and its dedupe key."""
 
+import inspect
 import math
 import os
 import weakref
@@ -109,8 +110,8 @@ class RequestScheduler(Scheduler):
     ) -> Future[Response]:
         """Schedule a request, and return a future of its `requests.Response`.
 
-        A final 404 or 500 is a response like any other. Every error of the request, a bad URL included, comes from
-        the future.
+        A final 404 or 500 is a response like any other. Every error of the request, a bad URL included, comes
+        from the future.
 
         Args:
             method: The HTTP method.
@@ -119,8 +120,8 @@ class RequestScheduler(Scheduler):
             id: A name by which `cancel` and `reprioritize` can find the request.
             domain: The key whose limits apply, in place of the URL's host.
             dedupe: Whether it may join an identical request. By default, the scheduler's setting decides.
-            dedupe_key: Requests with the same value count as identical, whatever their URL and body. Their method
-                and credentials must still be the same.
+            dedupe_key: Requests with the same value count as identical, whatever their URL and body. Their
+                method and credentials must still be the same.
             retry: A `Retry`, or a number of retries, in place of the scheduler's.
             delay: The seconds to wait before it may be sent.
             attempt_timeout: The most seconds that one attempt may take.
@@ -276,6 +277,9 @@ class RequestScheduler(Scheduler):
 
         def schedule(self, task: Any, priority: float = 0, *, key: Hashable = None, **options: Any) -> Any:
             return super().schedule(task, priority, key=normalize(key), **options)
+
+        schedule.__doc__ = Scheduler.schedule.__doc__
+        schedule.__signature__ = inspect.signature(Scheduler.schedule)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
         super().pause(key=normalize(key), seconds=seconds)

@@ -11,6 +11,8 @@ from .descriptors import budget
 
 
 class Resettable(Protocol):
+    """Something that has such state."""
+
     def after_fork(self) -> None: ...
 
 

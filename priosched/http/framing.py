@@ -53,6 +53,8 @@ class FinalResponse(http.client.HTTPResponse):
 
 
 class _FinalResponsePool(HTTPConnectionPool):
+    """A mixin for a pool, whose new connections then use `FinalResponse`."""
+
     def _new_conn(self) -> Any:
         connection: Any = super()._new_conn()
         connection.response_class = FinalResponse

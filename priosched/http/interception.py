@@ -1,4 +1,4 @@
-"""SendRecord one hop through `Session.send`, where mocks, caches, tracers and subclasses intercept requests."""
+"""Sending a hop through `Session.send`, where mocks, caches, tracers and subclasses intercept requests."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -41,7 +41,7 @@ def bypass_cache(session: requests.Session, request: PreparedRequest) -> None:
 @lru_cache(64)
 def _stand_in_class(kind: Any) -> type:
     def resolve_redirects(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """`send` asks for the next hop even when it is not to follow it, and would read the body to find it."""
+        """`send` asks for the next hop even if it will not follow it, and finding it would read the body."""
         return iter(()) if kwargs.get("yield_requests") else kind.resolve_redirects(self, *args, **kwargs)
 
     members = {

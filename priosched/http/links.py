@@ -43,8 +43,8 @@ class LinkSource:
     def needs_renewal(self, response: Response, sent_at: float, host: str) -> bool:
         """Take note of a later hop's response, and say whether it may mean that the link has expired.
 
-        A new link can expire too, while other transfers take the host's slots. So a renewal counts towards the
-        bound only if the host has accepted no other request while this link waited.
+        A new link can expire too, while other transfers take the host's slots. So a renewal counts towards
+        the bound only if the host has accepted no other request while this link waited.
         """
         if response.status_code < 300:
             self.accepted.note(host)

@@ -50,7 +50,7 @@ class Admission:
         if answer is None:
             return
         if answer is REENTERED:
-            self._monitor.transact_or_defer(self._add_without_caller, task)
+            self._monitor.transact_or_defer(self._add_deferred, task)
             return
         refusal = (
             self._wait_for_room(answer, total_timeout) if isinstance(answer, BlockedProducer) else answer
@@ -62,9 +62,8 @@ class Admission:
     def _wait_for_room(self, producer: BlockedProducer, total_timeout: float | None) -> Exception | None:
         try:
             if not parking.wait_on(producer.latch, total_timeout):
-                self._monitor.transact(
-                    self._answer, producer
-                )  # it then fails, as any task that is out of time
+                # Add it anyway, so that the dispatcher fails it with `TaskTimeout`.
+                self._monitor.transact(self._admit_or_refuse, producer)
         except BaseException:
             self._monitor.transact(self._remove, producer)
             raise
@@ -87,11 +86,11 @@ class Admission:
         self._dispatcher.add(task, now)
         return None
 
-    def _add_without_caller(self, task: Task, now: float) -> None:
-        """Add a task from a signal handler or finalizer that has returned, and so can neither wait nor be told."""
+    def _add_deferred(self, task: Task, now: float) -> None:
+        """Add a task for a signal handler or finalizer. It has returned, so it cannot wait or be refused."""
         answer = self._try_to_add(task, now)
         if isinstance(answer, BlockedProducer):
-            self._answer(answer, now)
+            self._admit_or_refuse(answer, now)
         elif answer is not None:
             self._dispatcher.reject(task, answer, now)
 
@@ -116,12 +115,12 @@ class Admission:
         return None
 
     def admit_blocked(self, now: float) -> None:
-        """Answer the blocked callers, the most urgent first, while there is room or the scheduler is closed."""
+        """Answer the blocked callers, most urgent first, while there is room or the scheduler is closed."""
         while self.blocked.entries and (self._lifecycle.phase is not OPEN or not self._is_full()):
-            self._answer(self.blocked.entries[0][2], now)
+            self._admit_or_refuse(self.blocked.entries[0][2], now)
             self._dispatcher.dispatch(now)
 
-    def _answer(self, producer: BlockedProducer, now: float) -> None:
+    def _admit_or_refuse(self, producer: BlockedProducer, now: float) -> None:
         task = producer.task
         # The task has been accepted already if Ctrl-C cut an earlier call of this method short.
         if task is not None and not self._dispatcher.has_accepted(producer.subscriber):

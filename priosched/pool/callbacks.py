@@ -25,13 +25,14 @@ class CallbackThreads:
 
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
-        self.supply()
+        self.ensure_threads()
 
-    def supply(self) -> None:
-        """See that a thread comes for the waiting jobs, as far as the system allows."""
-        self._job_available.wake_all()
-        free = sum(not thread.is_busy for thread in self.threads)
-        if len(self._jobs) > free and len(self.threads) < self._max_threads:
+    def ensure_threads(self) -> None:
+        """Wake or start a thread for the next job, if possible. That thread does the same for the rest."""
+        if not self._jobs:
+            return
+        self._job_available.wake_one()
+        if all(thread.is_busy for thread in self.threads) and len(self.threads) < self._max_threads:
             thread = _CallbackThread(self, self._monitor, self._name)
             try:
                 thread.start()
@@ -42,22 +43,21 @@ class CallbackThreads:
     def is_idle(self) -> bool:
         return not self._jobs and not any(thread.is_busy for thread in self.threads)
 
-    def is_stranded(self) -> bool:
+    def has_jobs_but_no_thread(self) -> bool:
         """Whether there are jobs, and no thread could be started for them."""
         return bool(self._jobs) and not self.threads
 
-    def take_stranded(self) -> list[Job]:
+    def take_jobs_with_no_thread(self) -> list[Job]:
         """Remove the jobs that have no thread, for a worker to run."""
-        return [self._jobs.popleft() for _ in range(len(self._jobs) if self.is_stranded() else 0)]
+        return [self._jobs.popleft() for _ in range(len(self._jobs) if self.has_jobs_but_no_thread() else 0)]
 
     def wake_all(self) -> None:
         self._job_available.wake_all()
 
     def serve(self, thread: "_CallbackThread") -> None:
         """The loop of each thread. This is the one method that is called outside the lock."""
-        while thread in self._monitor.read_locked(
-            self.threads.copy
-        ):  # it is not, if Ctrl-C cut its start short
+        # A thread is missing from the list if it has retired, or if Ctrl-C interrupted its start.
+        while thread.monitor is not None and thread in self._monitor.read_locked(self.threads.copy):
             if job := self._monitor.transact(self._take, thread):
                 job()
                 del job
@@ -69,7 +69,9 @@ class CallbackThreads:
             thread.idle_since = now
         thread.is_busy = bool(self._jobs)
         if self._jobs:
-            return self._jobs.popleft()
+            job = self._jobs.popleft()
+            self.ensure_threads()
+            return job
         if self._time_to_sleep(thread, now) <= 0:
             self.threads.remove(thread)
         return None
@@ -81,6 +83,8 @@ class CallbackThreads:
 
 
 class _CallbackThread(SchedulerThread):
+    """One of the threads of a `CallbackThreads`."""
+
     def __init__(self, owner: CallbackThreads, monitor: Monitor, name: str) -> None:
         super().__init__(monitor, name)
         self._owner = owner

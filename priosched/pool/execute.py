@@ -1,4 +1,4 @@
-"""Running one attempt, and deciding what follows its error. This is all user code, and runs outside the lock."""
+"""Running one attempt, and deciding what follows its error. Both call user code, outside the lock."""
 
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError
@@ -31,7 +31,7 @@ def execute(task: Task, base: Context | None) -> Any:
         result = context.run(task.fn, *task.args)
     else:
         result = context.run(task.fn, *task.args, **task.kwargs)
-    if type(result) is CoroutineType and task.awaits:
+    if type(result) is CoroutineType and task.runs_coroutine:
         return context.run(_run_coroutine, result)
     return result
 
@@ -72,7 +72,7 @@ def needs_user_code(task: Task, settings: Settings) -> bool:
 
 
 def decide_after(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> Decision:
-    """Ask the task's retry policy about an error. Without `may_retry`, only a pause of its key is of interest."""
+    """Ask the task's retry policy about an error. Without `may_retry`, only decide on the key's pause."""
     fn, options, policy = task.fn, task.options, None
     if may_retry and not isinstance(error, Requeue):
         try:

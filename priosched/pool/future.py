@@ -1,7 +1,8 @@
 """A Future that builds its means of waiting only when somebody waits.
 
-The core writes `_status`, and then reads `_is_awaited` and `_is_observed`. A waiter writes one of those, and
-then reads `_status`. So at least one of the two sees what the other has done, and they need no lock.
+The core writes `_status`, and then reads `_has_blocked_thread` and `_has_listeners`. A waiter writes one of
+those, and then reads `_status`. So at least one of the two sees what the other has done, and they need no
+lock.
 
 This is the one file that knows the insides of `concurrent.futures`. Its `wait()` and `as_completed()` take
 each future's `_condition`, read its `_state`, and append to its `_waiters`.
@@ -75,11 +76,11 @@ class _Condition:
     def acquire(self) -> None:
         if not self.state.lock._is_owned():  # it is, after a Ctrl-C inside `wait()`
             self.state.lock.acquire()
-        self.state.update(self.future, self.future._read_status())
+        self.state.update(self.future, self.future._status)
 
     def release(self, *exc_info: object) -> None:
         self.state.lock.release()
-        self.state.try_to_update(self.future, self.future._read_status())
+        self.state.try_to_update(self.future, self.future._status)
 
     __enter__ = acquire
     __exit__ = release
@@ -99,7 +100,7 @@ class TaskFuture(Subscriber, Future[T]):
         self._task = task
         self._options = options
         self._status = OPEN
-        self._is_awaited = self._is_observed = False
+        self._has_blocked_thread = self._has_listeners = False
         task.subscriber = self
 
     def cancel(self) -> bool:
@@ -154,19 +155,16 @@ class TaskFuture(Subscriber, Future[T]):
         state = "running" if self.running() else ("pending", "finished", "failed", "cancelled")[self._status]
         return f"<Future at {id(self):#x} state={state}>"
 
-    def _read_status(self) -> int:
-        return self._status
-
     def _read_error(self) -> BaseException:
         if self._status == CANCELLED:
             raise CancelledError
-        self._value.unread_from = None
+        self._value.unlogged_fn = None
         error: BaseException = self._value.error
         return error
 
     def _observe(self, name: str, new: Any) -> Any:
         """Return the attribute of this name, and first set it to `new` unless another thread has set it."""
-        self._is_observed = True
+        self._has_listeners = True
         return self.__dict__.setdefault(name, new)
 
     def _wait(self, timeout: float | None) -> None:
@@ -175,7 +173,7 @@ class TaskFuture(Subscriber, Future[T]):
             return
         latches, latch = self.__dict__.setdefault("_latches", []), parking.new_latch()
         latches.append(latch)
-        self._is_awaited = True
+        self._has_blocked_thread = True
         try:
             if self._status:
                 return

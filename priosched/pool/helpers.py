@@ -1,4 +1,4 @@
-"""The threads other than the workers, and what the workers do in their place if they cannot be started."""
+"""The timer and the callback threads. If they cannot be started, the workers do their work."""
 
 import math
 import time
@@ -9,15 +9,15 @@ from ..core.effects import Effects
 from ..core.task import Task
 from ..policy import Settings
 from .callbacks import CallbackThreads
-from .effects import call_back, unblock, wake
 from .execute import decide_after, needs_user_code
 from .hooks import Hooks
 from .lifecycle import Lifecycle
 from .monitor import Job, Monitor
+from .perform import copy_results, run_hooks_and_callbacks, wake
 from .thread import SchedulerThread
 from .timer import Timer
 
-_SIGNAL_THREAD_KEEP_ALIVE = 0.05  # seconds
+_URGENT_KEEP_ALIVE = 0.05  # seconds
 
 
 class Helpers:
@@ -41,93 +41,97 @@ class Helpers:
         self._settings = settings
         self._hooks = hooks
         self.timer = Timer(monitor, lifecycle, f"{name}_timer", self._expire)
-        self._signals = CallbackThreads(
-            monitor, lifecycle, f"{name}_signals", math.inf, _SIGNAL_THREAD_KEEP_ALIVE
-        )
+        self._urgent = CallbackThreads(monitor, lifecycle, f"{name}_urgent", math.inf, _URGENT_KEEP_ALIVE)
         self._callbacks = CallbackThreads(monitor, lifecycle, f"{name}_callbacks", 1, math.inf)
-        self._in_transit = 0  # effects that a thread has taken, and will pass on after waking their waiters
-        self.are_short_of_threads = False  # whether a start has ever failed
+        # Effects that a thread has taken, and will pass on after waking their waiters.
+        self._pending_handoffs = 0
+        self.thread_start_has_failed = False  # whether a start has ever failed
 
     # These are called under the lock.
 
     def _expire(self, _: None, now: float) -> None:
-        timed_out = []
         for task, error in self._dispatcher.expire(now):
             if needs_user_code(task, self._settings):
-                timed_out.append((task, error))
+                self.run_urgently(partial(self._resolve_timeout, task, error))
             else:
                 self._dispatcher.resolve_timeout(task, error, decide_after(task, error, self._settings), now)
-        if timed_out:
-            self.run_urgently(partial(self._resolve_timeouts, timed_out))
 
     def run_urgently(self, job: Job) -> None:
-        self._signals.submit(job)
-        self.are_short_of_threads |= self._signals.is_stranded()
+        self._urgent.submit(job)
+        self.thread_start_has_failed |= self._urgent.has_jobs_but_no_thread()
+
+    def try_to_run_urgently(self, job: Job) -> bool:
+        """Like `run_urgently`, unless there is no thread for the job. Then the caller is to run it."""
+        if self._urgent.has_jobs_but_no_thread():
+            return False
+        self._urgent.submit(job)
+        return not self._urgent.take_jobs_with_no_thread()
 
     def _run_in_order(self, job: Job, now: float) -> None:
         self._callbacks.submit(job)
-        self.are_short_of_threads |= self._callbacks.is_stranded()
+        self.thread_start_has_failed |= self._callbacks.has_jobs_but_no_thread()
 
-    def take_over(self, effects: Effects) -> Job:
+    def delegate_effects(self, effects: Effects) -> Job:
         """Return a job that only wakes the blocked threads, and leaves all the user code to the helpers."""
-        self._in_transit += 1
-        return partial(self._wake_and_pass_on, effects)
+        self._pending_handoffs += 1
+        return partial(self._wake_and_queue, effects)
 
-    def _pass_on(self, effects: Effects, now: float) -> None:
-        self._in_transit -= 1
-        if effects.signalled or effects.copies:
-            self.run_urgently(partial(self._unblock_and_pass_on, effects))
+    def _queue_effects(self, effects: Effects, now: float) -> None:
+        self._pending_handoffs -= 1
+        for handle in effects.signalled:
+            self.run_urgently(handle._run_callbacks)
+        if effects.copies:
+            self.run_urgently(partial(self._copy_and_queue, effects))
         else:
-            self._run_in_order(partial(self._call_back, effects), now)
+            self._run_in_order(partial(self._run_hooks_and_callbacks, effects), now)
 
     def are_idle(self) -> bool:
-        return not self._in_transit and self._signals.is_idle() and self._callbacks.is_idle()
+        return not self._pending_handoffs and self._urgent.is_idle() and self._callbacks.is_idle()
 
-    def stand_in_at(self) -> float:
+    def helper_work_due_at(self) -> float:
         """When a worker must next do the work of a thread that could not be started."""
-        if self._signals.is_stranded() or self._callbacks.is_stranded():
+        if self._urgent.has_jobs_but_no_thread() or self._callbacks.has_jobs_but_no_thread():
             return -math.inf
         return self.timer.wakes_at if self.timer.thread is None else math.inf
 
     def threads(self) -> list[SchedulerThread]:
         timer = [] if self.timer.thread is None else [self.timer.thread]
-        return [*timer, *self._signals.threads, *self._callbacks.threads]
+        return [*timer, *self._urgent.threads, *self._callbacks.threads]
 
     def wake_all(self) -> None:
-        self.timer.wake_up()
-        self._signals.wake_all()
+        self.timer.notify()
+        self._urgent.wake_all()
         self._callbacks.wake_all()
 
     def recover(self) -> None:
         self.timer.reset()
-        self._signals.supply()
-        self._callbacks.supply()
+        self._urgent.ensure_threads()
+        self._callbacks.ensure_threads()
 
     # These are called outside it.
 
-    def _resolve_timeouts(self, timed_out: list[tuple[Task, BaseException]]) -> None:
-        for task, error in timed_out:
-            decision = decide_after(task, error, self._settings)
-            self._monitor.transact(partial(self._dispatcher.resolve_timeout, task, error), decision)
+    def _resolve_timeout(self, task: Task, error: BaseException) -> None:
+        decision = decide_after(task, error, self._settings)
+        self._monitor.transact(partial(self._dispatcher.resolve_timeout, task, error), decision)
 
-    def _wake_and_pass_on(self, effects: Effects) -> None:
+    def _wake_and_queue(self, effects: Effects) -> None:
         wake(effects)
-        self._monitor.transact(self._pass_on, effects)
+        self._monitor.transact(self._queue_effects, effects)
 
-    def _unblock_and_pass_on(self, effects: Effects) -> None:
-        unblock(effects)
-        self._monitor.transact(self._run_in_order, partial(self._call_back, effects))
+    def _copy_and_queue(self, effects: Effects) -> None:
+        copy_results(effects)
+        self._monitor.transact(self._run_in_order, partial(self._run_hooks_and_callbacks, effects))
 
-    def _call_back(self, effects: Effects) -> None:
-        call_back(effects, self._hooks)
+    def _run_hooks_and_callbacks(self, effects: Effects) -> None:
+        run_hooks_and_callbacks(effects, self._hooks)
         # The timer may still hold `effects`, and must not be the one that runs the finalizers.
         for references in (effects.garbage, effects.settled, effects.signalled, effects.copies):
             references.clear()
 
-    def stand_in(self) -> None:
+    def run_helper_work(self) -> None:
         """On a worker: do what is due of the work of the threads that could not be started."""
         if self.timer.thread is None and self.timer.wakes_at <= time.monotonic():
             self.timer.tick()
-        for threads in (self._signals, self._callbacks):
-            for job in self._monitor.read_locked(threads.take_stranded):
+        for threads in (self._urgent, self._callbacks):
+            for job in self._monitor.read_locked(threads.take_jobs_with_no_thread):
                 job()

@@ -12,7 +12,7 @@ class Phase(Enum):
     FINISHED = auto()  # nothing is left to do, so its threads end
 
 
-class OnHold(Enum):
+class PausedTaskPolicy(Enum):
     """What becomes of the tasks that wait in a pause with no end."""
 
     KEEP = auto()  # somebody may still call `resume`
@@ -25,16 +25,16 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.phase = Phase.OPEN
-        self.on_hold = OnHold.KEEP
+        self.paused_tasks = PausedTaskPolicy.KEEP
         self.broken_by: BaseException | None = None  # the error of the `initializer`
 
     def advance(self, phase: Phase) -> None:
         if phase.value > self.phase.value:
             self.phase = phase
 
-    def release_holds(self, on_hold: OnHold) -> bool:
+    def set_paused_task_policy(self, paused_tasks: PausedTaskPolicy) -> bool:
         """Say that nobody is going to call `resume`. False if that was known already."""
-        if on_hold.value <= self.on_hold.value:
+        if paused_tasks.value <= self.paused_tasks.value:
             return False
-        self.on_hold = on_hold
+        self.paused_tasks = paused_tasks
         return True

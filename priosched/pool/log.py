@@ -43,7 +43,7 @@ def log_error(message: str, error: BaseException) -> None:
 
 
 def raise_if_from_signal(error: BaseException) -> None:
-    """Raise an error again if it may have come from a signal handler, and not from the code that was running."""
+    """Raise an error again if it may have come from a signal handler instead of the running code."""
     if on_main_thread() and isinstance(error, (KeyboardInterrupt, SystemExit)):
         raise error
 
@@ -60,18 +60,18 @@ def call_and_log(what: str, callback: Callable[..., object], *args: object) -> N
 class LoggedFailure(Failure):
     """A failure that is logged if it is still unread when it is freed, or when the program ends."""
 
-    def __init__(self, error: BaseException, unread_from: object) -> None:
-        super().__init__(error, unread_from)
-        if unread_from is not None:
+    def __init__(self, error: BaseException, unlogged_fn: object) -> None:
+        super().__init__(error, unlogged_fn)
+        if unlogged_fn is not None:
             _unread[id(self)] = self
 
     def log(self) -> None:
-        task, self.unread_from = self.unread_from, None
+        task, self.unlogged_fn = self.unlogged_fn, None
         if task is not None:
             log_error(f"{task_name(task)} failed, and nobody read the error", self.error)
 
     __del__ = log
-    unread_from: object = None  # for a `__del__` after Ctrl-C in `__init__`
+    unlogged_fn: object = None  # for a `__del__` after Ctrl-C in `__init__`
 
 
 _unread: weakref.WeakValueDictionary[int, LoggedFailure] = weakref.WeakValueDictionary()

@@ -23,7 +23,7 @@ from typing import Any, Protocol, TypeVar
 from . import parking
 
 T = TypeVar("T")
-Action = Callable[[Any, float], Any]  # it runs under the lock, and is given its argument and the time
+Transaction = Callable[[Any, float], Any]  # it runs under the lock, and is given its argument and the time
 Job = Callable[[], object]  # it runs outside the lock
 
 REENTERED: Any = object()  # what `transact` returns if the calling thread is in a transaction already
@@ -31,20 +31,20 @@ REENTERED: Any = object()  # what `transact` returns if the calling thread is in
 _NAPS = (1e-5, 1e-5, 1e-4, 1e-4, 2e-4, 4e-4, 1e-3, 2e-3)  # seconds
 
 
-class Guarded(Protocol):
+class MonitoredState(Protocol):
     """What a monitor guards. All but `has_backlog` are called under the lock."""
 
-    def conclude(self, now: float) -> Job | None:
+    def after_action(self, now: float) -> Job | None:
         """Work out what follows from an action, and return what is to be done after the lock is released."""
 
     def recover(self, now: float) -> None:
         """Make the state consistent again, after a transaction that was cut short."""
 
     def has_backlog(self) -> bool:
-        """A guess, made without the lock, at whether threads will keep taking it."""
+        """Whether tasks are waiting. It is read without the lock, to choose between polling and napping."""
 
-    def finish_elsewhere(self, job: Job, now: float) -> None:
-        """Have another thread repeat a job from `conclude` that was cut short."""
+    def rerun_on_helper(self, job: Job, now: float) -> None:
+        """Have another thread repeat a job from `after_action` that was cut short."""
 
 
 class WaitQueue:
@@ -87,14 +87,14 @@ class WaitQueue:
 class Monitor:
     """Serializes all access to one scheduler's state. It is also the lock object of its own Conditions."""
 
-    def __init__(self, guarded: Guarded) -> None:
-        self._guarded = guarded
+    def __init__(self, state: MonitoredState) -> None:
+        self._state = state
         lock: Any = threading.RLock()  # it is an RLock only because that knows its owner: it is never nested
         self._lock = lock
         self._is_owned: Callable[[], bool] = lock._is_owned
-        # It stays true if a transaction is cut short, until the recovery is done.
+        # This is true during a transaction. If it is still true when the next begins, the last was cut short.
         self._needs_recovery = False
-        self._deferred: deque[tuple[Action, Any]] = deque()
+        self._deferred: deque[tuple[Transaction, Any]] = deque()
         self._queues: list[WaitQueue] = []
         self._changed = threading.Condition(self)  # type: ignore[arg-type]
         self.predicates: dict[object, Callable[[], bool]] = {}  # what the threads in `wait_until` wait for
@@ -107,7 +107,7 @@ class Monitor:
         """Whether the calling thread holds the lock, as a signal handler or a finalizer may find."""
         return self._is_owned()
 
-    def transact(self, action: Action, argument: Any = None) -> Any:
+    def transact(self, action: Transaction, argument: Any = None) -> Any:
         """Run `action(argument, now)` as a transaction, and return its result or `REENTERED`."""
         if self._is_owned():
             return REENTERED
@@ -121,7 +121,7 @@ class Monitor:
                     self._recover(now)
                 self._needs_recovery = True
                 result = action(argument, now)
-                job = self._guarded.conclude(now)
+                job = self._state.after_action(now)
                 self._needs_recovery = False
             except BaseException:
                 if self._is_owned():
@@ -137,14 +137,14 @@ class Monitor:
             return result
         except BaseException:
             if job is not None:
-                self.transact(self._guarded.finish_elsewhere, job)
+                self.transact(self._state.rerun_on_helper, job)
             raise
         finally:
             if self._deferred:
                 self._run_deferred()
 
-    def transact_or_defer(self, action: Action, argument: Any = None) -> Any:
-        """Like `transact`, except that a call which cannot run now runs soon, and gives None."""
+    def transact_or_defer(self, action: Transaction, argument: Any = None) -> Any:
+        """Like `transact`, but if this thread is in a transaction, queue the action for after it."""
         result = self.transact(action, argument)
         if result is REENTERED:
             self._deferred.append((action, argument))
@@ -183,7 +183,7 @@ class Monitor:
             self.predicates.pop(token, None)
 
     def check_predicates(self) -> None:
-        """Under the lock: wake the threads in `wait_until`, if what one of them waits for has come."""
+        """Under the lock: wake the threads in `wait_until` if any of their predicates is true."""
         for ready in list(self.predicates.values()):
             if ready():
                 return self._changed.notify_all()
@@ -200,15 +200,17 @@ class Monitor:
             self._run_deferred()
 
     def locked(self) -> bool:
+        """From Python 3.14, a Condition requires this method of its lock. It never calls it."""
         return self._is_owned()
 
     def _acquire_busy_lock(self) -> None:
         """Nap a few times before blocking.
 
         A thread that blocks is given the lock while it does not have the GIL. So the next thread finds the
-        lock busy and blocks too, and from then on every transaction costs a context switch.
+        lock busy and blocks too, and from then on every transaction costs a context switch. With no GIL and
+        no backlog, polling first takes a quarter off the time of a round trip.
         """
-        if parking.POLLS and not self._guarded.has_backlog():  # then the holder is about to go to sleep
+        if parking.POLLS and not self._state.has_backlog():  # then the holder is about to go to sleep
             for _ in range(parking.POLLS // 4):
                 if self._lock.acquire(False):
                     return
@@ -216,11 +218,12 @@ class Monitor:
             time.sleep(nap)
             if self._lock.acquire(False):
                 return
-        self._lock.acquire()
+        while not self._lock.acquire(True, parking.next_slice(math.inf)):
+            pass
 
     def _recover(self, now: float) -> None:
         self._needs_recovery = True
-        self._guarded.recover(now)
+        self._state.recover(now)
         for queue in self._queues:  # a wake-up may have been lost
             queue.wake_all()
         self._changed.notify_all()

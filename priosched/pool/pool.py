@@ -14,21 +14,22 @@ from ..metrics import Metrics
 from ..policy import Settings
 from . import parking
 from .admission import Admission, broken_pool
-from .effects import has_callbacks, notify_waiters, perform
 from .future import TaskFuture
 from .helpers import Helpers
 from .hooks import Hook, Hooks
-from .lifecycle import Lifecycle, OnHold, Phase
+from .lifecycle import Lifecycle, PausedTaskPolicy, Phase
 from .log import LoggedFailure
 from .monitor import REENTERED, Job, Monitor
+from .perform import notify_waiters, perform, runs_user_code
 from .thread import calling_thread, own_thread
 from .workers import WorkerPool
 
-_OPEN, _KEEP = Phase.OPEN, OnHold.KEEP  # looking a member up on its enum is slow on Python 3.11
+_OPEN, _KEEP = Phase.OPEN, PausedTaskPolicy.KEEP  # looking a member up on its enum is slow on Python 3.11
+_RETRY_START_AFTER = 0.1  # the seconds after which a worker that could not be started is tried again
 
 
 class Pool:
-    """All of a scheduler but its public class. Its threads keep it alive after that has been dropped."""
+    """The implementation behind `Scheduler`. Its threads keep it alive after the `Scheduler` is dropped."""
 
     def __init__(self, settings: Settings, name: str, initializer: Callable[[], object] | None) -> None:
         self._settings = settings
@@ -48,38 +49,45 @@ class Pool:
         self._workers = WorkerPool(
             monitor, lifecycle, dispatcher, sink, settings, helpers, name, self._initializer, self._break
         )
-        self.add = self._admission.add
+        self.add = self._admission.add  # `Scheduler` calls this for each task, so it is spared a further call
 
     def after_fork(self) -> object:
-        """Start again with no task and no thread. Returns the parent's state, which the child must keep alive.
+        """Start again with no task and no thread, and return the parent's state.
 
-        Its finalizers are for the parent to run.
+        The child must keep that state alive, because only the parent may run its finalizers.
         """
         inherited: list[object] = [vars(self).copy()]
-        for future in self._dispatcher.open_subscribers():
+        # A worker may have been in the middle of settling its task, which the dispatcher then no longer
+        # lists.
+        half_settled = [each for task in self._workers.tasks() for each in task.subscribers()]
+        for future in {*self._dispatcher.open_subscribers(), *half_settled}:
             assert isinstance(future, TaskFuture)
-            inherited.append(future._cancel_in_child())
+            if not future.done():
+                inherited.append(future._cancel_in_child())
         self._hooks.after_fork()
         self._start_empty()
         return inherited
 
     # What follows from a transaction. The monitor calls these under the lock.
 
-    def conclude(self, now: float) -> Job | None:
+    def after_action(self, now: float) -> Job | None:
         dispatcher, lifecycle, helpers, sink = self._dispatcher, self._lifecycle, self._helpers, self._sink
+        # Fill the free slots, and find a worker for each.
         assigned = dispatcher.dispatch(now)
-        if self._admission.blocked.entries or lifecycle.on_hold is not _KEEP:
-            assigned = self._release_waiters(now)
+        if self._admission.blocked.entries or lifecycle.paused_tasks is not _KEEP:
+            assigned = self._admit_and_unpause(now)
         if assigned:
             try:
-                self._workers.supply(assigned, now)
+                self._workers.ensure_threads(assigned, now)
             except RuntimeError as error:
-                self._do_without_worker(error, now)
+                self._handle_start_failure(error, now)
+        # See that somebody attends to the clock and to the effects.
         if (wakeup := dispatcher.next_wakeup()) < helpers.timer.wakes_at:
             self._set_timer(wakeup, now)
         job = None if sink.pending is None else self._job_for(sink.pending)
-        if helpers.are_short_of_threads and helpers.stand_in_at() <= now:
+        if helpers.thread_start_has_failed and helpers.helper_work_due_at() <= now:
             self._workers.work_available.wake_one()
+        # Wake the threads that wait in `join`, `shutdown` or `result`.
         if lifecycle.phase is not _OPEN or self.monitor.predicates:
             self._check_if_idle()
         if to_wake := sink.to_wake:
@@ -89,26 +97,29 @@ class Pool:
         sink.pending = None
         return job
 
-    def _release_waiters(self, now: float) -> int:
-        """Admit blocked callers, and end the pauses that nobody is going to end. Returns as `dispatch` does."""
+    def _admit_and_unpause(self, now: float) -> int:
+        """Admit blocked callers, and end indefinite pauses. Returns how many tasks wait for a worker."""
         dispatcher = self._dispatcher
         self._admission.admit_blocked(now)
-        # A task may pause the scheduler during shutdown. That holds while anything runs that could resume it.
-        if self._lifecycle.on_hold is not _KEEP and dispatcher.is_stalled() and self._helpers.are_idle():
-            self._end_holds(now)
+        # A task may pause the scheduler during shutdown. Keep that pause while something could still call
+        # `resume`.
+        if self._lifecycle.paused_tasks is not _KEEP and dispatcher.is_stalled() and self._helpers.are_idle():
+            self._apply_paused_task_policy(now)
         return dispatcher.dispatch(now)
 
-    def _do_without_worker(self, error: RuntimeError, now: float) -> None:
-        """The system has no thread to give. Tasks wait for the workers that there are, if those can come."""
-        if self._workers.workers:
-            while self._dispatcher.fail_awaited(error, self._workers.available, now):
+    def _handle_start_failure(self, error: RuntimeError, now: float) -> None:
+        """No thread could be started. Fail the awaited tasks, or all tasks if there is no worker."""
+        if len(self._workers):
+            while self._dispatcher.fail_awaited(error, self._workers.count_available(), now):
                 self._dispatcher.dispatch(now)
+            if self._dispatcher.has_assigned() and now + _RETRY_START_AFTER < self._helpers.timer.wakes_at:
+                self._set_timer(now + _RETRY_START_AFTER, now)
             return
         self._dispatcher.fail_waiting(error, now)
         if (caller := calling_thread()) is not None:
-            caller.give_way()  # so that a retry of the calling task may find a thread
-        if self._admission.blocked.entries and self._release_waiters(now):
-            self._do_without_worker(error, now)
+            caller.exit_when_idle()  # so that a retry of the calling task may find a thread
+        if self._admission.blocked.entries and self._admit_and_unpause(now):
+            self._handle_start_failure(error, now)
 
     def _set_timer(self, at: float, now: float) -> None:
         if self._lifecycle.phase is Phase.FINISHED:
@@ -116,23 +127,23 @@ class Pool:
         try:
             self._helpers.timer.wake_at(at)
         except RuntimeError as error:
-            self._helpers.are_short_of_threads = True
+            self._helpers.thread_start_has_failed = True
             self._workers.work_available.wake_all()
-            if not self._workers.workers:
+            if not len(self._workers):
                 self._helpers.timer.reset()
-                self._do_without_worker(error, now)
+                self._handle_start_failure(error, now)
 
     def _job_for(self, effects: Effects) -> Job:
         """Choose who carries out a transaction's effects. Usually the calling thread does."""
         if (thread := own_thread(self.monitor)) is not None:
             if not thread.may_run_callbacks() and (
-                thread is self._helpers.timer.thread or has_callbacks(effects)
+                thread is self._helpers.timer.thread or runs_user_code(effects)
             ):
-                return self._helpers.take_over(effects)
+                return self._helpers.delegate_effects(effects)
         elif any(future._has_waiters() for future in effects.settled) and parking.on_main_thread():
             # This may be a signal handler that has interrupted `wait()`, which then holds locks of its own.
-            self._helpers.run_urgently(partial(notify_waiters, list(effects.settled)))
-            return partial(perform, effects, self._hooks, waiters_too=False)
+            is_delegated = self._helpers.try_to_run_urgently(partial(notify_waiters, list(effects.settled)))
+            return partial(perform, effects, self._hooks, waiters_too=not is_delegated)
         return partial(perform, effects, self._hooks)
 
     def _check_if_idle(self) -> None:
@@ -151,15 +162,15 @@ class Pool:
         self._workers.recover()
         self._helpers.recover()
         if (effects := self._sink.pending) is not None:
-            self.finish_elsewhere(partial(perform, effects, self._hooks), now)
+            self.rerun_on_helper(partial(perform, effects, self._hooks), now)
             self._sink.pending = None
-        if (job := self.conclude(now)) is not None:
-            self.finish_elsewhere(job, now)
+        if (job := self.after_action(now)) is not None:
+            self.rerun_on_helper(job, now)
 
     def has_backlog(self) -> bool:
         return self._dispatcher.count_waiting() > 0
 
-    def finish_elsewhere(self, job: Job, now: float) -> None:
+    def rerun_on_helper(self, job: Job, now: float) -> None:
         self._helpers.run_urgently(job)
 
     def _break(self, cause: BaseException, now: float) -> None:
@@ -168,11 +179,11 @@ class Pool:
         self._dispatcher.fail_waiting(broken_pool(cause), now)
         self._dispatcher.stop(now)
 
-    def _end_holds(self, now: float) -> None:
-        if self._lifecycle.on_hold is OnHold.RUN:
-            self._dispatcher.lift_holds(now)
-        elif self._dispatcher.has_holds():
-            self._dispatcher.cancel_held(now)
+    def _apply_paused_task_policy(self, now: float) -> None:
+        if self._lifecycle.paused_tasks is PausedTaskPolicy.RUN:
+            self._dispatcher.end_indefinite_pauses(now)
+        elif self._dispatcher.has_indefinite_pause():
+            self._dispatcher.cancel_indefinitely_paused(now)
 
     # Questions
 
@@ -194,8 +205,8 @@ class Pool:
         """How many tasks a shutdown would wait for."""
         return self.monitor.read_locked(self._dispatcher.count_unfinished)
 
-    def has_holds(self) -> bool:
-        return self.monitor.read_locked(self._dispatcher.has_holds)
+    def has_indefinite_pause(self) -> bool:
+        return self.monitor.read_locked(self._dispatcher.has_indefinite_pause)
 
     def is_own_thread(self) -> bool:
         return own_thread(self.monitor) is not None
@@ -246,26 +257,28 @@ class Pool:
         self.monitor.transact_or_defer(configure)
 
     def set_hook(self, event: str, token: object, hook: Hook | None) -> None:
-        self.monitor.transact_or_defer(lambda _, now: self._hooks.set(event, token, hook))
+        self.monitor.transact_or_defer(
+            lambda _, now: self._sink.drop_after_unlock(self._hooks.set(event, token, hook))
+        )
 
     # Shutting down
 
-    def release_holds(self, on_hold: OnHold) -> None:
+    def set_paused_task_policy(self, paused_tasks: PausedTaskPolicy) -> None:
         """Say that no other thread is going to call `resume`."""
-        self.monitor.transact_or_defer(self._release_holds, on_hold)
+        self.monitor.transact_or_defer(self._set_paused_task_policy, paused_tasks)
 
-    def _release_holds(self, on_hold: OnHold, now: float) -> None:
-        if self._lifecycle.release_holds(on_hold):
-            self._end_holds(now)
+    def _set_paused_task_policy(self, paused_tasks: PausedTaskPolicy, now: float) -> None:
+        if self._lifecycle.set_paused_task_policy(paused_tasks):
+            self._apply_paused_task_policy(now)
 
-    def close(self, on_hold: OnHold = OnHold.RUN, cancel: bool = False) -> None:
+    def close(self, paused_tasks: PausedTaskPolicy = PausedTaskPolicy.RUN, cancel: bool = False) -> None:
         """Accept no more tasks from outside. With `cancel`, also cancel those that wait."""
 
         def close(_: None, now: float) -> None:
             self._lifecycle.advance(Phase.STOPPING if cancel else Phase.DRAINING)
             if cancel:
                 self._dispatcher.stop(now)
-            self._release_holds(on_hold, now)
+            self._set_paused_task_policy(paused_tasks, now)
 
         self.monitor.transact_or_defer(close)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .exit_status import exit_as_if_raised
-from .lifecycle import OnHold
+from .lifecycle import PausedTaskPolicy
 from .log import log_error, unread_failures
 from .pool import Pool
 from .thread import calling_thread
@@ -22,12 +22,12 @@ from .thread import calling_thread
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # in a forked child, the parent's tasks, whose finalizers must not run here
 _SECOND_CTRL_C = "_priosched_second_ctrl_c"  # it marks the exception, for the `with` blocks further out
-_is_too_late = False  # whether nothing would wait for a new pool's work any more
+_exit_has_run = False  # whether nothing would wait for a new pool's work any more
 
 
 def register(pool: Pool) -> None:
     _pools[id(pool)] = pool
-    if _is_too_late:
+    if _exit_has_run:
         pool.close()
 
 
@@ -49,9 +49,9 @@ def is_second_ctrl_c(error: BaseException | None) -> bool:
     return hasattr(_as_ctrl_c(error), _SECOND_CTRL_C)
 
 
-def _on_hold_after(error: BaseException | None) -> OnHold:
+def _policy_after(error: BaseException | None) -> PausedTaskPolicy:
     has_failed = bool(error.code) if isinstance(error, SystemExit) else error is not None
-    return OnHold.CANCEL if has_failed else OnHold.RUN
+    return PausedTaskPolicy.CANCEL if has_failed else PausedTaskPolicy.RUN
 
 
 def interrupt(pools: list[Pool], at_once: bool = False) -> None:
@@ -93,9 +93,9 @@ def close_after_error(pool: Pool, error: BaseException) -> None:
     """Begin the shutdown at the end of a `with` block that `error` is leaving."""
 
     def close() -> None:
-        pool.close(_on_hold_after(error))
+        pool.close(_policy_after(error))
         # Python shows the error only when the block has been left, which may take hours.
-        is_failure = _on_hold_after(error) is OnHold.CANCEL and not isinstance(error, GeneratorExit)
+        is_failure = _policy_after(error) is PausedTaskPolicy.CANCEL and not isinstance(error, GeneratorExit)
         if is_failure and (count := pool.count_unfinished()):
             tasks = "1 task is" if count == 1 else f"{count:,} tasks are"
             log_error(
@@ -106,21 +106,24 @@ def close_after_error(pool: Pool, error: BaseException) -> None:
 
 
 def _drain_all(error: BaseException | None, other_threads_run: bool) -> None:
-    """Wait until every pool is idle. The tasks of one may add tasks to another, so this may take several rounds."""
-    accepted_before = None
-    while (accepted := [pool.metrics().scheduled for pool in _live_pools()]) != accepted_before:
-        accepted_before = accepted
-        while [pool for pool in _live_pools() if not _drain_briefly(pool, error, other_threads_run)]:
-            pass
+    """Wait until all pools are idle at once. The tasks of one pool may add tasks to another."""
+    while True:
+        accepted_before = _count_accepted()
+        drained = [_drain_briefly(pool, error, other_threads_run) for pool in _live_pools()]
+        if all(drained) and _count_accepted() == accepted_before:
+            return
+
+
+def _count_accepted() -> list[int]:
+    return [pool.metrics().scheduled for pool in _live_pools()]
 
 
 def _drain_briefly(pool: Pool, error: BaseException | None, other_threads_run: bool) -> bool:
     """Wait a moment for one pool, and say whether there is no need to wait for it any longer."""
-    if (
-        other_threads_run
-    ):  # one of them may still end a pause, and the second call of `_at_exit` will see to it
-        return pool.join(0.1) or pool.has_holds()
-    pool.release_holds(_on_hold_after(error))
+    if other_threads_run:
+        # Another thread may still call `resume`, so paused tasks are left to the second call of `_at_exit`.
+        return pool.join(0.1) or pool.has_indefinite_pause()
+    pool.set_paused_task_policy(_policy_after(error))
     return pool.join(0.1)
 
 
@@ -130,7 +133,7 @@ def _at_exit(is_last: bool) -> None:
     The first call comes before other exit handlers clean up what the tasks use, and it is the only one in a
     `multiprocessing` child. It leaves the pools open, as other threads may still add tasks.
     """
-    global _is_too_late
+    global _exit_has_run
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     main = threading.main_thread()
     other_threads_run = any(not thread.daemon and thread is not main for thread in threading.enumerate())
@@ -139,19 +142,19 @@ def _at_exit(is_last: bool) -> None:
         if any(pool.count_unfinished() for pool in _live_pools()):
             exit_as_if_raised(error)
     try:
-        if not _is_too_late:
+        if not _exit_has_run:
             _drain_or_interrupt(_live_pools(), error, lambda: _drain_all(error, other_threads_run))
     except KeyboardInterrupt as ctrl_c:
-        _is_too_late = True
+        _exit_has_run = True
         exit_as_if_raised(ctrl_c)
         raise
     except SystemExit as exit:  # from a signal handler, which wants the program to end now
-        _is_too_late = True
+        _exit_has_run = True
         exit_as_if_raised(exit)
         interrupt(_live_pools())
     finally:
         if is_last:
-            _is_too_late = True
+            _exit_has_run = True
             for pool in _live_pools():
                 pool.close()
         if is_last or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()):
@@ -163,7 +166,7 @@ def _after_fork() -> None:
     if (thread := calling_thread()) is not None:
         thread.monitor = None
     for failure in unread_failures():
-        failure.unread_from = None
+        failure.unlogged_fn = None
     _inherited.extend(pool.after_fork() for pool in _live_pools())
 
 

@@ -1,5 +1,7 @@
 """The base class of a scheduler's threads."""
 
+import gc
+import sys
 import threading
 from _thread import LockType
 from contextvars import Context
@@ -18,13 +20,12 @@ def _thread_class(base: Any) -> type[threading.Thread]:
     class Thread(base):  # type: ignore[misc]
         """A daemon to the interpreter, so that an abandoned task cannot keep the process alive.
 
-        To the code that it runs it says that it is none. Threads that a task starts inherit that, and so are
-        not killed at exit.
+        But `daemon` reads as False on the thread itself, so the threads that a task starts are not daemons.
         """
 
         @property
         def daemon(self) -> bool:
-            return threading.current_thread() is not self or not hasattr(self, "priosched_role")
+            return not hasattr(self, "priosched_role") or threading.current_thread() is not self
 
     return Thread
 
@@ -41,7 +42,20 @@ class SchedulerThread:
         # It starts in an empty context, since some builds would pass on that of the starting thread.
         base: Any = threading.Thread
         self._thread = _thread_class(base)(None, Context().run, self.name, (self._main,), daemon=True)
-        self._thread.start()
+        # The caller holds the scheduler's lock and waits for the thread to start. A finalizer that ran on the
+        # new thread meanwhile and called the scheduler would deadlock, so garbage collection is off for that
+        # moment.
+        was_collecting, handling = gc.isenabled(), sys.exception()
+        try:
+            gc.disable()
+            self._thread.start()
+        except RuntimeError as error:
+            if error.__context__ is not handling and error.__context__ is not None:
+                raise error.__context__ from None  # Ctrl-C has come inside `start`, and broken its cleanup
+            raise
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def join(self) -> None:
         parking.join(self._thread)
@@ -69,7 +83,7 @@ class SchedulerThread:
         """Wait for a future of the thread's own scheduler, which opens `latch` when it settles."""
         parking.wait_on(latch)
 
-    def give_way(self) -> None:
+    def exit_when_idle(self) -> None:
         """Another scheduler could not start a single thread, so end this one when it can be spared."""
 
 

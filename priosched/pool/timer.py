@@ -4,14 +4,14 @@ import math
 import time
 
 from .lifecycle import Lifecycle, Phase
-from .monitor import Action, Monitor
+from .monitor import Monitor, Transaction
 from .thread import SchedulerThread
 
 
 class Timer:
     """Runs `on_time` as a transaction at the times that it is given. Its thread starts on first need."""
 
-    def __init__(self, monitor: Monitor, lifecycle: Lifecycle, name: str, on_time: Action) -> None:
+    def __init__(self, monitor: Monitor, lifecycle: Lifecycle, name: str, on_time: Transaction) -> None:
         self._monitor = monitor
         self._lifecycle = lifecycle
         self._name = name
@@ -29,7 +29,7 @@ class Timer:
             self.thread = thread
         self._time_changed.wake_all()
 
-    def wake_up(self) -> None:
+    def notify(self) -> None:
         self._time_changed.wake_all()
 
     def reset(self) -> None:
@@ -56,6 +56,8 @@ class Timer:
 
 
 class _TimerThread(SchedulerThread):
+    """The thread of a `Timer`."""
+
     def __init__(self, timer: Timer, monitor: Monitor, name: str) -> None:
         super().__init__(monitor, name)
         self._timer = timer

@@ -17,15 +17,16 @@ from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
 from . import parking
 from .current import CurrentTask
-from .effects import has_callbacks
 from .execute import decide_after, execute
 from .helpers import Helpers
 from .lifecycle import Lifecycle, Phase
 from .log import log_error
-from .monitor import Action, Monitor
+from .monitor import Monitor, Transaction
+from .perform import runs_user_code
 from .thread import SchedulerThread
 
 KEEP_ALIVE = 1.0  # the seconds for which threads beyond `concurrency` are kept after they were last needed
+_WAITS_PER_SLOT = 100
 
 
 class Activity(Enum):
@@ -43,9 +44,10 @@ AVAILABLE, IN_TASK, IN_CALLBACKS, LEAVING = Activity
 class WorkerPool:
     """The workers of one scheduler. Call its methods under the lock.
 
-    A worker is started whenever more tasks are assigned than workers are available. Every worker that is not
-    available holds a slot, waits for a task that it has lent one to, or runs an evicted task. So there are at
-    most `concurrency` workers, plus one for each of the last two kinds.
+    A worker is started whenever more tasks are assigned than workers are available. A worker that is not
+    available does one of three things: it holds a slot, it waits for a task to which it has lent its slot, or
+    it runs an evicted task. So there are about `concurrency` workers, plus one for each of the last two
+    kinds.
     """
 
     def __init__(
@@ -58,7 +60,7 @@ class WorkerPool:
         helpers: Helpers,
         name: str,
         initializer: Callable[[], object] | None,
-        on_initializer_error: Action,
+        on_initializer_error: Transaction,
     ) -> None:
         self.monitor = monitor
         self.lifecycle = lifecycle
@@ -69,45 +71,69 @@ class WorkerPool:
         self.initializer = initializer
         self.on_initializer_error = on_initializer_error
         self.work_available = monitor.new_wait_queue()
-        self.workers: dict[Worker, None] = {}
-        self.available = 0
-        self.all_needed_at = -math.inf  # when a task was last taken by the only available worker
-        self.no_growth_until = -math.inf
+        self._workers: dict[Worker, None] = {}
+        self._available = 0
+        self._last_saturated_at = -math.inf  # the last time at which no worker was available
+        self._no_growth_until = -math.inf
         self._name = name
         self._started = 0
 
-    def supply(self, assigned: int, now: float) -> None:
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def __contains__(self, worker: "Worker") -> bool:
+        return worker in self._workers
+
+    def count_available(self) -> int:
+        return self._available
+
+    def ensure_threads(self, assigned: int, now: float) -> None:
         """See that a worker comes for each assigned task. Raises RuntimeError if none can be started."""
         self.work_available.wake_one()
-        while assigned > self.available:
-            if now < self.no_growth_until and self.workers and not self.dispatcher.has_waits():
-                return
+        while assigned > self._available:
+            if now < self._no_growth_until and self._workers and not self.dispatcher.count_waits():
+                raise RuntimeError("the system's threads are being left to another scheduler")
             worker = Worker(self, f"{self._name}_{self._started}")
             self._started += 1
             worker.start()
-            self.workers[worker] = None
-            self.available += 1
+            self._workers[worker] = None
+            self._available += 1
+
+    def mark_busy(self) -> None:
+        self._available -= 1
+
+    def mark_available(self, has_worked: bool, now: float) -> None:
+        if has_worked and not self._available:
+            self._last_saturated_at = now
+        self._available += 1
+
+    def is_surplus(self, now: float) -> bool:
+        """Whether a worker that has found no task is to end."""
+        return len(self._workers) > self.settings.concurrency and now >= self._last_saturated_at + KEEP_ALIVE
+
+    def retire(self, worker: "Worker", replace_after: float = -math.inf) -> None:
+        del self._workers[worker]
+        self._no_growth_until = max(self._no_growth_until, replace_after)
 
     def time_to_sleep(self) -> float:
         """How long an available worker may sleep before it has to look again."""
         if self.dispatcher.has_assigned() or self.lifecycle.phase is Phase.FINISHED:
             return 0
-        until = self.helpers.stand_in_at() if self.helpers.are_short_of_threads else math.inf
-        if len(self.workers) > self.settings.concurrency:
-            until = min(until, self.all_needed_at + KEEP_ALIVE)
+        until = self.helpers.helper_work_due_at() if self.helpers.thread_start_has_failed else math.inf
+        if len(self._workers) > self.settings.concurrency:
+            until = min(until, self._last_saturated_at + KEEP_ALIVE)
         return until if until == math.inf else until - time.monotonic()
 
-    def is_surplus(self, now: float) -> bool:
-        """Whether a worker that has found no task is to end."""
-        return len(self.workers) > self.settings.concurrency and now >= self.all_needed_at + KEEP_ALIVE
+    def tasks(self) -> list[Task]:
+        return [worker.task for worker in self._workers if worker.task is not None]
 
     def joinable(self) -> "list[Worker]":
         return [
-            worker for worker in self.workers if worker.task is None or worker.task.state is not ABANDONED
+            worker for worker in self._workers if worker.task is None or worker.task.state is not ABANDONED
         ]
 
     def recover(self) -> None:
-        self.available = sum(worker.activity is AVAILABLE for worker in self.workers)
+        self._available = sum(worker.activity is AVAILABLE for worker in self._workers)
 
 
 class Worker(SchedulerThread):
@@ -119,20 +145,20 @@ class Worker(SchedulerThread):
         self.activity = AVAILABLE
         self.task: Task | None = None
         self._is_initialized = False
-        self._is_giving_way = False
+        self._exits_when_idle = False
 
     def serve(self) -> None:
         pool = self._pool
-        if not pool.monitor.read_locked(lambda: self in pool.workers):
+        if not pool.monitor.read_locked(lambda: self in pool):
             return  # Ctrl-C cut its start short
         base_context, transact = self._initialize(), pool.monitor.transact
         while (task := self._wait_for_task()) is not None:
             while task is not None:
-                report: Action
+                report: Transaction
                 try:
                     report, outcome = self._report_result, execute(task, base_context)
                 except BaseException as error:
-                    report, outcome = self._report_error, self._judge(task, error)
+                    report, outcome = self._report_error, self._decide_retry(task, error)
                 if self.monitor is None:
                     return  # the task has forked, and this is the child
                 task = transact(report, outcome)
@@ -153,19 +179,19 @@ class Worker(SchedulerThread):
     def _wait_for_task(self) -> Task | None:
         """Return the next task, or None when this worker is to end."""
         pool = self._pool
-        while self.activity is not LEAVING:
+        while self.activity is not LEAVING and self.monitor is not None:  # a callback may have forked
             if self.activity is AVAILABLE:
                 pool.work_available.sleep(pool.time_to_sleep)
-            elif pool.helpers.are_short_of_threads:
-                pool.helpers.stand_in()
-            task: Task | None = pool.monitor.transact(self._resume)
+            elif pool.helpers.thread_start_has_failed:
+                pool.helpers.run_helper_work()
+            task: Task | None = pool.monitor.transact(self._take_after_idle)
             if task is not None:
                 return task
         return None
 
-    def _judge(self, task: Task, error: BaseException) -> Any:
+    def _decide_retry(self, task: Task, error: BaseException) -> Any:
         error = well_formed(error)
-        # The retry of an attempt that has timed out is decided by the timer's side.
+        # If the attempt has timed out, `Helpers` has its retry decided instead.
         return error, decide_after(task, error, self._pool.settings, may_retry=task.state is RUNNING)
 
     # These are the worker's transactions. Each returns the task to run next, if there is one.
@@ -180,9 +206,9 @@ class Worker(SchedulerThread):
         self._pool.dispatcher.fail(self.task, outcome[0], outcome[1], now)
         return self._take(now)
 
-    def _resume(self, _: None, now: float) -> Task | None:
+    def _take_after_idle(self, _: None, now: float) -> Task | None:
         if self.activity is AVAILABLE:
-            self._pool.available -= 1
+            self._pool.mark_busy()
         else:
             self._pool.dispatcher.release_slot()
         return self._take(now)
@@ -190,40 +216,35 @@ class Worker(SchedulerThread):
     def _take(self, now: float) -> Task | None:
         pool, self.task = self._pool, None
         effects, helpers = pool.sink.pending, pool.helpers
-        if (effects is not None and has_callbacks(effects)) or (
-            helpers.are_short_of_threads and helpers.stand_in_at() <= now
+        if (effects is not None and runs_user_code(effects)) or (
+            helpers.thread_start_has_failed and helpers.helper_work_due_at() <= now
         ):
             # The next task is chosen only after the callbacks, which may add a more urgent one or cancel it.
             self.activity = IN_CALLBACKS
             pool.dispatcher.hold_slot()
-        elif self._is_giving_way and len(pool.workers) > 1:
-            pool.no_growth_until = now + KEEP_ALIVE
-            self._leave()
+        elif self._exits_when_idle and len(pool) > 1:
+            self.activity = LEAVING
+            pool.retire(self, replace_after=now + KEEP_ALIVE)
         elif (task := pool.dispatcher.take(now, self.name)) is not None:
             self.activity, self.task = IN_TASK, task
-            if not pool.available:
-                pool.all_needed_at = now
             return task
         elif pool.lifecycle.phase is Phase.FINISHED:
-            self.activity = LEAVING  # it stays in `workers`, so that `shutdown` can join it
-        elif pool.is_surplus(now):
-            self._leave()
+            self.activity = LEAVING  # it stays in the pool, so that `shutdown` can join it
+        elif self.activity is AVAILABLE and pool.is_surplus(now):
+            self.activity = LEAVING
+            pool.retire(self)
         else:
+            pool.mark_available(self.activity is not AVAILABLE, now)
             self.activity = AVAILABLE
-            pool.available += 1
         return None
-
-    def _leave(self) -> None:
-        self.activity = LEAVING
-        del self._pool.workers[self]
 
     # These are called by the code that runs on this thread.
 
     def may_run_callbacks(self) -> bool:
         return self.activity is IN_TASK or self.activity is IN_CALLBACKS
 
-    def give_way(self) -> None:
-        self._is_giving_way = True
+    def exit_when_idle(self) -> None:
+        self._exits_when_idle = len(self._pool) > 1
 
     def attempt_handle(self) -> CurrentTask | None:
         task, pool = self.task, self._pool
@@ -248,31 +269,34 @@ class Worker(SchedulerThread):
             raise DeadlockError("a finalizer cannot wait for the scheduler that it interrupted")
         if not self._is_initialized or self.activity is LEAVING:
             return super().wait_for(future, latch)
-        if task is not None and task.attempt is not None and task.attempt.depth >= sys.getrecursionlimit():
-            # Each level takes a thread, so without a bound an endless recursion would use up the system's.
+        # Each wait takes a thread, so without a bound an endless recursion would use up the system's.
+        if (
+            pool.dispatcher.count_waits()
+            >= sys.getrecursionlimit() + _WAITS_PER_SLOT * pool.settings.concurrency
+        ):
             raise RecursionError("tasks that wait for other tasks are nested too deeply")
         wait = NestedWait(task, future, latch)
         pool.monitor.transact(self._begin_wait, wait)
         try:
-            while not parking.wait_on(latch, self._time_until_stand_in()):
-                pool.helpers.stand_in()
+            while not parking.wait_on(latch, self._time_until_helper_work()):
+                pool.helpers.run_helper_work()
         finally:
             pool.monitor.transact(lambda _, now: pool.dispatcher.end_wait(wait))
         if wait.is_deadlocked:
             raise DeadlockError("this task waits for one that cannot run until this one ends")
 
     def _begin_wait(self, wait: NestedWait, now: float) -> None:
-        if self.activity is AVAILABLE:  # a finalizer is waiting, or a callback that was added just in time
+        if self.activity is AVAILABLE:  # a finalizer, or a callback that was added late, is about to block
             self.activity = IN_CALLBACKS
-            self._pool.available -= 1
+            self._pool.mark_busy()
             self._pool.dispatcher.hold_slot()
         self._pool.dispatcher.begin_wait(wait)
 
-    def _time_until_stand_in(self) -> float:
-        """The need for a stand-in can arise at any time, so a waiting worker looks at least once a second."""
+    def _time_until_helper_work(self) -> float:
+        """A helper thread may fail to start at any time, so a waiting worker checks every second."""
         helpers = self._pool.helpers
         return (
-            min(helpers.stand_in_at() - time.monotonic(), parking.SLICE)
-            if helpers.are_short_of_threads
+            min(helpers.helper_work_due_at() - time.monotonic(), parking.SLICE)
+            if helpers.thread_start_has_failed
             else 1
         )

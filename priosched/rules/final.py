@@ -14,12 +14,12 @@ _watcher: ContextVar["LatestRequest | None"] = ContextVar("latest_request", defa
 
 
 def mark_final(outcome: object) -> None:
-    """Note on an error or a response that it is a scheduler's last word."""
+    """Note on an error or a response that the scheduler is not going to retry it."""
     vars(outcome)[_MARK] = True
 
 
 def is_final_failure(error: BaseException) -> bool:
-    """Whether an error is such a last word, reports one, or was raised while one was being handled."""
+    """Whether an error has that mark, has a response that has, or was raised while handling such an error."""
     links = [
         link
         for cause in causes(error, implicit_too=True)

@@ -4,7 +4,7 @@ import math
 
 from ..policy import Limit
 
-NEVER = -math.inf  # a time that has always passed
+LONG_AGO = -math.inf  # a time that has always passed
 WAKE_UP_ALLOWANCE = 0.001  # seconds
 
 
@@ -13,7 +13,7 @@ class TokenBucket:
 
     __slots__ = ("burst", "full_at", "interval")
 
-    def __init__(self, limit: Limit, full_at: float = NEVER) -> None:
+    def __init__(self, limit: Limit, full_at: float = LONG_AGO) -> None:
         assert limit.rate is not None
         self.interval = limit.per / limit.rate  # the seconds in which one token comes back
         self.burst = limit.burst
@@ -41,7 +41,8 @@ class Limiter:
     """
 
     __slots__ = (
-        "_bucket", "_cap", "_has_rate", "_paused_until", "_refused_until", "_reserved", "_reserved_at", "_running",
+        "_bucket", "_cap", "_has_rate", "_paused_until", "_refused_until", "_reserved", "_reserved_at",
+        "_running",
     )  # fmt: skip
 
     def __init__(self, limit: Limit | None) -> None:
@@ -49,16 +50,16 @@ class Limiter:
         self._bucket: TokenBucket | None = None
         self._running = 0  # tasks that have a place in the cap, the reserved ones included
         self._reserved = 0  # tasks that have a token set aside and have not started
-        self._reserved_at = NEVER
-        self._paused_until = NEVER
-        self._refused_until = NEVER
+        self._reserved_at = LONG_AGO
+        self._paused_until = LONG_AGO
+        self._refused_until = LONG_AGO
         self._has_rate = False
         self.set_limit(limit, 0.0)
 
     def set_limit(self, limit: Limit | None, now: float) -> None:
         """Change the limit. A bucket that has been used keeps the tokens that it has."""
         old = self._bucket
-        is_used = old is not None and (old.full_at > NEVER or (self._reserved > 0 and self._has_rate))
+        is_used = old is not None and (old.full_at > LONG_AGO or (self._reserved > 0 and self._has_rate))
         self._cap = limit.concurrency if limit and limit.concurrency else math.inf
         self._has_rate = bool(limit and limit.rate)
         if limit and limit.rate:
@@ -101,7 +102,7 @@ class Limiter:
         """When a new limiter would behave just as this one does."""
         if self._running:
             return math.inf
-        full_at = NEVER if self._bucket is None else self._bucket.full_at
+        full_at = LONG_AGO if self._bucket is None else self._bucket.full_at
         return max(full_at, self._paused_until, self._refused_until)
 
     def reserve(self, now: float) -> None:
@@ -136,4 +137,4 @@ class Limiter:
         return self._refused_until
 
     def resume(self) -> None:
-        self._paused_until = self._refused_until = NEVER
+        self._paused_until = self._refused_until = LONG_AGO

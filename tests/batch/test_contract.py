@@ -25,7 +25,7 @@ from priosched import (
     current_task,
 )  # fmt: skip
 
-from ..support import PATIENCE, fail
+from ..support import PATIENCE, fail, until
 
 
 def jobs(*ids, **options):
@@ -325,3 +325,37 @@ def test_at_the_thread_limit_a_handlers_requests_get_a_thread_too(run, http, ser
 
     thread_limit(8, of="batch|priosched")
     assert run(handler, jobs(*range(40)), concurrency=32, retry=Retry(base=0.1)).completed == 40
+
+
+def test_after_a_stop_a_job_keeps_its_last_outcome_only_if_no_retry_was_due(run, store):
+    errors = {"provisional": Provisional("poor"), "final": KeyError(), "to be retried": OSError()}
+    together = threading.Barrier(4, timeout=PATIENCE)
+
+    def handler(job):
+        together.wait()
+        if job.id == "unstorable":
+            return object()
+        until(lambda: batch_status(store)[0].errors)
+        raise errors[job.id]
+
+    result = failing(run, handler, jobs("unstorable", *errors), retry=Retry(on=OSError)).result
+    assert result.results == {"provisional": "poor"}
+    assert (set(result.errors), result.skipped) == ({"unstorable", "final"}, ["to be retried"])
+
+
+def test_a_slow_on_progress_skips_old_reports_and_gets_the_last(run, monkeypatch):
+    monkeypatch.setattr("priosched.batch.progress.MAX_BACKLOG", 5)
+    all_have_run, told = threading.Event(), []
+
+    def on_progress(progress):
+        all_have_run.wait(PATIENCE)
+        told.append(progress.completed)
+
+    run(
+        lambda job: job.id == 49 and all_have_run.set(),
+        jobs(*range(50)),
+        concurrency=1,
+        on_progress=on_progress,
+    )
+    assert len(told) <= 8
+    assert told[-1] == 50

@@ -86,7 +86,7 @@ def test_many_batches_may_create_one_file_at_once(run, make):
 
 def test_commits_are_durable(path):
     with BatchTables(str(path), "test") as records:
-        records.enter(type("NoJobs", (), {"rows": list}))
+        records.submit_jobs(type("NoJobs", (), {"rows": list}))
         settings = [
             records._writer.execute(f"PRAGMA {name}").fetchone() for name in ("journal_mode", "synchronous")
         ]

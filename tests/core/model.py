@@ -209,13 +209,18 @@ class Model:
         signalled = [job for job in self.jobs if job.signalled_at is not None and not job.evicted]
         return [job for job in signalled if job.signalled_at + 1 <= self.now]
 
+    def offers_a_slot(self, wait):
+        has_slot = not (wait.waiter and wait.waiter.evicted)
+        return bool(wait.person.job) and has_slot and not any(job.borrows_from is wait for job in self.jobs)
+
     def dispatch(self):
         for job in self.waiting():
             if self.key(job.key).refused_until > max(self.now, job.due):
                 self.settle(job.people, "error")
         for wait in reversed(self.waits):
             job = wait.person.job
-            if job and self.may_start(job):
+            at_work = self.slots_in_use() - sum(map(self.offers_a_slot, self.waits))
+            if self.offers_a_slot(wait) and at_work < self.settings.concurrency and self.may_start(job):
                 job.has_slot, job.borrows_from = True, wait
                 self.assigned.insert(0, job)
         aging = self.settings.aging

@@ -1,4 +1,4 @@
-"""The real core beside the naive model, on a virtual clock. All numbers are binary fractions, and so exact."""
+"""The real core beside the naive model, on a virtual clock. All times are exact binary fractions."""
 
 import math
 import random
@@ -23,7 +23,7 @@ KEYS = (None, None, "a", "b", 3)
 
 
 class CheckedSubscriber(Subscriber):
-    _is_awaited = _is_observed = False
+    _has_blocked_thread = _has_listeners = False
 
     def __init__(self, task, options):
         self._task, self._options, self._status = task, options, OPEN
@@ -146,7 +146,7 @@ class Run:
             self.model.settle([person] * expected, "cancelled")
 
     def do_cancel_held(self):
-        self.core.cancel_held(self.now)
+        self.core.cancel_indefinitely_paused(self.now)
         for job in list(self.model.jobs):
             if self.is_cancellable(job) and (self.model.everything.held or self.model.key(job.key).held):
                 self.model.settle(job.people, "cancelled")
@@ -247,6 +247,9 @@ class Run:
         for job in model.unresponsive():
             if self.tasks[job] in self.core._slots._evicted:
                 job.evicted, job.borrows_from = True, None
+                for other in model.jobs:
+                    if other.borrows_from and other.borrows_from.waiter is job:
+                        other.borrows_from = None
         evicted = sum(job.evicted for job in model.jobs)
         assert evicted == len(self.core._slots._evicted)
         assert evicted == min(self.settings.max_abandoned, evicted + len(model.unresponsive()))

@@ -197,3 +197,30 @@ def test_a_lender_takes_a_task_whose_worker_is_still_in_a_callback(make, gate):
     first.open()
     gate.reached()
     assert sched.submit(lambda: sched.submit(int).result()).result(PATIENCE / 2) == 0
+
+
+def test_the_callbacks_of_awaited_tasks_do_not_raise_the_number_that_run(make):
+    sched, running, most = make(1), [], []
+
+    def follow_up():
+        running.append(None)
+        most.append(len(running))
+        time.sleep(0.005)
+        running.pop()
+
+    def parent():
+        for _ in range(10):
+            child = sched.submit(int)
+            child.add_done_callback(lambda _: sched.submit(follow_up).result())
+            child.result()
+
+    sched.submit(parent)
+    assert sched.join(PATIENCE)
+    assert most == [1] * 10
+
+
+def test_awaited_tasks_that_are_abandoned_do_not_pile_up(make, gate):
+    sched = make(1)
+    parent = sched.submit(lambda: [sched.schedule(gate, total_timeout=0.1).exception() for _ in range(5)])
+    parent.result(PATIENCE)
+    assert sched.pending == 1

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from priosched import DeadlockError, Limit, Retry, Scheduler, current_task
+from priosched import DeadlockError, Limit, Retry, RetryAfter, Scheduler, current_task
 from priosched.pool.lifecycle import Phase
 
-from ..support import PATIENCE, Flaky, in_thread, threads_of, until
+from ..support import PATIENCE, Flaky, fail, in_thread, threads_of, until
 
 
 def is_closed(sched):
@@ -176,3 +176,18 @@ def test_it_is_not_logged_if_nothing_delays_it(caplog):
     with pytest.raises(KeyError), Scheduler(1):
         raise KeyError
     assert not caplog.records
+
+
+def test_cancel_futures_waits_out_no_pause_that_comes_after_it(make, gate):
+    slow_start = threading.Semaphore(1)
+    sched = make(2, initializer=lambda: slow_start.acquire(timeout=PATIENCE))
+    sched.schedule(lambda: (gate(), fail(RetryAfter(500))), key="k").add_done_callback(
+        lambda f: f.exception()
+    )
+    gate.reached()
+    assigned = sched.schedule(int, key="k")
+    sched.shutdown(wait=False, cancel_futures=True)
+    gate.open()
+    assert sched.join(PATIENCE / 2)
+    slow_start.release()
+    assert assigned.cancelled()

@@ -1,5 +1,6 @@
 """Delays and time limits."""
 
+import concurrent.futures
 import threading
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from priosched import Limit, Retry, TaskTimeout, current_task
 
-from ..support import PATIENCE, Flaky, threads_of, until
+from ..support import PATIENCE, Flaky, in_thread, threads_of, until
 
 
 def test_delay_holds_a_task_back_and_no_worker(make):
@@ -161,7 +162,29 @@ def test_a_callback_thread_that_could_not_start_is_tried_again(make, gate, threa
     sched.submit(gate)
     sched.on("error", lambda event: called.release())
     assert sched.schedule(int, total_timeout=0.01).exception(PATIENCE)
-    until(lambda: sched._pool._helpers.are_short_of_threads)
+    until(lambda: sched._pool._helpers.thread_start_has_failed)
     thread_limit(5)
     sched.schedule(int, total_timeout=0.01)
     assert called.acquire(timeout=PATIENCE / 2) and called.acquire(timeout=PATIENCE / 2)
+
+
+def test_a_worker_that_could_not_start_is_tried_again(make, thread_limit):
+    sched, second_has_run = make(2), threading.Event()
+    sched.schedule(int, delay=0.001).result()  # which starts the timer and one worker
+    thread_limit(0)
+    first = sched.submit(second_has_run.wait, PATIENCE / 2)
+    sched.submit(second_has_run.set)
+    thread_limit(5)
+    assert first.result()
+
+
+def test_a_cancel_reaches_wait_although_no_thread_can_be_started(make, thread_limit):
+    sched = make(1)
+    sched.pause()
+    future = sched.submit(int)
+    waiter = in_thread(concurrent.futures.wait, [future])
+    until(lambda: future._waiters)
+    thread_limit(0)
+    future.cancel()
+    waiter.join(PATIENCE / 2)
+    assert not waiter.is_alive() and sched.join(0)

@@ -10,7 +10,7 @@ import asyncpg
 from ..values import StoreError
 from .options import Options
 
-FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
 
 class Address:
@@ -18,13 +18,13 @@ class Address:
 
     def __init__(self, url: str) -> None:
         base, _, query = url.partition("?")
-        login, _, place = base.partition("://")[2].rpartition("@")
-        has_bare_question_mark = "@" in query and not login and "/" not in place  # in the password
+        login, _, host = base.partition("://")[2].rpartition("@")
+        has_bare_question_mark = "@" in query and not login and "/" not in host  # in the password
         if has_bare_question_mark or re.search(r"[/#@\[\]]|[^ -~]", login):
             raise ValueError(
                 "in the store's URL, percent-encode the special characters of the user and password"
             )
-        if "=" in place:
+        if "=" in host:
             raise ValueError("in the store's URL, options come after a ?")
         options = dict(
             parse_qsl(query.replace("+", "%2B"), keep_blank_values=True)
@@ -34,20 +34,20 @@ class Address:
         self.dsn = f"{base}?{urlencode(self.options.for_asyncpg)}"
         password = login.partition(":")[2]
         self._secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
-        self._shown = f"PostgreSQL at {place}"
+        self._display_name = f"PostgreSQL at {host}"
 
     def describe(self, error: BaseException) -> str:
         text = str(error) or type(error).__name__
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
-        return f"{self._shown}: {text}"
+        return f"{self._display_name}: {text}"
 
     @contextmanager
     def as_store_error(self) -> Iterator[None]:
         try:
             yield
-        except FAULTS as error:
+        except DRIVER_ERRORS as error:
             raise StoreError(self.describe(error)) from None
 
     def __repr__(self) -> str:
-        return self._shown
+        return self._display_name

@@ -10,7 +10,7 @@ from . import schema
 from .address import Address
 from .batches import BatchRow
 from .database import Database
-from .entering import NEVER_RUN
+from .submit import RESET_JOB_COLUMNS
 
 T = TypeVar("T")
 
@@ -19,30 +19,30 @@ _LONGEST_SCAN = 120  # the seconds that a statement may take if it reads every j
 
 async def _status(db: Database) -> list[BatchStatus]:
     jobs = "jobs JOIN batches ON batch = batches.number"
-    async with db.sql.transaction(read_only=True):
-        await db.sql.execute("SET LOCAL enable_seqscan = on")
+    async with db.connection.transaction(read_only=True):
+        await db.connection.execute("SET LOCAL enable_seqscan = on")
         if not await schema.is_store(db):
             return []
         return status_of(
-            [name for (name,) in await db.sql.fetch("SELECT name FROM batches ORDER BY number")],
-            await db.sql.fetch(
+            [name for (name,) in await db.connection.fetch("SELECT name FROM batches ORDER BY number")],
+            await db.connection.fetch(
                 f"""SELECT name, jobs.rank, sum((state = {DONE})::int), sum((state >= {FAILED})::int),
                     count(*) FROM {jobs} GROUP BY 1, 2 ORDER BY 1, 2"""
             ),
-            await db.sql.fetch(
+            await db.connection.fetch(
                 f"SELECT name, id, value FROM {jobs} WHERE state >= {FAILED} ORDER BY jobs.rank, position"
             ),
         )
 
 
 async def _has_batch(db: Database, name: str) -> bool:
-    async with db.sql.transaction(read_only=True):
+    async with db.connection.transaction(read_only=True):
         return await schema.is_store(db) and (await BatchRow.read(db, name))[0] is not None
 
 
 async def _reset(db: Database, name: str, ids: list[str]) -> None:
     await schema.install(db)
-    async with db.sql.transaction():
+    async with db.connection.transaction():
         await db.lock_batch(name)
         batch, _ = await BatchRow.read(db, name)
         if batch is None:
@@ -50,8 +50,8 @@ async def _reset(db: Database, name: str, ids: list[str]) -> None:
         callers, workers = await db.count_processes(name)
         if callers or (workers and batch.outstanding and not batch.stop_reason):
             raise StoreError(f"the batch {name!r} is already running")
-        found = await db.sql.fetch(
-            f"""UPDATE jobs SET {NEVER_RUN}, started = NULL FROM unnest($2::text[]) AS chosen
+        found = await db.connection.fetch(
+            f"""UPDATE jobs SET {RESET_JOB_COLUMNS}, started = NULL FROM unnest($2::text[]) AS chosen
             WHERE batch = $1 AND md5(id) = md5(chosen) RETURNING id""",
             batch.number,
             ids,
@@ -64,29 +64,29 @@ async def _reset(db: Database, name: str, ids: list[str]) -> None:
         await batch.write(db)
 
 
-def _connected(place: str, action: Callable[..., Awaitable[T]], *args: object) -> T:
+def _connected(location: str, action: Callable[..., Awaitable[T]], *args: object) -> T:
     """Run `action(database, *args)` on a connection of its own."""
-    address = Address(place)
+    address = Address(location)
 
     async def connect_and_act() -> T:
         db = await Database.connect(address)
-        db.sql.timeout = max(db.sql.timeout, _LONGEST_SCAN)
+        db.connection.timeout = max(db.connection.timeout, _LONGEST_SCAN)
         try:
             return await action(db, *args)
         finally:
-            db.sql.close()
+            db.connection.close()
 
     with address.as_store_error(), Scheduler(1) as sched:  # the caller's thread may have an event loop
         return sched.schedule(connect_and_act).result()
 
 
-def status(place: str) -> list[BatchStatus]:
-    return _connected(place, _status)
+def status(location: str) -> list[BatchStatus]:
+    return _connected(location, _status)
 
 
-def has_batch(place: str, name: str) -> bool:
-    return _connected(place, _has_batch, name)
+def has_batch(location: str, name: str) -> bool:
+    return _connected(location, _has_batch, name)
 
 
-def reset(place: str, name: str, ids: list[str]) -> None:
-    _connected(place, _reset, name, ids)
+def reset(location: str, name: str, ids: list[str]) -> None:
+    _connected(location, _reset, name, ids)

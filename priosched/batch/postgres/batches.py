@@ -15,7 +15,7 @@ from .database import Database
 
 _PAGE = 5000
 WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated
-# The columns for the fields of `BatchRow`, from the second on.
+# These are in the order of `BatchRow`'s fields, without `config_text`. `complaint` holds `stop_reason`.
 _COLUMNS = (
     "number, revision, takeover, run, digest, total, completed, failed, starts, rank, outstanding, complaint"
 )
@@ -47,16 +47,20 @@ class BatchRow:
         sql = f"""SELECT date_part('epoch', clock_timestamp()),
             CASE WHEN (number, revision) = ($2, $3) THEN NULL ELSE plan END, {_COLUMNS}
             FROM batches WHERE md5(name) = md5($1)"""
-        row = await db.sql.fetchrow(sql, encode(name), known and known.number, known and known.revision)
+        row = await db.connection.fetchrow(
+            sql, encode(name), known and known.number, known and known.revision
+        )
         if row is None:
             return None, 0.0
         return cls(known.config_text if known and row[1] is None else row[1], *row[2:]), row[0]
 
     async def write(self, db: Database) -> None:
         """Write all but the config."""
-        values = list(vars(self).values())[1:]
-        places = ", ".join(f"${n}" for n, _ in enumerate(values, 1))
-        await db.sql.execute(f"UPDATE batches SET ({_COLUMNS}) = ({places}) WHERE number = $1", *values)
+        values = [value for name, value in vars(self).items() if name != "config_text"]
+        placeholders = ", ".join(f"${n}" for n, _ in enumerate(values, 1))
+        await db.connection.execute(
+            f"UPDATE batches SET ({_COLUMNS}) = ({placeholders}) WHERE number = $1", *values
+        )
 
     @property
     def config(self) -> BatchConfig:
@@ -102,10 +106,10 @@ def _decode_config(text: str) -> BatchConfig:
     )
 
 
-async def touch_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> None:
+async def upsert_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> None:
     """Create these keys if need be, give them the config's caps, and have their summaries refreshed."""
     keys = list(keys)
-    await db.sql.execute(
+    await db.connection.execute(
         """INSERT INTO keys (batch, entrypoint, key, cap, refresh_at)
         SELECT $1, *, '-infinity' FROM unnest($2::text[], $3::text[], $4::bigint[])
         ON CONFLICT (entrypoint) DO UPDATE SET cap = excluded.cap, refresh_at = excluded.refresh_at""",
@@ -124,30 +128,30 @@ async def open_tier(db: Database, batch: BatchRow) -> None:
         sql = f"""SELECT rank FROM jobs WHERE batch = $1 AND run = $2 AND state != {DONE} AND rank >= $3
             ORDER BY rank LIMIT 1"""
         start = -math.inf if batch.rank is None else batch.rank
-        if (rank := await db.sql.fetchval(sql, batch.number, batch.run, start)) is None:
+        if (rank := await db.connection.fetchval(sql, batch.number, batch.run, start)) is None:
             return
         first = last = batch.rank = rank
-    place, before = (first, -1), batch.outstanding
-    while rows := await db.sql.fetch(
+    cursor, before = (first, -1), batch.outstanding
+    while rows := await db.connection.fetch(
         f"""SELECT rank, position, number, key, tier {pending} AND (rank, position) > ($3, $4) AND rank <= $5
         ORDER BY rank, position LIMIT {_PAGE}""",
-        *(batch.number, batch.run, *place, last),
+        *(batch.number, batch.run, *cursor, last),
     ):
         _, _, numbers, keys, tiers = zip(*rows, strict=True)
-        await touch_keys(db, batch, set(keys))
+        await upsert_keys(db, batch, set(keys))
         batch.outstanding += await db.queue.add(numbers, [batch.entrypoint(key) for key in keys], tiers)
-        place = (rows[-1]["rank"], rows[-1]["position"])
+        cursor = (rows[-1]["rank"], rows[-1]["position"])
     if batch.outstanding - before > WORTH_ANALYZING:
         await db.queue.analyze()
 
 
 async def read_result(db: Database, name: str) -> tuple[BatchResult, str | None] | None:
-    """The result of a batch that has ended, and its stop reason. None if another call has just started it again."""
-    async with db.sql.transaction(read_only=True):
+    """Return the result and stop reason of an ended batch, or None if it has just been started again."""
+    async with db.connection.transaction(read_only=True):
         batch, _ = await BatchRow.read(db, name)
         if batch is None or (batch.outstanding and not batch.stop_reason):
             return None
         sql = """SELECT id, state, started, value FROM jobs WHERE batch = $1 AND run = $2
             ORDER BY started NULLS FIRST, rank, position"""
-        rows = await db.sql.fetch(sql, batch.number, batch.run)
+        rows = await db.connection.fetch(sql, batch.number, batch.run)
     return result_of(rows), batch.stop_reason

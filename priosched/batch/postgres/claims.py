@@ -4,18 +4,17 @@ It runs under the batch's lock. So a result is on disk before its slot is used a
 a time spends tokens or opens a tier.
 """
 
-from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
 from ...rules.limiter import TokenBucket
-from ...rules.retry import LONGEST_PAUSE, Action, RetryCounts, refusal
+from ...rules.retry import LONGEST_PAUSE, Action, Decision, RetryCounts, refusal
 from ..conversion import encode
 from ..rows import DONE, PENDING, Row, decode_key
 from ..store import Claim, Outcome
 from ..values import BatchProgress
-from .batches import BatchRow, open_tier, touch_keys
+from .batches import BatchRow, open_tier, upsert_keys
 from .database import Database
 from .queue import QueueRow, job_number, owner_of
 
@@ -23,6 +22,7 @@ from .queue import QueueRow, job_number, owner_of
 # the job runs with no other job in its process, to find out whether it is the cause. After three, it fails.
 CRASHES_TO_RUN_ALONE = 2
 CRASHES_TO_FAIL = 3
+_WAIT_FOR_OLD_ATTEMPT = 0.25  # seconds
 _ROUNDING = 1e-5  # seconds
 
 
@@ -38,7 +38,7 @@ class ClusterClaim(Claim):
         return self.crash_count >= CRASHES_TO_RUN_ALONE and self.outcome is None
 
     def columns(self) -> tuple[object, ...]:
-        """The state, value, attempts, failures, retry_afters and crash count that are to be recorded."""
+        """Return the values to record: state, value, the three retry counts, and the crash count."""
         state, value = self.outcome or (PENDING, None)
         counts = self.decision.counts if self.decision else self.retry_counts
         crash_count = 0 if self.was_started else self.crash_count
@@ -63,7 +63,7 @@ class _Key:
         return int(min(by_tokens, self.cap or by_tokens))
 
     def spend(self, now: float) -> bool:
-        """False if there is no token. That happens to jobs that are taken over, which no cap holds back."""
+        """Take a token, or return False. Jobs that are taken over bypass the cap, so they may find none."""
         if self.bucket is not None:
             if self.bucket.ready_at() > now + _ROUNDING:
                 return False
@@ -90,7 +90,7 @@ class ClaimTransaction:
         """
         batch = self.batch
         values = [(claim.queue_row.id, claim.number, *claim.columns()) for claim in claims]
-        still_ours = await self.db.sql.fetch(
+        still_ours = await self.db.connection.fetch(
             f"""UPDATE jobs SET (state, value, attempts, failures, retry_afters, strikes) =
                 (new.state, new.value, new.attempts, new.failures, new.retry_afters, new.strikes)
             FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::int[], $7::int[], $8::int[],
@@ -121,12 +121,12 @@ class ClaimTransaction:
     async def _pause_key(self, entrypoint: str, seconds: float) -> None:
         column = "paused_until" if seconds <= LONGEST_PAUSE else "refused_until"
         sql = f"UPDATE keys SET {column} = greatest({column}, $2) WHERE entrypoint = $1"
-        await self.db.sql.execute(sql, entrypoint, self.now + seconds)
+        await self.db.connection.execute(sql, entrypoint, self.now + seconds)
 
     async def _put_back(self, claim: ClusterClaim) -> None:
         decision, new_entrypoint = claim.decision, None
         if decision is not None and decision.action is Action.MOVE:
-            await touch_keys(self.db, self.batch, [new_key := encode(decision.new_key)])
+            await upsert_keys(self.db, self.batch, [new_key := encode(decision.new_key)])
             new_entrypoint = self.batch.entrypoint(new_key)
         await self.db.queue.put_back(claim.queue_row, decision.delay if decision else 0, new_entrypoint)
 
@@ -145,10 +145,12 @@ class ClaimTransaction:
     async def refresh_keys(self) -> None:
         await self.db.queue.refresh_keys(self.batch.number, self._changed_entrypoints)
 
-    async def claim(self, most: int, stale_after: float, running_here: Container[int]) -> list[ClusterClaim]:
+    async def claim(
+        self, most: int, stale_after: float, running_here: list[ClusterClaim]
+    ) -> list[ClusterClaim]:
         """Claim up to `most` jobs. One that comes with an outcome is not to run, but only to be recorded.
 
-        `running_here` has the numbers of this process's own jobs, which it must not take over from itself.
+        `running_here` are this process's own claims, which it must not take over from itself.
         """
         db = self.db
         rows = await db.queue.candidate_keys(self.batch.number, self.now, most, stale_after)
@@ -156,7 +158,11 @@ class ClaimTransaction:
             return []
         caps = {entrypoint: key.cap_for_this_claim(self.now) for entrypoint, key in keys.items()}
         claimed = await db.queue.claim(self.process, most, caps, stale_after)
-        if not (claimed := [row for row in claimed if job_number(row) not in running_here]):
+        own_rows, own_jobs = (
+            {each.queue_row.id for each in running_here},
+            {each.number for each in running_here},
+        )
+        if not (claimed := [row for row in claimed if row.id not in own_rows]):
             return []
         jobs = await self._note_starts(claimed, keys)
         claims: list[ClusterClaim] = []
@@ -164,11 +170,16 @@ class ClaimTransaction:
         for row in claimed:
             if (job := jobs.get(job_number(row))) is not None:
                 claim = self._new_claim(row, job, keys[row.entrypoint])
-                is_second_alone = claim.must_run_alone and any(other.must_run_alone for other in claims)
-                may_stay = claim.outcome is not None or (
-                    not is_second_alone and keys[row.entrypoint].spend(self.now)
-                )
-                (claims if may_stay else surplus).append(claim)
+                is_second_isolated = claim.must_run_alone and any(other.must_run_alone for other in claims)
+                if claim.outcome is not None:
+                    claims.append(claim)
+                elif claim.number in own_jobs:  # it has been given new data, and still runs here on the old
+                    claim.decision = Decision(Action.RETRY, claim.retry_counts, _WAIT_FOR_OLD_ATTEMPT)
+                    surplus.append(claim)
+                elif is_second_isolated or not keys[row.entrypoint].spend(self.now):
+                    surplus.append(claim)
+                else:
+                    claims.append(claim)
         await self._write_tokens({row.entrypoint: keys[row.entrypoint] for row in claimed})
         if surplus:
             await self.record(surplus)
@@ -183,7 +194,7 @@ class ClaimTransaction:
     async def _note_starts(self, claimed: list[QueueRow], keys: dict[str, _Key]) -> dict[int, Any]:
         """Return the rows of `jobs` by number. One is missing if it is no longer in the batch's open tier."""
         batch = self.batch
-        jobs = await self.db.sql.fetch(
+        jobs = await self.db.connection.fetch(
             f"""UPDATE jobs SET started = coalesce(started, CASE WHEN will_run THEN $3 + place END),
                 strikes = strikes + (strikes < {CRASHES_TO_RUN_ALONE})::int
             FROM unnest($1::bigint[], $2::bool[]) WITH ORDINALITY AS new (job, will_run, place)
@@ -203,7 +214,7 @@ class ClaimTransaction:
         counts = RetryCounts(job["failures"], job["retry_afters"])
         claim = ClusterClaim(
             job["number"],
-            Row(*job[1:7]),
+            Row(*(job[name] for name in Row._fields)),
             key.text,
             job["attempts"],
             counts,
@@ -219,9 +230,10 @@ class ClaimTransaction:
 
     async def _write_tokens(self, keys: dict[str, _Key]) -> None:
         buckets = [key.bucket for key in keys.values()]
-        await self.db.sql.execute(
+        await self.db.connection.execute(
             """UPDATE keys SET refresh_at = '-infinity',
-                full_at = coalesce(new.full_at, keys.full_at), token_at = coalesce(new.token_at, keys.token_at)
+                full_at = coalesce(new.full_at, keys.full_at),
+                token_at = coalesce(new.token_at, keys.token_at)
             FROM unnest($1::text[], $2::float8[], $3::float8[]) AS new (name, full_at, token_at)
             WHERE entrypoint = ANY($1) AND entrypoint = name""",
             list(keys),
@@ -231,11 +243,12 @@ class ClaimTransaction:
 
     async def note_start_alone(self, claim: ClusterClaim) -> bool:
         """Raise the crash count of a job that is about to run alone. False if it has been taken over."""
-        sql = f"UPDATE jobs SET strikes = strikes + 1 WHERE number = $1 AND {owner_of('$2')} = $3 RETURNING true"
-        return bool(await self.db.sql.fetchval(sql, claim.number, claim.queue_row.id, self.process))
+        sql = f"""UPDATE jobs SET strikes = strikes + 1
+            WHERE number = $1 AND {owner_of("$2")} = $3 RETURNING true"""
+        return bool(await self.db.connection.fetchval(sql, claim.number, claim.queue_row.id, self.process))
 
     async def time_to_next_token(self) -> float | None:
         """The seconds until a key that waits for a token gets one."""
         sql = "SELECT min(token_at) - $2 FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND token_at > $2"
-        seconds: float | None = await self.db.sql.fetchval(sql, self.batch.number, self.now)
+        seconds: float | None = await self.db.connection.fetchval(sql, self.batch.number, self.now)
         return seconds

@@ -30,7 +30,7 @@ WHERE locktype = 'advisory' AND granted AND (classid::bigint << 32) + objid::big
 """
 
 
-class NoAnswer(TimeoutError):
+class StatementTimeout(TimeoutError):
     """The server has not answered a statement in time, so the connection is taken for lost."""
 
 
@@ -40,7 +40,7 @@ def answer_timeout(takeover: float) -> float:
 
 
 class Connection:
-    """Has the query methods of an asyncpg connection. Each raises `NoAnswer` after `timeout` seconds."""
+    """A connection whose query methods raise `StatementTimeout` after `timeout` seconds."""
 
     def __init__(self, raw: Any, server_pid: int | None, timeout: float) -> None:
         self._raw = raw
@@ -91,7 +91,7 @@ class Connection:
                 return await statement
         except TimeoutError:
             self.close()
-            raise NoAnswer(f"no answer for {self.timeout:g} s") from None
+            raise StatementTimeout(f"no answer for {self.timeout:g} s") from None
 
     async def execute(self, sql: str, *args: object) -> Any:
         return await self._answer(self._raw.execute(sql, *args))
@@ -128,9 +128,10 @@ class Connection:
             pass
 
     async def _try_to_lock(self, lock: int, takeover: float, before: str = "") -> bool:
-        """A holder that has been frozen for half of `takeover` loses its connection, and so the lock.
+        """Try for the lock, and end the session of a holder that has been frozen for half of `takeover`.
 
-        The server sees to that if the holder is between statements. Otherwise whoever waits does.
+        The server ends a holder that is between statements. This call ends one that is stuck in the middle of
+        one.
         """
         frozen_ms, wait_ms = min(round(takeover * 500), 10**9) + 1, min(round(takeover * 100), 1000) + 1
         try:

@@ -34,7 +34,7 @@ _NAMES: dict[str, Any] = {
     "schedules_table": "queue_schedules",
     "durability": Durability.durable,
 }
-# The queue adds a delay to the time at which the transaction began, and a row is due only after that time.
+# A row with a delay of 0 would not be due within the transaction that adds it, so this delay is negative.
 _NO_DELAY = timedelta(hours=-1)
 _OF_THE_BATCH = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)"
 
@@ -104,7 +104,7 @@ class Queue:
         await self._sql.execute("ANALYZE (SKIP_LOCKED) queue, keys")
 
     async def refresh_keys(self, batch: int, changed: Iterable[str]) -> None:
-        """Update what `keys` says about the queue, for the entrypoints in `changed` and for those that are due."""
+        """Update the `keys` rows of the entrypoints in `changed`, and those whose refresh is due."""
         await self._sql.execute(_REFRESH_KEYS, batch, list(changed))
 
     async def candidate_keys(self, batch: int, now: float, most: int, stale_after: float) -> Any:
@@ -114,7 +114,7 @@ class Queue:
     async def claim(
         self, owner: UUID, most: int, caps: Mapping[str, int], stale_after: float
     ) -> list[QueueRow]:
-        """Claim rows that wait, or that have had no heartbeat for `stale_after` seconds. A cap of 0 is none."""
+        """Claim rows that wait, or whose heartbeat is `stale_after` seconds old. A cap of 0 means no cap."""
         limits: Any = {entrypoint: EntrypointExecutionParameter(cap) for entrypoint, cap in caps.items()}
         return await self._queries.dequeue(
             most, limits, cast(Any, owner), None, timedelta(seconds=stale_after)

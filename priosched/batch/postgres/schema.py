@@ -56,33 +56,35 @@ CREATE TABLE members (                      -- the processes that work on a batc
 
 async def is_store(db: Database) -> bool:
     """False if the schema is missing or empty. One that is not ours, or is newer, is refused."""
-    tables = await db.sql.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
+    tables = await db.connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
     names = {name for (name,) in tables}
     if names and not names >= {"format", "batches"}:
         raise StoreError(f"{db.address}: the schema priosched holds other tables, and is not a store")
     if names:
-        check_version(str(db.address), await db.sql.fetchval("SELECT version FROM format"), VERSION)
+        check_version(str(db.address), await db.connection.fetchval("SELECT version FROM format"), VERSION)
     return bool(names)
 
 
 async def install(db: Database) -> None:
     """Create the schema, or bring it up to date, in a transaction of its own."""
-    async with db.sql.transaction():
-        await db.sql.lock(lock_number("schema"), db.address.takeover)
+    async with db.connection.transaction():
+        await db.connection.lock(lock_number("schema"), db.address.takeover)
         if not await is_store(db):
-            exists = await db.sql.fetchval("SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'")
+            exists = await db.connection.fetchval(
+                "SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'"
+            )
             await db.queue.install(create_schema=not exists)
-            await db.sql.execute(_SCHEMA + _MEMBERS)
-        elif await db.sql.fetchval("SELECT version FROM format") == 1:
+            await db.connection.execute(_SCHEMA + _MEMBERS)
+        elif await db.connection.fetchval("SELECT version FROM format") == 1:
             await _migrate_from_version_1(db)
 
 
 async def _migrate_from_version_1(db: Database) -> None:
-    errors = await db.sql.fetch(f"SELECT number, value FROM jobs WHERE state = {FAILED}")
-    await db.sql.execute(
+    errors = await db.connection.fetch(f"SELECT number, value FROM jobs WHERE state = {FAILED}")
+    await db.connection.execute(
         """UPDATE jobs SET value = new.value FROM unnest($1::bigint[], $2::text[]) AS new (job, value)
         WHERE number = job""",
         [number for number, _ in errors],
         [redact_stored(text) for _, text in errors],
     )
-    await db.sql.execute(f"{_MEMBERS}; UPDATE format SET version = {VERSION}")
+    await db.connection.execute(f"{_MEMBERS}; UPDATE format SET version = {VERSION}")

@@ -19,24 +19,24 @@ import asyncpg
 from ...scheduler import Scheduler
 from ..config import BatchConfig
 from ..rows import Row
-from ..runner import stopping_on_error
 from ..spool import JobSpool
-from ..store import Claim, Consumer
+from ..stopping import stopping_on_error
+from ..store import Claim, Outcome, Runner
 from ..values import BatchProgress, BatchResult, StoreError
-from . import entering, schema
-from .address import FAULTS, Address
+from . import schema, submit
+from .address import DRIVER_ERRORS, Address
 from .batches import BatchRow, read_result
 from .claims import ClaimTransaction, ClusterClaim
-from .connection import NoAnswer, answer_timeout
+from .connection import StatementTimeout, answer_timeout
 from .database import Database, lock_number
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
 _TIME_TO_RECORD = 5  # the seconds for which a stopped process still tries to record what has finished
 _JOBS_ENTERED_PER_SECOND = 1000  # at the least; a statement that enters very many jobs is given more time
 _NO_TAKEOVER = 1e9  # seconds without a heartbeat
-# The SQLSTATEs of errors that pass: a lost connection, a shutdown, a rollback, the end of a session in which
+# The SQLSTATEs of transient errors: a lost connection, a shutdown, a rollback, the end of a session in which
 # we had frozen, a failover, and a server with no free connection.
-_TEMPORARY = ("08", "57", "40", "25P03", "25006", "53300")
+_TRANSIENT = ("08", "57", "40", "25P03", "25006", "53300")
 
 logger = logging.getLogger("priosched")
 
@@ -46,42 +46,47 @@ class _PostgresStore:
 
     is_shared = True
     _is_caller: bool
+    # These are set by `serve` and `_main`.
+    _runner: Runner
+    _loop: asyncio.AbstractEventLoop
+    _wakeup: asyncio.Event
+    _db: Database
 
     def __init__(self, url: str, name: str) -> None:
         self._address = Address(url)
         self._name = name
         self._process = uuid.uuid4()
-        self._is_leaving = False
+        self._is_closing = False
         # The rest is used only on the loop's thread.
         self._batch: BatchRow | None = None  # as of the last transaction
         self._running: set[ClusterClaim] = set()
-        self._waiting_alone: list[ClusterClaim] = []  # a job that starts when all others here have ended
+        self._awaiting_isolation: list[ClusterClaim] = []  # a job that starts when all others here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
         self._heartbeat_at = -math.inf
         self._no_takeover_until = -math.inf
 
     def __enter__(self) -> Self:
-        self._thread = Scheduler(1, "batch-store")
+        self._loop_scheduler = Scheduler(1, "batch-store")
         self._stack = ExitStack()
-        self._stack.enter_context(stopping_on_error(self._thread))
+        self._stack.enter_context(stopping_on_error(self._loop_scheduler))
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
-        """The runner has waited for its jobs by now. After an error, their outcomes get a few seconds more."""
+        """After an error this cancels `_main`, which first has `_TIME_TO_RECORD` to record outcomes."""
         self._stack.__exit__(*exc_info)
 
-    def serve(self, consumer: Consumer) -> None:
-        self._consumer = consumer
+    def serve(self, runner: Runner) -> None:
+        self._runner = runner
         try:
             with self._address.as_store_error():
-                self._thread.schedule(self._main).result()
+                self._loop_scheduler.schedule(self._main).result()
         finally:
-            self._is_leaving = True
+            self._is_closing = True
 
     def begin(self, claim: Claim) -> Row:
         return claim.row
 
-    def record(self, claim: Claim) -> None:
+    def record(self, claim: Claim, outcome: Outcome) -> None:
         """The next transaction writes the outcome, and only then claims a job for the slot."""
 
     def release(self, claim: Claim) -> None:
@@ -92,17 +97,17 @@ class _PostgresStore:
     def _take_back(self, claim: ClusterClaim) -> None:
         self._running.remove(claim)
         self._ended.append(claim)
-        self._has_news.set()
+        self._wakeup.set()
 
     # The two subclasses supply these.
 
-    async def _arrive(self) -> None:
+    async def _on_connected(self) -> None:
         """Do what comes first, once the schema is there."""
 
     def _config_of(self, batch: BatchRow) -> BatchConfig:
         raise NotImplementedError
 
-    def _batch_is_missing(self) -> None:
+    def _on_missing_batch(self) -> None:
         raise NotImplementedError
 
     async def _after_commit(self, batch: BatchRow, progress: list[BatchProgress]) -> None:
@@ -115,30 +120,30 @@ class _PostgresStore:
         return (self._batch or self._address).takeover
 
     def _is_stopping(self) -> bool:
-        return self._is_leaving or self._consumer.is_stopped
+        return self._is_closing or self._runner.is_stopped
 
     def _claims(self) -> list[ClusterClaim]:
-        return [*self._running, *self._waiting_alone, *self._ended]
+        return [*self._running, *self._awaiting_isolation, *self._ended]
 
     async def _main(self) -> None:
-        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._wakeup = asyncio.get_running_loop(), asyncio.Event()
         self._db = await Database.connect(self._address)
         try:
             await schema.install(self._db)
-            await self._arrive()
+            await self._on_connected()
             polling = asyncio.create_task(self._poll())
             try:
                 await asyncio.shield(polling)
             except asyncio.CancelledError:
-                self._has_news.set()
+                self._wakeup.set()
                 await asyncio.wait([polling], timeout=_TIME_TO_RECORD)
                 raise
         finally:
-            await self._leave()
+            await self._disconnect()
 
-    async def _leave(self) -> None:
-        sql = self._db.sql
-        with suppress(*FAULTS):  # if this fails, the registration expires
+    async def _disconnect(self) -> None:
+        sql = self._db.connection
+        with suppress(*DRIVER_ERRORS):  # if this fails, the registration expires
             sql.timeout = 1
             await sql.execute("ROLLBACK")
             async with sql.transaction():
@@ -146,34 +151,35 @@ class _PostgresStore:
         sql.close()
 
     async def _poll(self) -> None:
-        interval, is_lost, timeouts = _SHORTEST_POLL, False, 0
+        interval, must_reconnect, timeouts = _SHORTEST_POLL, False, 0
         while not self._is_stopping() or self._claims():
-            self._has_news.clear()
+            self._wakeup.clear()
             try:
-                if is_lost:
+                if must_reconnect:
                     await self._reconnect()
-                # The timeout doubles each time that it passes, in case the statement was only slow.
-                self._db.sql.timeout = answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
+                # Double the timeout after each timeout, in case the statement was only slow.
+                self._db.connection.timeout = answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
                 await self._send_heartbeats()
                 was_busy, longest_wait = await self._transact()
-                is_lost, timeouts = False, 0
-            except FAULTS as error:
+                must_reconnect, timeouts = False, 0
+            except DRIVER_ERRORS as error:
                 if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(
-                    _TEMPORARY
+                    _TRANSIENT
                 ):
                     raise
-                if not is_lost:
+                if not must_reconnect:
                     logger.warning("%s; trying again until it is back", self._address.describe(error))
-                is_lost, was_busy, longest_wait = True, False, _LONGEST_POLL
-                timeouts += isinstance(error, NoAnswer)
+                must_reconnect, was_busy, longest_wait = True, False, _LONGEST_POLL
+                timeouts += isinstance(error, StatementTimeout)
             interval = _SHORTEST_POLL if was_busy else min(interval * 2, _LONGEST_POLL, self._takeover / 8)
-            if is_lost or not (self._ended or (self._is_stopping() and not self._claims())):
+            is_done = self._is_stopping() and not self._claims()
+            if must_reconnect or not (self._ended or is_done):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(interval, longest_wait)):
-                        await self._has_news.wait()
+                        await self._wakeup.wait()
 
     async def _reconnect(self) -> None:
-        self._db.sql.close()
+        self._db.connection.close()
         self._db = await Database.connect(self._address)
         self._heartbeat_at = -math.inf
         # If the server was down, the other processes have missed their heartbeats too.
@@ -181,7 +187,7 @@ class _PostgresStore:
 
     async def _send_heartbeats(self) -> None:
         if (now := time.monotonic()) - self._heartbeat_at > self._takeover / 5:
-            async with self._db.sql.transaction():
+            async with self._db.connection.transaction():
                 await self._db.register(self._process, self._name, self._is_caller, self._takeover)
                 await self._db.queue.heartbeat(claim.queue_row for claim in self._claims())
             self._heartbeat_at = now
@@ -190,13 +196,13 @@ class _PostgresStore:
         """Record and claim. Returns whether there was anything to do, and the seconds until there will be."""
         db, began = self._db, time.monotonic()
         if self._is_stopping():
-            self._ended, self._waiting_alone = self._ended + self._waiting_alone, []
-        if not await db.sql.try_to_begin(lock_number("batch", self._name), self._takeover):
+            self._ended, self._awaiting_isolation = self._ended + self._awaiting_isolation, []
+        if not await db.connection.try_to_begin(lock_number("batch", self._name), self._takeover):
             return True, 0
         batch, now = await BatchRow.read(db, self._name, known=self._batch)
         if batch is None:
-            await db.sql.execute("COMMIT")
-            self._batch_is_missing()
+            await db.connection.execute("COMMIT")
+            self._on_missing_batch()
             return False, math.inf
         config, before, ended = self._config_of(batch), replace(batch), list(self._ended)
         transaction = ClaimTransaction(db, self._process, batch, now)
@@ -206,27 +212,29 @@ class _PostgresStore:
             await transaction.refresh_keys()
         # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
         busy = [*self._running, *self._ended[len(ended) :]]
-        runs_alone = bool(self._waiting_alone) and not busy
+        runs_alone = bool(self._awaiting_isolation) and not busy
         claims: list[ClusterClaim] = []
         wait: float | None = None
         if runs_alone:
-            claims = [claim for claim in self._waiting_alone if await transaction.note_start_alone(claim)]
+            claims = [
+                claim for claim in self._awaiting_isolation if await transaction.note_start_alone(claim)
+            ]
         elif batch.rank != before.rank:
-            wait = 0  # opening the tier may have taken long, and claims would be dated from before that
+            wait = 0  # claim in the next transaction, as opening the tier may have made `now` stale
         elif free := self._free_slots(batch, config, busy):
             stale_after = batch.takeover if time.monotonic() > self._no_takeover_until else _NO_TAKEOVER
-            claims = await transaction.claim(free, stale_after, {claim.number for claim in busy})
+            claims = await transaction.claim(free, stale_after, busy)
             if len(claims) < free and (config.limits or config.default_limit):
                 wait = await transaction.time_to_next_token()
         if batch != before:
             await batch.write(db)
-        await db.sql.execute("COMMIT")
+        await db.connection.execute("COMMIT")
 
         self._batch = batch
         del self._ended[: len(ended)]
         if runs_alone:
-            self._waiting_alone = []
-        self._consumer.configure(config, config.slots(batch.rank))
+            self._awaiting_isolation = []
+        self._runner.configure(config, config.slots(batch.rank))
         for claim in claims:
             self._hand_over(claim, runs_alone)
         await self._after_commit(batch, transaction.progress)
@@ -235,7 +243,7 @@ class _PostgresStore:
     def _free_slots(self, batch: BatchRow, config: BatchConfig, busy: list[ClusterClaim]) -> int:
         if not batch.outstanding or batch.stop_reason or self._is_stopping():
             return 0
-        if self._waiting_alone or any(claim.must_run_alone for claim in self._running):
+        if self._awaiting_isolation or any(claim.must_run_alone for claim in self._running):
             return 0
         return max(0, config.slots(batch.rank) - len(busy))
 
@@ -243,10 +251,10 @@ class _PostgresStore:
         if claim.outcome is not None:
             self._ended.append(claim)
         elif claim.must_run_alone and not is_alone:
-            self._waiting_alone.append(claim)
+            self._awaiting_isolation.append(claim)
         else:
             self._running.add(claim)
-            self._consumer.start(claim)
+            self._runner.start(claim)
 
 
 class CallerStore(_PostgresStore):
@@ -258,40 +266,41 @@ class CallerStore(_PostgresStore):
         super().__init__(url, config.name)
         self._config = config
         self._jobs = jobs
-        self._digest = entering.digest(jobs)
+        self._digest = submit.digest(jobs)
+        self._reported: BatchProgress | None = None
         self._result: tuple[BatchResult, str | None] | None = None
 
     def read(self) -> tuple[BatchResult, str | None]:
         assert self._result is not None
         return self._result
 
-    async def _arrive(self) -> None:
-        self._db.sql.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
-        batch = await entering.enter(self._db, self._process, self._config, self._jobs, self._digest)
+    async def _on_connected(self) -> None:
+        self._db.connection.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
+        batch = await submit.submit_jobs(self._db, self._process, self._config, self._jobs, self._digest)
         self._reported = batch.progress
-        self._consumer.entered(batch.progress)
+        self._runner.on_submitted(batch.progress)
 
     def _config_of(self, batch: BatchRow) -> BatchConfig:
         if batch.digest != self._digest:
             raise StoreError(f"the batch {self._name!r} was given other jobs while it ran")
         return self._config
 
-    def _batch_is_missing(self) -> None:
+    def _on_missing_batch(self) -> None:
         raise StoreError(f"the batch {self._name!r} was deleted while it ran")
 
     async def _after_commit(self, batch: BatchRow, progress: list[BatchProgress]) -> None:
         if not progress and batch.progress != self._reported:  # other processes have finished jobs
             progress = [batch.progress]
         for each in progress:
-            self._consumer.report(each)
+            self._runner.report(each)
         self._reported = batch.progress
         if self._result is None and (not batch.outstanding or (batch.stop_reason and not self._claims())):
             self._result = await read_result(self._db, self._name)
-            self._is_leaving |= self._result is not None
+            self._is_closing |= self._result is not None
 
 
 class WorkerStore(_PostgresStore):
-    """The store of a worker, which takes the batch's settings from the database and stays until `stop` is set."""
+    """A worker's store. It reads the batch's settings from the database, and runs until `stop` is set."""
 
     _is_caller = False
 
@@ -299,9 +308,6 @@ class WorkerStore(_PostgresStore):
         super().__init__(url, name)
         self._concurrency = concurrency
         self._stop = stop  # it is only read here, since a signal handler may be setting it
-
-    def read(self) -> tuple[BatchResult, str | None]:
-        raise NotImplementedError("a worker has no result")
 
     def _is_stopping(self) -> bool:
         return super()._is_stopping() or self._stop.is_set()
@@ -316,5 +322,5 @@ class WorkerStore(_PostgresStore):
             batch.config, name=self._name, concurrency=self._concurrency or batch.config.concurrency
         )
 
-    def _batch_is_missing(self) -> None:
+    def _on_missing_batch(self) -> None:
         self._ended.clear()

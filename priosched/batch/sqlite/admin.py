@@ -11,22 +11,22 @@ from . import file
 from .tables import WITH_OUTCOMES, BatchTables
 
 
-def has_batch(place: str, name: str) -> bool:
-    path = os.path.realpath(place)
+def has_batch(location: str, name: str) -> bool:
+    path = os.path.realpath(location)
     sql = "SELECT 1 FROM batches WHERE name = ?"
-    with as_store_error(place):
+    with as_store_error(location):
         return file.read(
             path, lambda db: file.is_store(db, path) and bool(db.execute(sql, [encode(name)]).fetchall())
         )
 
 
-def reset(place: str, name: str, ids: list[str]) -> None:
-    with BatchTables(place, name) as tables:
+def reset(location: str, name: str, ids: list[str]) -> None:
+    with BatchTables(location, name) as tables:
         tables.reset(ids)
 
 
-def status(place: str) -> list[BatchStatus]:
-    path = os.path.realpath(place)
+def status(location: str) -> list[BatchStatus]:
+    path = os.path.realpath(location)
 
     def read(db: sqlite3.Connection) -> list[BatchStatus]:
         if not file.is_store(db, path):
@@ -41,5 +41,5 @@ def status(place: str) -> list[BatchStatus]:
             db.execute(f"SELECT name, id, value FROM {jobs} WHERE state >= {FAILED} ORDER BY rank, position"),
         )
 
-    with as_store_error(place):
+    with as_store_error(location):
         return file.read(path, read)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_MOST_AT_ONCE = 200
+_MAX_GROUP_SIZE = 200
 
 
 class _Waiter(Generic[T]):
@@ -20,7 +20,7 @@ class _Waiter(Generic[T]):
 
 
 class GroupCommit(Generic[T]):
-    """The first thread to arrive writes the items of all who wait. It then wakes them, and the next writer."""
+    """The first thread to arrive writes every waiter's item. Then it wakes them, and the next writer."""
 
     def __init__(self, write: Callable[[list[T]], object]) -> None:
         self._write = write
@@ -28,7 +28,7 @@ class GroupCommit(Generic[T]):
         self._lock = threading.Lock()
 
     def save(self, item: T) -> None:
-        """Return once `item` is written. If a write fails, each of the others tries for itself."""
+        """Return once `item` is written. If the write fails, this raises and the next waiter retries."""
         me = _Waiter(item)
         with self._lock:
             self._waiting.append(me)
@@ -37,16 +37,16 @@ class GroupCommit(Generic[T]):
             me.latch.acquire()
             if me.saved:
                 return
-        served = [me]
+        written = [me]
         try:
-            group = self._waiting[:_MOST_AT_ONCE]
+            group = self._waiting[:_MAX_GROUP_SIZE]
             self._write([waiter.item for waiter in group])
-            served = group
+            written = group
         finally:
             with self._lock:
-                del self._waiting[: len(served)]
-                following = self._waiting[:1]
-            for waiter in served:
+                del self._waiting[: len(written)]
+                next_writer = self._waiting[:1]
+            for waiter in written:
                 waiter.saved = True
-            for waiter in following + served[1:]:
+            for waiter in next_writer + written[1:]:
                 waiter.latch.release()

@@ -39,9 +39,9 @@ def connect(path: str, mode: str) -> sqlite3.Connection:
 
 
 def execute(
-    db: sqlite3.Connection, sql: str, values: Any = (), stop: Callable[[], bool] = bool
+    db: sqlite3.Connection, sql: str, values: Any = (), stop: Callable[[], bool] = lambda: False
 ) -> sqlite3.Cursor:
-    """Run a statement. Any wait for another connection is made here, as Ctrl-C cannot interrupt SQLite's own."""
+    """Run a statement. This waits for a busy file itself, because Ctrl-C cannot interrupt SQLite's wait."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

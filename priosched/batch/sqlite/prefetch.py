@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from ..rows import Row
-from .tables import BatchTables, Position
+from .tables import BatchTables, SortKey
 
 _PAGE = 500
 
@@ -33,8 +33,8 @@ class Prefetcher:
         self._window = window
         self._share_of = lru_cache(window)(share_of)
         self._hand_over = hand_over
-        self._scanned_to: Position | None = (first_rank, -1)  # None once the scan has reached the end
-        self._skipped_from: dict[str, Position] = {}  # for each key that the scan skips
+        self._scanned_to: SortKey | None = (first_rank, -1)  # None once the scan has reached the end
+        self._skipped_from: dict[str, SortKey] = {}  # for each key that the scan skips
         self._in_window: Counter[str] = Counter()  # by key
         self._total_in_window = 0
         self._vacated: deque[str] = deque()  # the keys of jobs that have left, and are not yet replaced
@@ -52,7 +52,7 @@ class Prefetcher:
             try:
                 self._scan()
                 while self._vacated:
-                    self._replace(self._vacated.popleft())
+                    self._refill_key(self._vacated.popleft())
                     self._scan()
             finally:
                 self._is_filling = False
@@ -69,7 +69,7 @@ class Prefetcher:
                     self._skipped_from[row.key] = (row.rank, row.position - 1)
             self._scanned_to = (rows[-1][1].rank, rows[-1][1].position) if len(rows) == _PAGE else None
 
-    def _replace(self, key: str) -> None:
+    def _refill_key(self, key: str) -> None:
         self._total_in_window -= 1
         self._in_window[key] -= 1
         room = self._share_of(key) - self._in_window[key]

@@ -1,7 +1,6 @@
 """Carrying out the core's effects, once the lock is released.
 
-There are three steps, from the most urgent to the least. Only the first runs no user code. Each may be
-repeated after Ctrl-C has cut it short.
+`perform` takes the steps in order of urgency. Each of them may be repeated after Ctrl-C has cut it short.
 """
 
 from typing import Any
@@ -13,7 +12,7 @@ from .hooks import Hooks
 from .log import LoggedFailure, logger, raise_if_from_signal
 
 
-def has_callbacks(effects: Effects) -> bool:
+def runs_user_code(effects: Effects) -> bool:
     """Whether carrying out these effects calls user code, other than finalizers."""
     for future in effects.settled:
         if future._callbacks:
@@ -28,7 +27,7 @@ def wake(effects: Effects, waiters_too: bool = True) -> None:
     for handle in effects.signalled:
         handle._signal()
     for wait in effects.deadlocked:
-        parking.open_latch(wait.handle)
+        parking.open_latch(wait.latch)
 
 
 def notify_waiters(futures: list[Any]) -> None:
@@ -36,10 +35,8 @@ def notify_waiters(futures: list[Any]) -> None:
         future._notify_waiters()
 
 
-def unblock(effects: Effects) -> None:
-    """Run the user code that other threads depend on: `on_cancel` callbacks, and copies of a shared result."""
-    for handle in effects.signalled:
-        handle._run_callbacks()
+def copy_results(effects: Effects) -> None:
+    """Give each caller of a shared task its own copy of the result, and wake it."""
     for future, operation, result in effects.copies:
         if not future.done():
             try:
@@ -51,7 +48,7 @@ def unblock(effects: Effects) -> None:
         future._notify_waiters()
 
 
-def call_back(effects: Effects, hooks: Hooks) -> None:
+def run_hooks_and_callbacks(effects: Effects, hooks: Hooks) -> None:
     """Log the warnings, and run the hooks and the done callbacks."""
     while effects.warnings:
         logger.warning("%s", effects.warnings.pop(0))
@@ -65,6 +62,8 @@ def call_back(effects: Effects, hooks: Hooks) -> None:
 
 def perform(effects: Effects, hooks: Hooks, waiters_too: bool = True) -> None:
     wake(effects, waiters_too)
-    if has_callbacks(effects):
-        unblock(effects)
-        call_back(effects, hooks)
+    if runs_user_code(effects):
+        for handle in effects.signalled:
+            handle._run_callbacks()
+        copy_results(effects)
+        run_hooks_and_callbacks(effects, hooks)

@@ -1,4 +1,4 @@
-"""Entering the jobs of a call of `run_batch`. The call starts the batch, resumes it, or joins it."""
+"""Submitting the jobs of a call of `run_batch`. The call starts the batch, resumes it, or joins it."""
 
 import hashlib
 from uuid import UUID
@@ -8,10 +8,12 @@ from ..conversion import encode
 from ..rows import DONE, FAILED, PENDING, UNSTORABLE, check_same_data
 from ..spool import JobSpool
 from ..values import StoreError
-from .batches import WORTH_ANALYZING, BatchRow, encode_config, open_tier, touch_keys
+from .batches import WORTH_ANALYZING, BatchRow, encode_config, open_tier, upsert_keys
 from .database import Database
 
-NEVER_RUN = f"state = {PENDING}, value = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
+RESET_JOB_COLUMNS = (
+    f"state = {PENDING}, value = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
+)
 
 
 def digest(jobs: JobSpool) -> str:
@@ -20,25 +22,26 @@ def digest(jobs: JobSpool) -> str:
     return f"{sum(hashes):x}"
 
 
-async def enter(
+async def submit_jobs(
     db: Database, process: UUID, config: BatchConfig, jobs: JobSpool, jobs_digest: str
 ) -> BatchRow:
     """In one transaction, make these the batch's jobs and settings, and queue what is to be done."""
-    async with db.sql.transaction():
-        await db.sql.execute(
+    async with db.connection.transaction():
+        await db.connection.execute(
             """CREATE TEMPORARY TABLE given
             (id text, data text, key text, rank float8, named int, position bigint) ON COMMIT DROP"""
         )
-        await db.sql.copy("given", jobs.rows())  # this comes before the lock, which other processes wait for
-        await db.sql.execute("ANALYZE given")
+        # This comes before the lock, which other processes wait for.
+        await db.connection.copy("given", jobs.rows())
+        await db.connection.execute("ANALYZE given")
         await db.lock_batch(config.name)
-        await db.sql.execute("SET LOCAL enable_seqscan = on; SET LOCAL plan_cache_mode = auto")
-        await db.sql.execute(
+        await db.connection.execute("SET LOCAL enable_seqscan = on; SET LOCAL plan_cache_mode = auto")
+        await db.connection.execute(
             "INSERT INTO batches (name) VALUES ($1) ON CONFLICT DO NOTHING", encode(config.name)
         )
         batch, _ = await BatchRow.read(db, config.name)
         assert batch is not None
-        other_callers, _ = await db.count_processes(config.name)
+        other_callers, workers = await db.count_processes(config.name)
         has_same_jobs = batch.digest == jobs_digest
         if other_callers and not has_same_jobs:
             raise StoreError(f"the batch {config.name!r} is already running, with other jobs")
@@ -52,10 +55,17 @@ async def enter(
         if not queue_is_valid:
             await _rebuild_queue(db, batch)
         if not queue_is_valid or has_new_config:
-            keys = await db.sql.fetch("SELECT key FROM keys WHERE batch = $1", batch.number)
-            await touch_keys(db, batch, [key for (key,) in keys])
+            keys = await db.connection.fetch("SELECT key FROM keys WHERE batch = $1", batch.number)
+            await upsert_keys(db, batch, [key for (key,) in keys])
         if not other_callers:  # a new call tries again the keys whose service had asked for too long a wait
-            await db.sql.execute("UPDATE keys SET refused_until = 0 WHERE batch = $1", batch.number)
+            await db.connection.execute("UPDATE keys SET refused_until = 0 WHERE batch = $1", batch.number)
+        if not other_callers and not workers:  # as on SQLite, a resumed job has all its retries again
+            await db.connection.execute(
+                f"""UPDATE jobs SET attempts = 0, failures = 0, retry_afters = 0
+                WHERE batch = $1 AND run = $2 AND state = {PENDING} AND attempts > 0""",
+                batch.number,
+                batch.run,
+            )
         await batch.write(db)
         await db.register(process, config.name, True, batch.takeover)
     return batch
@@ -63,15 +73,14 @@ async def enter(
 
 async def _store_config(db: Database, batch: BatchRow, config: BatchConfig) -> bool:
     """Returns whether it differs from the one that was stored."""
-    old_text, batch.config_text, batch.takeover = (
-        batch.config_text,
-        encode_config(config),
-        db.address.takeover,
-    )
-    if batch.config_text == old_text:
+    batch.takeover, text = db.address.takeover, encode_config(config)
+    if text == batch.config_text:
         return False
+    batch.config_text = text
     batch.revision += 1
-    await db.sql.execute("UPDATE batches SET plan = $2 WHERE number = $1", batch.number, batch.config_text)
+    await db.connection.execute(
+        "UPDATE batches SET plan = $2 WHERE number = $1", batch.number, batch.config_text
+    )
     return True
 
 
@@ -79,13 +88,13 @@ async def _replace_jobs(db: Database, batch: BatchRow, jobs: JobSpool) -> None:
     changed = """FROM given JOIN jobs USING (id)
         WHERE batch = $1 AND md5(jobs.id) = md5(given.id) AND jobs.data != given.data"""
     done = f"SELECT id, jobs.data, given.data {changed} AND state = {DONE}"
-    for id, recorded, given in await db.sql.fetch(done, batch.number):
+    for id, recorded, given in await db.connection.fetch(done, batch.number):
         check_same_data(id, recorded, given)
     # The outcome of an attempt on the old data must not be recorded for the new.
     await db.queue.remove_jobs(
-        number for (number,) in await db.sql.fetch(f"SELECT number {changed}", batch.number)
+        number for (number,) in await db.connection.fetch(f"SELECT number {changed}", batch.number)
     )
-    await db.sql.execute(
+    await db.connection.execute(
         """INSERT INTO jobs (batch, run, id, data, key, rank, named, position, tier)
         SELECT $1, $2, *, dense_rank() OVER (ORDER BY rank DESC) FROM given ORDER BY rank, position
         ON CONFLICT (batch, md5(id)) DO UPDATE SET run = excluded.run, data = excluded.data,
@@ -95,16 +104,18 @@ async def _replace_jobs(db: Database, batch: BatchRow, jobs: JobSpool) -> None:
         batch.run,
     )
     if jobs.count > WORTH_ANALYZING:
-        await db.sql.execute("ANALYZE (SKIP_LOCKED) jobs")
+        await db.connection.execute("ANALYZE (SKIP_LOCKED) jobs")
 
 
 async def _rebuild_queue(db: Database, batch: BatchRow) -> None:
     """Set the failed jobs to run again, and queue the first unfinished tier. Jobs that are running go on."""
     these = "batch = $1 AND run = $2 AND state = $3"
     batch.outstanding = await db.queue.remove_waiting(batch.number)
-    await db.sql.execute(f"UPDATE jobs SET {NEVER_RUN} WHERE {these}", batch.number, batch.run, FAILED)
+    await db.connection.execute(
+        f"UPDATE jobs SET {RESET_JOB_COLUMNS} WHERE {these}", batch.number, batch.run, FAILED
+    )
     count = f"SELECT count(*) FROM jobs WHERE {these}"
-    batch.completed = await db.sql.fetchval(count, batch.number, batch.run, DONE)
-    batch.failed = await db.sql.fetchval(count, batch.number, batch.run, UNSTORABLE)
+    batch.completed = await db.connection.fetchval(count, batch.number, batch.run, DONE)
+    batch.failed = await db.connection.fetchval(count, batch.number, batch.run, UNSTORABLE)
     batch.stop_reason = batch.rank = None
     await open_tier(db, batch)
