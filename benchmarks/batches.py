@@ -94,7 +94,7 @@ def chunked() -> float:
 
 def run(report: Report) -> None:
     report.compare(
-        "durable no-op jobs", "a second", partial(ours, 5000), {"huey": partial(huey, 5000)}, at_least=2
+        "durable no-op jobs", "a second", partial(ours, 5000), {"huey": partial(huey, 5000)}, at_least=3
     )
     report.compare("uneven jobs", "s", sliding, {"a barrier after each chunk": chunked}, at_most=1)
     small, large = at_scale(100_000), at_scale(1_000_000)
