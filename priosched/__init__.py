@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import DeadlockError, Provisional, QueueFull, Requeue, RetryAfter, TaskTimeout
+from .errors import DeadlockError, Provisional, QueueFull, Requeue, RetryAfter, StoreError, TaskTimeout
 from .events import Event
 from .metrics import Histogram, KeyMetrics, Metrics
 from .policy import Limit, Operation, Retry
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
         BatchStatus,
         Job,
         StoredBatch,
-        StoreError,
         TierStatus,
         batch_status,
         open_batch,

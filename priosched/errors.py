@@ -21,6 +21,10 @@ class TaskTimeout(Exception):
     """
 
 
+class StoreError(Exception):
+    """A store has refused a batch, or could not be read or written."""
+
+
 class RetryAfter(Exception):
     """Raise this in a task to pause the task's key, and to run the task again after the pause.
 

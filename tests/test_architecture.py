@@ -16,7 +16,17 @@ from .support import ROOT, run_script
 
 LAYERS = {
     **dict.fromkeys(("checks", "errors", "events", "metrics", "policy"), 0),
-    **{"rules": 1, "core": 2, "pool": 3, "scheduler": 4, "http": 5, "batch": 5, "observe": 5, "fetch": 6},
+    **{
+        "rules": 1,
+        "core": 2,
+        "storage": 2,
+        "pool": 3,
+        "scheduler": 4,
+        "http": 5,
+        "batch": 5,
+        "observe": 5,
+        "fetch": 6,
+    },
     **dict.fromkeys(("cli", "__main__"), 7),
 }
 PURE = {"collections", "contextvars", "enum", "heapq", "itertools", "math", "types", "typing"}
@@ -90,7 +100,8 @@ def test_no_layer_reaches_into_anothers_private_fields(path):
     for source in SOURCES:
         is_same_layer = LAYERS[package_of(source)] == LAYERS[package_of(path)]
         (own if is_same_layer else others).update(private_members(source))
-    used = {node.attr for node in nodes(path, ast.Attribute) if getattr(node.value, "id", "") != "self"}
+    exempt = ("self", "raw")  # `raw` is an object of another library
+    used = {node.attr for node in nodes(path, ast.Attribute) if getattr(node.value, "id", "") not in exempt}
     inherited = {node.attr for node in nodes(path, ast.Attribute)} & {"_pool"}
     assert used & (others - own) == set()
     assert LAYERS[package_of(path)] <= LAYERS["scheduler"] or not inherited

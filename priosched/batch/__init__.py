@@ -1,7 +1,7 @@
 """Tiered batches that survive a crash."""
 
 from .run import StoredBatch, batch_status, open_batch, run_batch, run_worker
-from .values import BatchError, BatchProgress, BatchResult, BatchStatus, Job, StoreError, TierStatus
+from .values import BatchError, BatchProgress, BatchResult, BatchStatus, Job, TierStatus
 
 __all__ = [
     "BatchError",
@@ -9,7 +9,6 @@ __all__ = [
     "BatchResult",
     "BatchStatus",
     "Job",
-    "StoreError",
     "StoredBatch",
     "TierStatus",
     "batch_status",

@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import inspect
-import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +11,8 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+from ..storage.format import encode
+
 _SCALARS = (str, int, float, type(None))
 
 

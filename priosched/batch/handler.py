@@ -14,8 +14,9 @@ from ..pool.current import CurrentTask, current_task
 from ..rules.final import LatestRequest, is_final_failure
 from ..rules.http_errors import answer_in
 from ..rules.retry import Action, decide
-from .conversion import encode, encode_result
-from .rows import DONE, UNSTORABLE, decode_key, error_text
+from ..storage.format import DONE, UNSTORABLE, decode_key, encode
+from .conversion import encode_result
+from .rows import error_text
 from .runner import BatchRunner
 from .store import Claim, Outcome
 from .values import Job, check_key

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 from ..policy import Limit
 from ..scheduler import Scheduler
+from ..storage.format import DONE, FAILED, encode
 from .config import BatchConfig
-from .conversion import encode
 from .progress import OnProgress, ProgressReporter
-from .rows import DONE, FAILED
 from .runner import BatchRunner
 from .spool import spool_jobs
 from .sqlite import SqliteStore

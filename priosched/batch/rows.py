@@ -1,30 +1,14 @@
 """Jobs and outcomes as every store keeps them: JSON text, never pickle."""
 
 import json
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..errors import StoreError
 from ..rules.redaction import redact
-from .conversion import encode, encode_data
-from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, StoreError, TierStatus, priority_number
-
-# A job's state. The next call runs a FAILED job again. An UNSTORABLE job has failed because its result is
-# not JSON; its work was done, so it runs again only after a reset.
-PENDING, DONE, FAILED, UNSTORABLE = range(4)
-
-_scan = json.JSONDecoder().raw_decode
-
-
-def decode(text: str) -> Any:
-    return _scan(text)[0]
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-def decode_key(text: str) -> Hashable:
-    return None if text == "null" else _tuples(decode(text))
+from ..storage.format import DONE, FAILED, decode, decode_key, encode, redact_stored
+from .conversion import encode_data
+from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, TierStatus, priority_number
 
 
 class Row(NamedTuple):
@@ -68,23 +52,11 @@ def check_same_data(id: str, recorded: str, given: str) -> None:
         )
 
 
-def check_version(store: str, found: int, known: int) -> None:
-    if found > known:
-        raise StoreError(
-            f"{store} has a newer format ({found}) than this priosched reads ({known}): upgrade it"
-        )
-
-
 def error_text(error: BaseException) -> str:
     try:
         return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
     except Exception:
         return type(error).__name__
-
-
-def redact_stored(error: str) -> str:
-    """Redact a stored error, since format version 1 kept the queries and passwords of URLs."""
-    return encode(redact(decode(error)))
 
 
 def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]) -> BatchResult:

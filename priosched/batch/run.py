@@ -2,53 +2,32 @@
 
 import inspect
 import logging
-import os
-import re
 import shlex
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from .. import checks
+from ..errors import StoreError
 from ..policy import Limit, Retry
 from ..rules.redaction import redact
 from ..scheduler import Scheduler
-from . import sqlite
+from ..storage.format import encode
+from ..storage.location import Location, backend_for, is_postgres
 from .config import BatchConfig, check_name
-from .conversion import encode
 from .handler import Handler, HandlerExecutor
 from .progress import OnProgress, ProgressReporter
 from .runner import BatchRunner
 from .spool import spool_jobs
 from .store import Backend, Store
-from .values import BatchError, BatchResult, BatchStatus, Job, JobId, StoreError, check_id
-
-Location = str | os.PathLike[str]
+from .values import BatchError, BatchResult, BatchStatus, Job, JobId, check_id
 
 logger = logging.getLogger("priosched")
 
 
-def _postgres() -> Any:
-    try:
-        return import_module(".postgres", __package__)
-    except ModuleNotFoundError:
-        raise StoreError(
-            'a postgresql:// store needs the "postgres" extra: pip install ".[postgres]"'
-        ) from None
-
-
-def _backend_for(location: Location) -> tuple[Backend, str]:
-    if not isinstance(location, (str, os.PathLike)):
-        raise checks.wrong_type("store", "a path or a postgresql:// URL", location)
-    text = os.fspath(location)
-    if text.startswith(("postgresql://", "postgres://")):
-        return _postgres(), text
-    # A mistyped URL must not become the name of a file, and so show its password.
-    if text in ("", ":memory:") or re.search(r"^\s*([\w+]{2,}://|postgres\S*:)|password\s*=", text, re.I):
-        raise ValueError("store must be the path of a file, or a URL that begins with postgresql://")
-    return sqlite, text
+def _backend_for(store: Location) -> tuple[Backend, str]:
+    return backend_for("store", store, "priosched.batch")
 
 
 def _check_handler(handler: Handler) -> None:
@@ -162,10 +141,10 @@ def run_worker(
     """
     _check_handler(handler)
     config = BatchConfig.checked(name, 1 if concurrency is None else concurrency, strict=True)
-    backend, location = _backend_for(store)
-    if backend is sqlite:
+    backend, location = backend_for("store", store, "priosched.batch")
+    if not is_postgres(location):
         raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
-    with _postgres().WorkerStore(location, name, concurrency, stop or threading.Event()) as opened:
+    with backend.WorkerStore(location, name, concurrency, stop or threading.Event()) as opened:
         _run(opened, location, config, handler, ProgressReporter(None))
 
 

@@ -7,14 +7,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
+from ..errors import StoreError
 from ..events import Event
 from ..scheduler import Scheduler
+from ..storage.format import UNSTORABLE
 from .config import BatchConfig
 from .progress import ProgressReporter
-from .rows import UNSTORABLE, Row
+from .rows import Row
 from .stopping import stopping_on_error
 from .store import Claim, Outcome, Store
-from .values import BatchProgress, JobId, StoreError
+from .values import BatchProgress, JobId
 
 logger = logging.getLogger("priosched")
 

@@ -5,19 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from .. import checks
-from .rows import Row, decode
-from .values import Job, StoreError
+from ..storage.format import decode
+from ..storage.sqlite.file import as_store_error
+from .rows import Row
+from .values import Job
 
 _CHUNK = 100_000  # how many characters of data are written at once
 _ROW_SIZE = 200  # what a job counts for, apart from its data
-
-
-@contextmanager
-def as_store_error(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError, MemoryError) as error:
-        raise StoreError(f"{what}: {str(error) or 'out of memory'}") from error
 
 
 class JobSpool:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 from ..rules.retry import Decision, RetryCounts
+from ..storage.format import FAILED, UNSTORABLE, decode, encode
 from .config import BatchConfig
-from .conversion import encode
-from .rows import FAILED, UNSTORABLE, Row, decode, error_text
+from .rows import Row, error_text
 from .spool import JobSpool
 from .values import BatchProgress, BatchResult, BatchStatus, JobId
 

@@ -149,7 +149,3 @@ class BatchError(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])
-
-
-class StoreError(Exception):
-    """The store refused the batch, or could not be read or written."""

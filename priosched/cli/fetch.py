@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 import click
 
 from .. import fetch as library
-from ..batch import BatchProgress, StoreError
+from ..batch import BatchProgress
+from ..errors import StoreError
 from ..observe import Progress, trace
 from ..policy import Limit
 from ..scheduler import Scheduler

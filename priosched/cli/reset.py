@@ -4,8 +4,9 @@ import re
 
 import click
 
-from ..batch import StoreError, batch_status, open_batch
+from ..batch import batch_status, open_batch
 from ..batch.values import JobId
+from ..errors import StoreError
 
 
 @click.command()

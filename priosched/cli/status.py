@@ -8,8 +8,9 @@ import click
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..batch import BatchStatus, StoreError, batch_status
+from ..batch import BatchStatus, batch_status
 from ..batch.values import TIER_NAMES
+from ..errors import StoreError
 from .text import printable
 
 _MOST_ERRORS = 20

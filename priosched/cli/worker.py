@@ -8,7 +8,8 @@ import threading
 
 import click
 
-from ..batch import StoreError, run_worker
+from ..batch import run_worker
+from ..errors import StoreError
 
 
 @click.command()

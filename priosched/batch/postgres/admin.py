@@ -3,13 +3,15 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from ...errors import StoreError
 from ...scheduler import Scheduler
-from ..rows import DONE, FAILED, decode, status_of
-from ..values import BatchStatus, StoreError
-from . import schema
-from .address import Address
+from ...storage.format import DONE, FAILED, decode
+from ...storage.postgres import schema
+from ...storage.postgres.address import Address
+from ...storage.postgres.database import Database
+from ..rows import status_of
+from ..values import BatchStatus
 from .batches import BatchRow
-from .database import Database
 from .submit import RESET_JOB_COLUMNS
 
 T = TypeVar("T")

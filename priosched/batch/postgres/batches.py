@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 
 from ...policy import Limit, Retry
+from ...storage.format import DONE, PENDING, decode, decode_key, encode
+from ...storage.postgres.database import Database
 from ..config import BatchConfig
-from ..conversion import encode
-from ..rows import DONE, PENDING, decode, decode_key, result_of
+from ..rows import result_of
 from ..values import BatchProgress, BatchResult
-from .database import Database
 
 _PAGE = 5000
 WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated

@@ -10,13 +10,13 @@ from uuid import UUID
 
 from ...rules.limiter import TokenBucket
 from ...rules.retry import LONGEST_PAUSE, Action, Decision, RetryCounts, refusal
-from ..conversion import encode
-from ..rows import DONE, PENDING, Row, decode_key
+from ...storage.format import DONE, PENDING, decode_key, encode
+from ...storage.postgres.database import Database
+from ...storage.postgres.queue import QueueRow, job_number, owner_of
+from ..rows import Row
 from ..store import Claim, Outcome
 from ..values import BatchProgress
 from .batches import BatchRow, open_tier, upsert_keys
-from .database import Database
-from .queue import QueueRow, job_number, owner_of
 
 # A job's crash count goes up when it is claimed, and back to 0 when an attempt is recorded. After two crashes
 # the job runs with no other job in its process, to find out whether it is the cause. After three, it fails.

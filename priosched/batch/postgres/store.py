@@ -16,19 +16,21 @@ from typing import Any, Self
 
 import asyncpg
 
+from ...errors import StoreError
 from ...scheduler import Scheduler
+from ...storage.postgres import schema
+from ...storage.postgres.address import DRIVER_ERRORS, Address
+from ...storage.postgres.connection import StatementTimeout, answer_timeout
+from ...storage.postgres.database import Database, lock_number
 from ..config import BatchConfig
 from ..rows import Row
 from ..spool import JobSpool
 from ..stopping import stopping_on_error
 from ..store import Claim, Outcome, Runner
-from ..values import BatchProgress, BatchResult, StoreError
-from . import schema, submit
-from .address import DRIVER_ERRORS, Address
+from ..values import BatchProgress, BatchResult
+from . import submit
 from .batches import BatchRow, read_result
 from .claims import ClaimTransaction, ClusterClaim
-from .connection import StatementTimeout, answer_timeout
-from .database import Database, lock_number
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
 _TIME_TO_RECORD = 5  # the seconds for which a stopped process still tries to record what has finished

@@ -3,13 +3,13 @@
 import hashlib
 from uuid import UUID
 
+from ...errors import StoreError
+from ...storage.format import DONE, FAILED, PENDING, UNSTORABLE, encode
+from ...storage.postgres.database import Database
 from ..config import BatchConfig
-from ..conversion import encode
-from ..rows import DONE, FAILED, PENDING, UNSTORABLE, check_same_data
+from ..rows import check_same_data
 from ..spool import JobSpool
-from ..values import StoreError
 from .batches import WORTH_ANALYZING, BatchRow, encode_config, open_tier, upsert_keys
-from .database import Database
 
 RESET_JOB_COLUMNS = (
     f"state = {PENDING}, value = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"

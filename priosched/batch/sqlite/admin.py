@@ -3,11 +3,11 @@
 import os
 import sqlite3
 
-from ..conversion import encode
-from ..rows import DONE, FAILED, status_of
-from ..spool import as_store_error
+from ...storage.format import DONE, FAILED, encode
+from ...storage.sqlite import file
+from ...storage.sqlite.file import as_store_error
+from ..rows import status_of
 from ..values import BatchStatus
-from . import file
 from .tables import WITH_OUTCOMES, BatchTables
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..values import StoreError
+from ...errors import StoreError
 
 _held: set[int] = set()
 

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
 
+from ...storage.format import DONE, decode_key
 from ..config import BatchConfig
-from ..rows import DONE, Row, decode_key
+from ..rows import Row
 from ..spool import JobSpool
 from ..store import Claim, Outcome, Runner
 from ..values import BatchProgress, BatchResult, JobId

@@ -8,20 +8,13 @@ from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from typing import Self
 
-from ..conversion import encode
-from ..rows import (
-    DONE,
-    FAILED,
-    PENDING,
-    UNSTORABLE,
-    Row,
-    check_same_data,
-    decode,
-    result_of,
-)
-from ..spool import JobSpool, as_store_error
-from ..values import BatchResult, StoreError
-from . import file
+from ...errors import StoreError
+from ...storage.format import DONE, FAILED, PENDING, UNSTORABLE, decode, encode
+from ...storage.sqlite import file
+from ...storage.sqlite.file import as_store_error
+from ..rows import Row, check_same_data, result_of
+from ..spool import JobSpool
+from ..values import BatchResult
 from .commits import GroupCommit
 from .lock import inode, locked
 

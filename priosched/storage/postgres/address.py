@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, unquote, urlencode
 
 import asyncpg
 
-from ..values import StoreError
+from ...errors import StoreError
 from .options import Options
 
 DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)

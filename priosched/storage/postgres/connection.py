@@ -12,7 +12,7 @@ from typing import Any
 
 import asyncpg
 
-from ..values import StoreError
+from ...errors import StoreError
 from .address import Address
 
 # The planner's settings are there because the queue's statistics are always out of date, and because planning

@@ -1,10 +1,8 @@
 """The tables of a store, and how they are created or migrated. All are in the schema `priosched`."""
 
-from ..rows import FAILED, check_version, redact_stored
-from ..values import StoreError
+from ...errors import StoreError
+from ..format import FAILED, VERSION, check_version, redact_stored
 from .database import Database, lock_number
-
-VERSION = 2
 
 # Names, ids, data, keys and values are JSON text. Times are seconds on the database's clock.
 _SCHEMA = f"""
@@ -61,7 +59,7 @@ async def is_store(db: Database) -> bool:
     if names and not names >= {"format", "batches"}:
         raise StoreError(f"{db.address}: the schema priosched holds other tables, and is not a store")
     if names:
-        check_version(str(db.address), await db.connection.fetchval("SELECT version FROM format"), VERSION)
+        check_version(str(db.address), await db.connection.fetchval("SELECT version FROM format"))
     return bool(names)
 
 

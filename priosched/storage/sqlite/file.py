@@ -3,17 +3,16 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..rows import FAILED, check_version, redact_stored
-from ..values import StoreError
+from ...errors import StoreError
+from ..format import FAILED, VERSION, check_version, redact_stored
 
 T = TypeVar("T")
 
-VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"prio")
 _BUSY_SECONDS = 300  # another batch in the same file may be taking in a million jobs
 
@@ -31,6 +30,14 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",
 )
+
+
+@contextmanager
+def as_store_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError, MemoryError) as error:
+        raise StoreError(f"{what}: {str(error) or 'out of memory'}") from error
 
 
 def connect(path: str, mode: str) -> sqlite3.Connection:
@@ -64,7 +71,7 @@ def is_store(db: sqlite3.Connection, path: str) -> bool:
     except sqlite3.DatabaseError as error:
         raise refusal if getattr(error, "sqlite_errorname", "") == "SQLITE_NOTADB" else error from None
     if owner == _APPLICATION_ID:
-        check_version(path, version, VERSION)
+        check_version(path, version)
     # SQLite takes a file of one byte for an empty one.
     elif owner or version or tables or os.path.getsize(path) == 1:
         raise refusal

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from uuid import UUID
 
-from ..conversion import encode
+from ..format import encode
 from .address import Address
 from .connection import Connection
 from .queue import Queue

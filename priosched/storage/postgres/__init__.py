@@ -1,0 +1,1 @@
+"""A store in a PostgreSQL database. This needs the `postgres` extra."""
