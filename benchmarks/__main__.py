@@ -10,7 +10,18 @@ from pathlib import Path
 from . import chart
 from .harness import Report
 
-SUITES = ("executor", "scaling", "policies", "transfers", "mixed", "batches", "fetching", "cluster", "soak")
+SUITES = (
+    "executor",
+    "scaling",
+    "policies",
+    "quotas",
+    "transfers",
+    "mixed",
+    "batches",
+    "fetching",
+    "cluster",
+    "soak",
+)
 
 
 def main() -> None:

@@ -35,14 +35,14 @@ def rule_for(kind: str, seed: int) -> Rule | None:
     return None if kind in ("instant", "tls") else faulty if kind == "faulty" else rule
 
 
-def _serve(kinds: list[str], seed: int, keep_log: bool, pipe: Any) -> None:
+def _serve(kinds: list[str | Rule], seed: int, keep_log: bool, pipe: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         ca = Authority(folder)
         servers = [
             Server(
                 f"127.0.0.{n}",
                 tls=ca.server_context() if kind == "tls" else None,
-                rule=rule_for(kind, seed * 1000 + n),
+                rule=rule_for(kind, seed * 1000 + n) if isinstance(kind, str) else kind,
                 keep_log=keep_log,
             )
             for n, kind in enumerate(kinds, 1)
@@ -64,8 +64,8 @@ class Hosts:
 
 
 @contextmanager
-def hosts(kinds: list[str], seed: int = 0, keep_log: bool = True) -> Iterator[Hosts]:
-    """One server of each kind, on 127.0.0.1, 127.0.0.2 and so on."""
+def hosts(kinds: list[str | Rule], seed: int = 0, keep_log: bool = True) -> Iterator[Hosts]:
+    """One server of each kind, on 127.0.0.1, 127.0.0.2 and so on. A kind may also be a rule that can be pickled."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(kinds, seed, keep_log, theirs), daemon=True)

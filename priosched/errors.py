@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from . import checks
+from .keys import check_key
 
 
 class QueueFull(Exception):
@@ -35,10 +36,14 @@ class RetryAfter(Exception):
         seconds: How long to pause. A negative number counts as 0. If it is over 10 minutes, the key's tasks
             fail at once with `RetryAfter` instead of waiting, until the time has passed or the key is
             resumed.
+        key: The key to pause in place of the task's own, such as an outer key that the task's key is inside.
     """
 
-    def __init__(self, seconds: float) -> None:
+    key: Hashable = None
+
+    def __init__(self, seconds: float, *, key: Hashable = None) -> None:
         self.seconds = max(0, checks.number("seconds", seconds))
+        self.key = check_key("key", key)
         self.args = (seconds,)
 
     def __str__(self) -> str:
@@ -56,7 +61,7 @@ class Requeue(Exception):
     """
 
     def __init__(self, key: Hashable) -> None:
-        self.key = checks.hashable("key", key)
+        self.key = check_key("key", key)
         self.args = (key,)
 
 
@@ -85,8 +90,9 @@ def well_formed(error: BaseException) -> BaseException:
     try:
         if isinstance(error, RetryAfter):
             error.seconds = max(0, checks.number("RetryAfter.seconds", error.seconds))
+            check_key("RetryAfter.key", error.key)
         if isinstance(error, Requeue):
-            checks.hashable("Requeue.key", error.key)
+            check_key("Requeue.key", error.key)
     except Exception as fault:
         return fault
     return error

@@ -35,10 +35,11 @@ class KeyMetrics:
     """The current state of one key.
 
     Attributes:
-        size: How many of the key's tasks are waiting.
-        pending: How many of the key's tasks are running.
-        tokens: How many tokens the key's rate limiter holds. Starting an attempt takes one. It is None if the
-            key has no rate limit.
+        size: How many tasks are waiting under this key, or under a key inside it.
+        pending: How many such tasks are running.
+        tokens: How many permits the key could spend now, by the strictest of its rates. Rates with a `unit`
+            count only if the key has no others, and what other processes have spent is not counted. It is
+            None if the key has no rate limit.
     """
 
     size: int

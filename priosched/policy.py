@@ -1,31 +1,37 @@
 """Rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import checks
 from .errors import RetryAfter, TaskTimeout
+from .keys import canonical, path_of
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limit:
     """A rate limit and a concurrency cap for the tasks of one key.
 
-    In any span of T seconds, at most `burst + T * rate / per` attempts start. Retries count as attempts.
+    A rate limit hands out permits. An attempt spends one when it starts, unless its task has a `cost`. In any
+    span of `per` seconds, a key spends at most `rate` permits, or `burst` if that is larger. Retries count as
+    attempts.
 
     Args:
-        rate: How many attempts may start every `per` seconds. None means no rate limit.
+        rate: How many permits the key gets every `per` seconds. None means no rate limit.
         per: The period of `rate`, in seconds.
-        burst: How many attempts may start together after the key has been idle. With 1, starts are evenly
-            spaced.
-        concurrency: How many of the key's tasks may run at once. None means no cap.
+        burst: How many permits the key may save up while it is idle, and then spend at once. With 1, starts
+            are evenly spaced.
+        concurrency: How many of the key's tasks may run at once, whatever they cost. None means no cap.
+        unit: What the permits stand for, such as "tokens". Each task of the key must then name this unit in
+            its `cost`. With None, the permits stand for calls.
     """
 
     rate: float | None = None
     per: float = 1.0
     burst: int = 1
     concurrency: int | None = None
+    unit: str | None = None
 
     def __post_init__(self) -> None:
         checks.positive("per", self.per)
@@ -34,6 +40,14 @@ class Limit:
             checks.positive("per / rate", self.per / checks.positive("rate", self.rate))
         if self.concurrency is not None:
             checks.count("concurrency", self.concurrency)
+        if not isinstance(self.unit, (str, type(None))):
+            raise checks.wrong_type("unit", "text", self.unit)
+        if self.unit is not None and self.rate is None:
+            raise ValueError("a Limit with a unit needs a rate: concurrency counts tasks, whatever they cost")
+
+
+LimitOrList = Limit | Sequence[Limit]  # as a user gives one key's limits
+Limits = tuple[Limit, ...]  # as they are kept
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,30 +167,68 @@ class Operation:
         return result
 
 
-@dataclass(slots=True)
-class Settings:
+class Level(NamedTuple):
+    """The limits of one key that a task has to pass."""
+
+    key: Hashable
+    limits: Limits
+
+
+@dataclass(kw_only=True)
+class LimitTable:
+    """Says which limits apply to a key. `Scheduler` explains each field."""
+
+    limits: dict[Hashable, Limits] = field(default_factory=dict)
+    default_limit: Limits = ()
+    default_limit_covers_inner_keys: bool = False
+
+    def all_limits(self) -> list[Limit]:
+        return [limit for limits in (self.default_limit, *self.limits.values()) for limit in limits]
+
+    def has_rates(self) -> bool:
+        return any(limit.rate for limit in self.all_limits())
+
+    def limits_of(self, key: Hashable) -> Limits:
+        if key in self.limits:
+            return self.limits[key]
+        is_covered = self.default_limit_covers_inner_keys and len(path_of(key)) > 1
+        return () if is_covered else self.default_limit
+
+    def covers_inner_keys(self, key: Hashable) -> bool:
+        """Whether the key's limits apply to the keys inside it too, and not only to its own tasks."""
+        return not self.default_limit or self.default_limit_covers_inner_keys or key in self.limits
+
+    def levels(self, key: Hashable) -> list[Level]:
+        """All the limits that a task with this key has to pass, those of the innermost key first."""
+        own, *outer = path_of(key)
+        keys = [own, *filter(self.covers_inner_keys, outer)]
+        return [Level(each, limits) for each in keys if (limits := self.limits_of(each))]
+
+
+@dataclass
+class Settings(LimitTable):
     """A scheduler's settings, after they have been checked. `Scheduler` explains each field."""
 
     concurrency: int
-    limits: dict[Hashable, Limit] = field(default_factory=dict)
-    default_limit: Limit | None = None
     retry: Retry | None = None
     dedupe_ttl: float = 0
     max_size: int | None = None
     on_full: str = "block"
     aging: float = 0
+    fair: bool = False
     max_abandoned: int = 0
+    shares_rates: bool = False  # whether there is a `limit_store`
 
     def update(self, changes: Mapping[str, Any]) -> None:
         """Apply changes that `check_changes` returned. `limits` is merged in, and None removes a key."""
         for name, value in changes.items():
             if name != "limits":
                 setattr(self, name, value)
-        for key, limit in changes.get("limits", {}).items():
-            if limit is None:
+        for key, limits in changes.get("limits", {}).items():
+            if limits is None:
                 self.limits.pop(key, None)
             else:
-                self.limits[key] = limit
+                self.limits[key] = limits
 
 
 def check_retry(name: str, value: Retry | int | None) -> Retry | None:
@@ -185,26 +237,33 @@ def check_retry(name: str, value: Retry | int | None) -> Retry | None:
     return Retry(checks.count(name, value, least=0))
 
 
-def _check_limit(name: str, value: object) -> Limit | None:
-    if value is None or isinstance(value, Limit):
-        return value
-    raise checks.wrong_type(name, "a Limit", value)
+def _check_limit_or_list(name: str, value: object) -> Limits:
+    limits = tuple(value) if isinstance(value, (list, tuple)) else () if value is None else (value,)
+    for limit in limits:
+        if not isinstance(limit, Limit):
+            raise checks.wrong_type(name, "a Limit or a list of them", limit)
+    return limits
 
 
-def _check_limits(name: str, value: object) -> dict[Hashable, Limit | None]:
+def _check_limits(name: str, value: object) -> dict[Hashable, Limits | None]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
         raise checks.wrong_type(name, "a mapping from keys to Limits", value)
     if None in value:
         raise ValueError(f"{name} cannot name None: tasks with no key share default_limit")
-    return {key: _check_limit(f"each value of {name}", limit) for key, limit in value.items()}
+    checked: dict[Hashable, Limits | None] = {}
+    for key, given in value.items():
+        limits = None if given is None else _check_limit_or_list(f"each value of {name}", given)
+        if checked.setdefault(canonical(key), limits) != limits:
+            raise ValueError(f"{name} names {canonical(key)!r} twice, once as a tuple of one")
+    return checked
 
 
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "concurrency": checks.count,
     "limits": _check_limits,
-    "default_limit": _check_limit,
+    "default_limit": _check_limit_or_list,
     "retry": check_retry,
     "dedupe_ttl": checks.non_negative,
     "max_size": lambda name, value: None if value is None else checks.count(name, value),

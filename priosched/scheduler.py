@@ -10,22 +10,27 @@ from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
 from . import checks
 from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event
+from .keys import check_key
 from .metrics import Metrics
-from .policy import Limit, Retry, Settings, check_changes, check_retry
+from .policy import LimitOrList, Retry, Settings, check_changes, check_retry
 from .pool import process
 from .pool.future import TaskFuture
 from .pool.pool import Pool
+from .rules.cost import ONE, CostArgument, check_cost
+from .rules.shared import LimitStore
+from .storage.location import Location, backend_for
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 _serials = itertools.count()
-_NO_DELAY = 0  # `schedule` compares `delay` with this by identity, to skip the checks when it is the default
+# `schedule` compares its arguments with these by identity, to skip the checks when they are the defaults.
+_NO_DELAY, _DEFAULT_COST = 0, 1
 
 
 class Scheduler(ThreadPoolExecutor):
@@ -47,9 +52,12 @@ class Scheduler(ThreadPoolExecutor):
         initializer: A function that each worker thread calls before it runs its first task.
         initargs: The positional arguments for `initializer`.
         max_workers: Another name for `concurrency`. Give only one of the two.
-        limits: A `Limit` for each key that it names.
-        default_limit: The `Limit` for every other key, applied to each key separately. All tasks with no key
-            share one such limit.
+        limits: A `Limit`, or a list of them, for each key that it names. It also applies to the keys inside
+            that one: the key `("github", "search")` is inside `"github"`.
+        default_limit: The `Limit`, or a list of them, for the tasks of every other key, applied to each key
+            separately. All tasks with no key share one such limit.
+        limit_store: The path of a SQLite file, or a `postgresql://` URL, in which the spending of each key is
+            recorded. All schedulers and batches that use the same store share their rates.
         retry: How a task with no policy of its own is retried: a `Retry`, or a number of retries. By default,
             tasks are not retried.
         dedupe_ttl: For how many seconds a successful result is reused for later calls with the same
@@ -59,14 +67,23 @@ class Scheduler(ThreadPoolExecutor):
             room, and with "raise" it gets `QueueFull`.
         aging: How much priority a task gains for each second since it was scheduled. This keeps a stream of
             urgent tasks from starving the others.
+        fair: Whether tasks of equal priority are taken from their keys in turn, so that one key's backlog
+            does not hold up the others. It cannot be combined with `aging`.
         max_abandoned: How many tasks that ignore their cancellation or time limit may give up their slot and
             their place in their key's cap. Such a task does so one second after it is signalled, and a new
             thread replaces its thread. With 0, it keeps both until its function returns.
 
+    Attributes:
+        default_limit_covers_inner_keys: A subclass sets this to have `default_limit` apply to each outermost
+            key together with the keys inside it.
+
     Raises:
+        StoreError: `limit_store` cannot be opened and written.
         TypeError: An argument has the wrong type, or both `concurrency` and `max_workers` are given.
         ValueError: An argument is out of range.
     """
+
+    default_limit_covers_inner_keys: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -76,13 +93,15 @@ class Scheduler(ThreadPoolExecutor):
         initargs: Iterable[Any] = (),
         *,
         max_workers: int | None = None,
-        limits: Mapping[Any, Limit | None] | None = None,
-        default_limit: Limit | None = None,
+        limits: Mapping[Any, LimitOrList | None] | None = None,
+        default_limit: LimitOrList | None = None,
+        limit_store: Location | None = None,
         retry: Retry | int | None = None,
         dedupe_ttl: float = 0,
         max_size: int | None = None,
         on_full: str = "block",
         aging: float = 0,
+        fair: bool = False,
         max_abandoned: int = 0,
     ) -> None:
         if concurrency is not None and max_workers is not None:
@@ -97,10 +116,17 @@ class Scheduler(ThreadPoolExecutor):
             raise ValueError(f"on_full must be 'block' or 'raise', not {on_full!r}")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
+        if fair and aging:
+            raise ValueError(
+                "fair cannot be combined with aging, which leaves no two tasks with equal priority"
+            )
         settings = Settings(
             concurrency,
             on_full=on_full,
             aging=checks.non_negative("aging", aging),
+            fair=bool(fair),
+            shares_rates=limit_store is not None,
+            default_limit_covers_inner_keys=self.default_limit_covers_inner_keys,
             max_abandoned=checks.count("max_abandoned", max_abandoned, least=0),
         )
         settings.update(
@@ -113,7 +139,10 @@ class Scheduler(ThreadPoolExecutor):
             )
         )
         name = thread_name_prefix or f"priosched-{next(_serials)}"
-        self._pool = Pool(settings, name, None if initializer is None else partial(initializer, *initargs))
+        initialize = None if initializer is None else partial(initializer, *initargs)
+        self._pool = Pool(
+            settings, name, initialize, None if limit_store is None else _prepare_limit_store(limit_store)
+        )
         process.register(self._pool)
         weakref.finalize(self, self._pool.close).atexit = False
 
@@ -122,7 +151,7 @@ class Scheduler(ThreadPoolExecutor):
         self, task: Callable[..., Coroutine[Any, Any, T]], priority: float = 0, *, args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None, id: Hashable = None, key: Hashable = None,
         dedupe_key: Hashable = None, retry: Retry | int | None = None, delay: float = 0,
-        attempt_timeout: float | None = None, total_timeout: float | None = None,
+        attempt_timeout: float | None = None, total_timeout: float | None = None, cost: CostArgument = 1,
     ) -> Future[T]: ...  # fmt: skip
 
     @overload
@@ -130,7 +159,7 @@ class Scheduler(ThreadPoolExecutor):
         self, task: Callable[..., T], priority: float = 0, *, args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None, id: Hashable = None, key: Hashable = None,
         dedupe_key: Hashable = None, retry: Retry | int | None = None, delay: float = 0,
-        attempt_timeout: float | None = None, total_timeout: float | None = None,
+        attempt_timeout: float | None = None, total_timeout: float | None = None, cost: CostArgument = 1,
     ) -> Future[T]: ...  # fmt: skip
 
     def schedule(
@@ -147,6 +176,7 @@ class Scheduler(ThreadPoolExecutor):
         delay: float = _NO_DELAY,
         attempt_timeout: float | None = None,
         total_timeout: float | None = None,
+        cost: CostArgument = _DEFAULT_COST,
     ) -> Future[Any]:
         """Queue `task(*args, **kwargs)` to run when a slot is free and its key's limit allows.
 
@@ -157,7 +187,8 @@ class Scheduler(ThreadPoolExecutor):
             args: The positional arguments for `task`.
             kwargs: The keyword arguments for `task`.
             id: A name for the task, which `cancel` and `reprioritize` accept and which events report.
-            key: The key whose `Limit` and pauses apply to the task, such as the name of a service.
+            key: The key whose `Limit` and pauses apply to the task, such as the name of a service. A tuple
+                is a key inside each of its prefixes, whose limits and pauses apply too.
             dedupe_key: Unfinished tasks with an equal `dedupe_key` run only once and share the outcome. Each
                 caller has its own future, `id` and `total_timeout`. The task runs at the highest of their
                 priorities, with the first caller's other options.
@@ -168,6 +199,8 @@ class Scheduler(ThreadPoolExecutor):
                 stop and fails with `TaskTimeout`, which may be retried. None means no limit.
             total_timeout: How many seconds may pass from this call to the outcome, including all waits and
                 retries. After that, the future fails with `TaskTimeout`. None means no limit.
+            cost: How many permits each attempt spends from the limits that have no `unit`. A mapping such as
+                `{"tokens": 1200}` gives an amount for each unit, and spends 1 from the limits with no unit.
 
         Returns:
             A future for the task's result.
@@ -176,7 +209,8 @@ class Scheduler(ThreadPoolExecutor):
             QueueFull: `max_size` tasks are waiting, and `on_full` is "raise".
             RuntimeError: The scheduler has been shut down.
             TypeError: An argument has the wrong type.
-            ValueError: An argument is out of range, or an unfinished task already has this `id`.
+            ValueError: An argument is out of range, an unfinished task already has this `id`, or the key's
+                limits could never allow this `cost`.
         """
         if not callable(task):
             raise checks.not_callable("task", task)
@@ -193,15 +227,17 @@ class Scheduler(ThreadPoolExecutor):
         options = subscriber_options = None
         if not (
             delay is _NO_DELAY
+            and cost is _DEFAULT_COST
             and None is id is key is dedupe_key is retry is attempt_timeout is total_timeout
         ):
             options = TaskOptions(
                 _check_id(id),
-                checks.hashable("key", key),
+                check_key("key", key),
                 checks.hashable("dedupe_key", dedupe_key),
                 check_retry("retry", retry),
                 checks.non_negative("delay", delay),
                 checks.time_limit("attempt_timeout", attempt_timeout),
+                ONE if cost is _DEFAULT_COST else check_cost(cost),
             )
             if not (None is id is dedupe_key is total_timeout):
                 total_timeout = checks.time_limit("total_timeout", total_timeout)
@@ -376,7 +412,7 @@ class Scheduler(ThreadPoolExecutor):
             seconds: How long the pause lasts. With None, it lasts until `resume` is called.
         """
         seconds = None if seconds is None else checks.non_negative("seconds", seconds)
-        self._pool.pause(checks.hashable("key", key), seconds)
+        self._pool.pause(check_key("key", key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
         """End a pause, whether `pause` or a `RetryAfter` began it.
@@ -384,7 +420,7 @@ class Scheduler(ThreadPoolExecutor):
         Args:
             key: The key to resume. None ends the pause of the whole scheduler, and leaves paused keys paused.
         """
-        self._pool.resume(checks.hashable("key", key))
+        self._pool.resume(check_key("key", key))
 
     def configure(self, **changes: Any) -> None:
         """Change settings while the scheduler runs. The changes also apply to tasks that already wait.
@@ -430,6 +466,12 @@ class Scheduler(ThreadPoolExecutor):
         token = object()
         self._pool.set_hook(event, token, callback)
         return partial(self._pool.set_hook, event, token, None)
+
+
+def _prepare_limit_store(location: Location) -> Callable[[], LimitStore]:
+    backend, text = backend_for("limit_store", location, "priosched.storage", ".limits")
+    new_store: Callable[[], LimitStore] = backend.prepare(text)
+    return new_store
 
 
 def _check_id(id: Hashable) -> Hashable:

@@ -97,7 +97,7 @@ class Handler(socketserver.StreamRequestHandler):
             arrival = Arrival(time.monotonic(), host, method, target, url.path, headers, self.client)
             pairs = parse_qsl(url.query)
             plan = self.server.admit(arrival, dict(pairs))
-            extra = [value for name, value in pairs if name == "h"] or ([plan["h"]] if "h" in plan else [])
+            extra = [value for name, value in pairs if name == "h"] or plan.get("h", "").splitlines()
             try:
                 if method == "CONNECT":
                     return self.tunnel()
@@ -142,7 +142,9 @@ class Handler(socketserver.StreamRequestHandler):
         status = int(plan.get("status", 200))
         if "digest" in plan and not arrival.headers.get("authorization", "").startswith("Digest"):
             status, extra = 401, ['WWW-Authenticate:Digest realm="r", nonce="n", qop="auth"']
-        if "size" in plan:
+        if "json" in plan:
+            parts, extra = [json.dumps(plan["json"]).encode()], [*extra, "Content-Type:application/json"]
+        elif "size" in plan:
             size = int(plan["size"])
             parts = blocks(arrival.path, size)
         else:
@@ -205,7 +207,8 @@ class Handler(socketserver.StreamRequestHandler):
 class Server(socketserver.ThreadingTCPServer):
     """`rule(arrival)` may return more of the plan, as if it had been in the query.
 
-    It may also return `raw`, the steps of an answer that is written by hand: see `Handler.send_raw`.
+    Its `h` may have several lines, and its `json` is a body. It may also return `raw`, the steps of an answer
+    that is written by hand: see `Handler.send_raw`.
     """
 
     daemon_threads = True

@@ -52,6 +52,18 @@ def threads_of(prefix):
     return [thread for thread in threading.enumerate() if thread.name.startswith(prefix)]
 
 
+def most_in_any_window(spending, seconds):
+    """The largest sum in any span of so many seconds. `spending` has times, or pairs of a time and an amount."""
+    pairs = sorted(each if isinstance(each, (tuple, list)) else (each, 1) for each in spending)
+    most = total = first = 0
+    for at, amount in pairs:
+        total += amount
+        while pairs[first][0] + seconds <= at:
+            total, first = total - pairs[first][1], first + 1
+        most = max(most, total)
+    return most
+
+
 def fail(error):
     raise error
 

@@ -1,15 +1,19 @@
 """How a batch is to run."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import checks
-from ..policy import Limit, Retry, check_changes
+from ..keys import check_storable, path_of
+from ..policy import LimitTable, Retry, check_changes
+from ..rules.cost import check_cost_fits
 from .rows import priority_of, rank_of
-from .values import check_key, priority_number
+from .spool import JobSpool
+from .values import priority_number
 
-_UNLIMITED = Limit()
+logger = logging.getLogger("priosched")
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,7 @@ class BatchConfig:
     concurrency: int | dict[float, int]  # a dict has a number for each tier, by its rank
     strict: bool
     retry: Retry
-    limits: dict[Hashable, Limit]
-    default_limit: Limit | None
+    limits: LimitTable
 
     @classmethod
     def checked(
@@ -38,20 +41,35 @@ class BatchConfig:
         given = check_changes(retry=retry, limits=limits, default_limit=default_limit)
         by_key = {key: limit for key, limit in given["limits"].items() if limit is not None}
         for key in by_key:
-            check_key(key)
-        return cls(name, slots, bool(strict), given["retry"] or Retry(0), by_key, given["default_limit"])
+            check_storable(key)
+        table = LimitTable(limits=by_key, default_limit=given["default_limit"])
+        return cls(name, slots, bool(strict), given["retry"] or Retry(0), table)
 
     def check_tiers(self, ranks: Iterable[float]) -> None:
         for rank in ranks:
             if isinstance(self.concurrency, dict) and rank not in self.concurrency:
                 raise ValueError(f"concurrency has no number for the tier of priority {priority_of(rank)}")
 
+    def check_limits(self, jobs: JobSpool) -> None:
+        """Refuse a job that its limits could never allow, and warn of each limit that applies to no job."""
+        if not self.limits.all_limits():
+            return
+        unused = dict.fromkeys(self.limits.limits)
+        for id, key, cost in jobs.keys_and_costs():
+            for each in path_of(key):
+                unused.pop(each, None)
+            try:
+                check_cost_fits(cost, self.limits.levels(key))
+            except ValueError as error:
+                raise ValueError(f"job {id!r}: {error}") from None
+        for key in unused if jobs.count else ():
+            logger.warning(
+                "batch %r: no job has the key %r, so its limit applies to none of them", self.name, key
+            )
+
     def slots(self, rank: float | None) -> int:
         """How many jobs of this tier may run at once. The rank is None if the batch is not strict."""
         return self.concurrency if isinstance(self.concurrency, int) else self.concurrency.get(rank or 0.0, 1)
-
-    def limit(self, key: Hashable) -> Limit:
-        return self.limits.get(key, self.default_limit) or _UNLIMITED
 
 
 def check_name(name: object) -> None:

@@ -9,17 +9,18 @@ from typing import Any
 
 from ..errors import Provisional, Requeue, RetryAfter, well_formed
 from ..events import task_name
+from ..keys import check_storable
 from ..policy import Operation, Retry
 from ..pool.current import CurrentTask, current_task
 from ..rules.final import LatestRequest, is_final_failure
 from ..rules.http_errors import answer_in
 from ..rules.retry import Action, decide
-from ..storage.format import DONE, UNSTORABLE, decode_key, encode
+from ..storage.format import DONE, UNSTORABLE, decode, decode_key, encode
 from .conversion import encode_result
 from .rows import error_text
 from .runner import BatchRunner
 from .store import Claim, Outcome
-from .values import Job, check_key
+from .values import Job
 
 Handler = Callable[[Job], object]
 
@@ -42,7 +43,8 @@ class HandlerExecutor:
 
     def schedule(self, claim: Claim) -> Future[Any]:
         call = _HandlerCall(self, claim)
-        return self.runner.sched.schedule(call, -claim.row.rank, id=claim.id, key=decode_key(claim.key))
+        key, cost = decode_key(claim.key), decode(claim.row.cost)
+        return self.runner.sched.schedule(call, -claim.row.rank, id=claim.id, key=key, cost=cost)
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         """An attempt records its own outcome, so this only deals with jobs that the scheduler has failed."""
@@ -52,7 +54,8 @@ class HandlerExecutor:
         if isinstance(error, RuntimeError) and not claim.was_started:
             # No worker thread could be started, which is not the job's failure and stops the batch.
             raise error
-        self.record(claim, Outcome.of_error(error))  # its key is in a pause that is too long to wait for
+        # Its key is in too long a pause, or has no room for its cost.
+        self.record(claim, Outcome.of_error(error))
 
     def note_start(self, claim: Claim) -> None:
         if claim.number not in self._counted_as_started:
@@ -113,6 +116,7 @@ class _HandlerCall(Operation):
             self._finish_attempt(task, result, None)
 
     def _finish_attempt(self, task: CurrentTask, result: object, error: BaseException | None) -> None:
+        self._claim.final_cost = task.cost
         # After the signal to stop, a result may be partial, and an error may be a mere effect of the signal.
         if task.saw_cancel or (error is not None and task.cancelled):
             self._executor.runner.note_interrupted(self._claim)
@@ -124,13 +128,12 @@ class _HandlerCall(Operation):
     def _handle_error(self, task: CurrentTask, error: BaseException) -> None:
         executor, claim = self._executor, self._claim
         try:
-            if isinstance(error, Requeue):
-                check_key(error.key)
+            if isinstance(error, (Requeue, RetryAfter)):
+                check_storable(error.key)
         except TypeError as fault:
             return executor.record(claim, Outcome.of_error(fault))
         self._policy = None if isinstance(error, Requeue) else self._policy_for(error)
-        has_key = task.key is not None
-        claim.decision = decision = decide(error, self._policy, claim.retry_counts, has_key)
+        claim.decision = decision = decide(error, self._policy, claim.retry_counts, task.key)
         if decision.action is Action.GIVE_UP and isinstance(error, Provisional):
             executor.record_result(claim, error.result)
         elif decision.action is Action.GIVE_UP:

@@ -1,12 +1,12 @@
 """A resumable batch on SQLite whose jobs the caller schedules itself. `fetch` is built on this."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-from ..policy import Limit
+from ..policy import LimitOrList
 from ..scheduler import Scheduler
 from ..storage.format import DONE, FAILED, encode
 from .config import BatchConfig
@@ -82,8 +82,8 @@ def open_local_batch(
     jobs: Iterable[Job],
     *,
     concurrency: int,
-    limits: dict[Hashable, Limit],
-    default_limit: Limit | None,
+    limits: Mapping[Hashable, LimitOrList],
+    default_limit: LimitOrList | None,
     window: int,
     on_progress: OnProgress | None,
 ) -> Iterator[LocalBatch]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import StoreError
+from ..rules.cost import as_argument, check_cost
 from ..rules.redaction import redact
 from ..storage.format import DONE, FAILED, decode, decode_key, encode, redact_stored
 from .conversion import encode_data
@@ -12,7 +13,7 @@ from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, TierStatus
 
 
 class Row(NamedTuple):
-    """A job as it is stored. Its id, data and key are JSON text."""
+    """A job as it is stored. Its id, data, key and cost are JSON text."""
 
     id: str
     data: str
@@ -20,6 +21,7 @@ class Row(NamedTuple):
     rank: float  # the priority, negated, so that the most urgent job sorts first
     named: bool  # whether the priority was given as a tier's name
     position: int  # in the call's list of jobs
+    cost: str
 
     @classmethod
     def of(cls, job: Job, position: int) -> "Row":
@@ -29,11 +31,13 @@ class Row(NamedTuple):
             raise ValueError(f"the data of job {job.id!r} is not JSON: {error}") from None
         rank = rank_of(priority_number("priority", job.priority))
         key = "null" if job.key is None else encode(job.key)
-        return cls(encode(job.id), data, key, rank, isinstance(job.priority, str), position)
+        cost = "1" if job.cost == 1 else encode(as_argument(check_cost(job.cost)))
+        return cls(encode(job.id), data, key, rank, isinstance(job.priority, str), position, cost)
 
     def job(self) -> Job:
         priority = TIER_NAMES[-self.rank] if self.named else priority_of(self.rank)
-        return Job(decode(self.id), decode(self.data), priority=priority, key=decode_key(self.key))
+        key, cost = decode_key(self.key), decode(self.cost)
+        return Job(decode(self.id), decode(self.data), priority=priority, key=key, cost=cost)
 
 
 def rank_of(priority: float) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import checks
 from ..errors import StoreError
-from ..policy import Limit, Retry
+from ..policy import LimitOrList, Retry
 from ..rules.redaction import redact
 from ..scheduler import Scheduler
 from ..storage.format import encode
@@ -40,9 +40,11 @@ def _check_handler(handler: Handler) -> None:
 def _run(
     store: Store, location: str, config: BatchConfig, handler: Handler, reporter: ProgressReporter
 ) -> HandlerExecutor:
-    limits: dict[str, Any] = (
-        {} if store.is_shared else {"limits": config.limits, "default_limit": config.default_limit}
-    )
+    limits: dict[str, Any] = {}
+    if not store.is_shared:
+        table = config.limits
+        limit_store = location if table.has_rates() else None
+        limits = {"limits": table.limits, "default_limit": table.default_limit, "limit_store": limit_store}
     runner = BatchRunner(store, Scheduler(1, "batch", **limits), reporter)
     shown = "STORE" if store.is_shared else shlex.quote(location)  # a URL may hold a password
     executor = HandlerExecutor(
@@ -61,8 +63,8 @@ def run_batch(
     concurrency: int | Mapping[Any, int] = 8,
     strict: bool = True,
     retry: Retry | int | None = 3,
-    limits: Mapping[Any, Limit] | None = None,
-    default_limit: Limit | None = None,
+    limits: Mapping[Any, LimitOrList] | None = None,
+    default_limit: LimitOrList | None = None,
     on_progress: OnProgress | None = None,
 ) -> BatchResult:
     """Call `handler(job)` for each job that has no recorded result yet, the most urgent first.
@@ -79,9 +81,9 @@ def run_batch(
             number for each priority.
         strict: Whether a job starts only when all jobs of higher priority have succeeded.
         retry: How a job that raises is retried: a `Retry`, or a number of retries.
-        limits: A `Limit` for each `Job.key` that it names.
-        default_limit: The `Limit` for each key that is not in `limits`. Jobs with no key share one such
-            limit.
+        limits: A `Limit`, or a list of them, for each `Job.key` that it names. Spending is recorded in the
+            store, so a resumed batch gets no fresh quota, and all batches in one store share a key's rate.
+        default_limit: The same for each key that is not in `limits`. Jobs with no key share one such limit.
         on_progress: It is called with a `BatchProgress` after each job, in order, on a thread of its own.
             Jobs that other processes finish may be reported together.
 
@@ -99,6 +101,7 @@ def run_batch(
     backend, location = _backend_for(store)
     with spool_jobs(jobs) as spool:
         config.check_tiers(spool.ranks)
+        config.check_limits(spool)
         with ProgressReporter(on_progress) as reporter, backend.open_store(location, config, spool) as opened:
             executor = _run(opened, location, config, handler, reporter)
             result, stop_reason = opened.read()

@@ -155,6 +155,8 @@ class BatchRunner:
         with self._guard:
             if future.cancelled():
                 self.is_stopped = True
+            elif claim.outcome is None and isinstance(error := future.exception(), StoreError):
+                raise error  # the store of the rates has failed, which is not the job's failure
             else:
                 self._executor.finish(claim, future)
         with self._guard:

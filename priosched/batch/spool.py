@@ -1,14 +1,15 @@
 """Reading and checking all of a call's jobs before any store is touched."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from .. import checks
-from ..storage.format import decode
+from ..rules.cost import Cost, check_cost
+from ..storage.format import decode, decode_key
 from ..storage.sqlite.file import as_store_error
 from .rows import Row
-from .values import Job
+from .values import Job, JobId
 
 _CHUNK = 100_000  # how many characters of data are written at once
 _ROW_SIZE = 200  # what a job counts for, apart from its data
@@ -25,16 +26,24 @@ class JobSpool:
     def add(self, rows: list[Row]) -> None:
         with as_store_error("the temporary list of jobs"):
             try:
-                self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?)", rows)
+                self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             except sqlite3.IntegrityError:
                 twice = rows[self._db.total_changes - self.count].id
                 raise ValueError(f"the id {decode(twice)!r} is used twice") from None
         self.count += len(rows)
         self.ranks.update(row.rank for row in rows)
 
-    def rows(self) -> Iterable[tuple[str, str, str, float, int, int]]:
+    def rows(self) -> Iterable[tuple[str, str, str, float, int, int, str]]:
         """The fields of each `Row`, in order."""
         return self._db.execute("SELECT * FROM jobs")
+
+    def keys_and_costs(self) -> Iterator[tuple[JobId, Hashable, Cost]]:
+        """Each different pair of a key and a cost, after the id of the first job that has it."""
+        with as_store_error("the temporary list of jobs"):
+            for id, key, cost, _ in self._db.execute(
+                "SELECT id, key, cost, min(position) FROM jobs GROUP BY key, cost"
+            ):
+                yield decode(id), decode_key(key), check_cost(decode(cost))
 
 
 @contextmanager
@@ -46,7 +55,9 @@ def spool_jobs(jobs: Iterable[Job]) -> Iterator[JobSpool]:
     with closing(db):
         with as_store_error("the temporary list of jobs"):
             db.execute("PRAGMA cache_size = -16000")
-            db.execute("CREATE TABLE jobs (id UNIQUE, data, key, rank, named, position INTEGER PRIMARY KEY)")
+            db.execute(
+                "CREATE TABLE jobs (id UNIQUE, data, key, rank, named, position INTEGER PRIMARY KEY, cost)"
+            )
         spool, chunk, size = JobSpool(db), [], 0
         for position, job in enumerate(jobs):
             if not isinstance(job, Job):

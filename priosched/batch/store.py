@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
+from ..rules.cost import CostArgument
 from ..rules.retry import Decision, RetryCounts
 from ..storage.format import FAILED, UNSTORABLE, decode, encode
 from .config import BatchConfig
@@ -40,6 +41,7 @@ class Claim:
     earlier_attempts: int = 0
     retry_counts: RetryCounts = RetryCounts()  # noqa: RUF009 (it is immutable)
     was_started: bool = False
+    final_cost: CostArgument | None = None  # what the latest attempt was charged in the end
     outcome: Outcome | None = None
     decision: Decision | None = None  # what follows the latest attempt, if that has failed
 

@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from .. import checks
+from ..keys import check_storable
+from ..rules.cost import CostArgument, check_cost
 
 TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
 TIER_NAMES: dict[float, str] = {number: name for name, number in TIERS.items()}
@@ -30,15 +32,6 @@ def check_id(id: object) -> JobId:
     return id
 
 
-def check_key(key: object) -> None:
-    """Accept only keys that can be stored as JSON and read back as an equal value."""
-    if isinstance(key, tuple):
-        for part in key:
-            check_key(part)
-    elif not isinstance(key, (str, int, type(None))):
-        raise checks.wrong_type("key", "text, a whole number or a tuple of them", key)
-
-
 @dataclass(frozen=True, slots=True)
 class Job:
     """One unit of work in a batch.
@@ -49,7 +42,9 @@ class Job:
         data: The input for the handler. It must be convertible to JSON.
         priority: A number, where larger is more urgent, or the name of a tier: "critical" (20), "high" (10),
             "normal" (0) or "low" (-10).
-        key: The key whose `Limit` applies to the job: text, a whole number, a tuple of those, or None.
+        key: The key whose `Limit` applies to the job: text, a whole number, a tuple of those, or None. A
+            tuple is a key inside each of its prefixes, whose limits apply too.
+        cost: How many permits each attempt spends, or a mapping that has an amount for each `Limit.unit`.
     """
 
     id: JobId
@@ -57,11 +52,13 @@ class Job:
     _: KW_ONLY
     priority: float | str = "normal"
     key: Hashable = None
+    cost: CostArgument = 1
 
     def __post_init__(self) -> None:
         check_id(self.id)
         priority_number("priority", self.priority)
-        check_key(self.key)
+        check_storable(self.key)
+        check_cost(self.cost)
 
 
 @dataclass(frozen=True)

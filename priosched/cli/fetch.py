@@ -13,6 +13,7 @@ import click
 from .. import fetch as library
 from ..batch import BatchProgress
 from ..errors import StoreError
+from ..http.domains import normalize
 from ..observe import Progress, trace
 from ..policy import Limit
 from ..scheduler import Scheduler
@@ -22,14 +23,20 @@ _LIMIT = re.compile(rf"(.+)=\s*(\d*\.?\d+)(?:\s*/\s*(\d*\.?\d+)?\s*({'|'.join(_U
 _COUNT, _SECONDS = click.IntRange(1), click.FloatRange(0, min_open=True)
 
 
-def _limits(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Limit]:
-    """Parse the `--limit HOST=RATE` options into a `Limit` for each host."""
-    limits = {}
+def _limits(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> dict[str, list[Limit]]:
+    """Parse the `--limit HOST=RATE` options into the limits of each host."""
+    limits: dict[str, list[Limit]] = {}
     for value in values:
         match = _LIMIT.fullmatch(value.strip().lower())
         if not match or not float(match[2]) or not float(match[3] or 1):
             raise click.BadParameter("write HOST=RATE, such as api.example.com=10/s or example.com=100/min")
-        limits[match[1]] = Limit(rate=float(match[2]), per=float(match[3] or 1) * _UNITS[match[4] or "s"])
+        limit = Limit(rate=float(match[2]), per=float(match[3] or 1) * _UNITS[match[4] or "s"])
+        try:
+            limits.setdefault(str(normalize(match[1])), []).append(limit)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
     return limits
 
 
@@ -72,7 +79,12 @@ def _check_trace_path(context: click.Context, option: click.Parameter, path: str
     "--per-host", default=6, type=_COUNT, show_default=True, help="Transfers at once from one host."
 )
 @click.option(
-    "--limit", "limits", multiple=True, callback=_limits, metavar="HOST=10/s", help="A host's rate."
+    "--limit",
+    "limits",
+    multiple=True,
+    callback=_limits,
+    metavar="HOST=10/s",
+    help="A host's rate. It may have several.",
 )
 @click.option(
     "--retries", "retry", default=3, type=click.IntRange(0), show_default=True, help="More attempts."

@@ -35,6 +35,9 @@ class Counters:
         if self.retried % _BATCH == 0:
             self._flush()
 
+    def has_run_tasks(self) -> bool:
+        return self._run_time.snapshot().count > 0
+
     def count_outcomes(self) -> int:
         return sum(self._outcomes)
 

@@ -1,4 +1,4 @@
-"""The time limits that are running."""
+"""Times at which something is to happen, such as the time limits that are running."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from .heap import Heap, HeapItem
 
 
 class Deadline(HeapItem):
-    """A time at which something is to happen to `subject`, which is a task or a subscriber."""
+    """A time at which something is to happen to `subject`, such as a task, a subscriber or a key."""
 
     __slots__ = ("subject",)
 

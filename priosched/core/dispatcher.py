@@ -19,11 +19,15 @@ from collections.abc import Callable, Container, Hashable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
-from ..errors import Provisional, TaskTimeout
+from ..errors import Provisional, StoreError, TaskTimeout
+from ..keys import check_storable
 from ..metrics import Metrics
 from ..policy import Operation, Settings
+from ..rules.cost import ONE, Charge, Cost, check_cost_fits
 from ..rules.retry import LONGEST_PAUSE, Action, Decision, refusal
+from ..rules.shared import with_rates
 from . import dedupe
+from .bookings import Bookings
 from .counters import Counters
 from .deadlines import Deadlines
 from .effects import EffectSink
@@ -35,13 +39,13 @@ from .subscriptions import NewFailure, Subscriptions
 from .task import (
     ABANDONED,
     ASSIGNED,
+    BOOKING,
     CANCELLED,
     DELAYED,
     DONE,
     FAILED,
     INACTIVE,
     ON_A_THREAD,
-    QUEUED,
     RUNNING,
     TIMED_OUT,
     AttemptState,
@@ -72,7 +76,10 @@ class Dispatcher:
         self._subscriptions = Subscriptions(sink, self._deadlines, self._counters, hooked_events, new_failure)
         self._dedupe = dedupe.Dedupe(settings, sink)
         self._ready = ReadyQueue(settings, sink)
-        self._slots = Slots(settings, self._ready, sink)
+        self._keys = self._ready.keys
+        self.bookings = Bookings(settings, self._ready) if settings.shares_rates else None
+        self._slots = Slots(settings, self._ready, self.bookings, sink)
+        self._has_seen_key = self._has_seen_cost = False
         self._serial = 0
         self._is_stopped = False  # whether nothing is retried any more
 
@@ -96,7 +103,25 @@ class Dispatcher:
 
     def is_idle(self) -> bool:
         """Whether nothing waits, and nothing runs but abandoned tasks."""
-        return not self._ready.size and self._slots.are_idle()
+        return (
+            not self._ready.size
+            and self._slots.are_idle()
+            and (self.bookings is None or self.bookings.is_idle())
+        )
+
+    def has_unused_limits(self) -> bool:
+        """Whether tasks have run, and `limits` cannot have applied to any because none had a key."""
+        return bool(self._settings.limits) and not self._has_seen_key and self._counters.has_run_tasks()
+
+    def objection_to(self, task: Task) -> Exception | None:
+        """Why the task's limits could never let it start, if they could not."""
+        try:
+            check_cost_fits(task.cost, levels := self._settings.levels(task.key))
+            for level in with_rates(levels) if self.bookings else ():
+                check_storable(level.key)
+        except (TypeError, ValueError) as error:
+            return error.with_traceback(None)
+        return None
 
     def has_indefinite_pause(self) -> bool:
         """Whether there is a pause with no end."""
@@ -124,9 +149,13 @@ class Dispatcher:
         tasks = (*self._ready.tasks(), *self._slots.tasks)
         return [subscriber for task in tasks for subscriber in task.subscribers()]
 
-    def next_wakeup(self) -> float:
+    def next_wakeup(self, now: float) -> float:
         """When `expire` must next be called."""
         at = self._dedupe.next_expiry
+        if self._slots.next_loan_at < at:
+            at = self._slots.next_loan_at
+        if self.bookings is not None:
+            at = min(at, self.bookings.next_wakeup(now))
         if wakeups := self._ready.wakeups.entries:
             at = min(at, wakeups[0][0])
         if deadlines := self._deadlines.entries:
@@ -135,7 +164,7 @@ class Dispatcher:
 
     def metrics(self, now: float) -> Metrics:
         return self._counters.snapshot(
-            self.count_waiting(), self.count_running(), self._ready.key_metrics(now)
+            self.count_waiting(), self.count_running(), self._keys.metrics(self._slots.counted_in_caps(), now)
         )
 
     # A task arrives
@@ -152,7 +181,8 @@ class Dispatcher:
             if not self._slots.assign_if_free(task):
                 self._ready.put(task, now)
         elif self._subscribe(task, options, now):
-            task.queue = self._ready.queue_of(options.key)
+            self._has_seen_cost |= options.cost is not ONE
+            self._set_key(task, options.key)
             self._enqueue(task, now + options.delay, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:
@@ -173,7 +203,7 @@ class Dispatcher:
             subscriber._task, task.subscriber = shared, None
             subscriptions.emit("queued", shared, now, subscriber)
             if task.priority > shared.priority:
-                self._set_priority(shared, task.priority, now)
+                self._ready.set_priority(shared, task.priority, now)
             return False
         subscriptions.emit("queued", task, now, subscriber, delay=options.delay or None)
         deadline = subscriber._options and subscriber._options.deadline
@@ -188,16 +218,30 @@ class Dispatcher:
             self._dedupe.share(task, [subscriber])
         return True
 
-    def _enqueue(self, task: Task, ready_at: float, now: float) -> None:
+    def _set_key(self, task: Task, key: Hashable) -> None:
+        task.ensure_options().key, task.queue = key, self._keys.queue_of(key)
+        self._has_seen_key |= key is not None
+
+    def _enqueue(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
         if self._is_stopped:
             return self._end(task, CANCELLED, None, now)
         task.ready_at = ready_at
-        self._ready.put(task, now)
+        self._ready.put(task, now, has_turn)
         self._slots.request_deadlock_check()
         self._fail_if_refused(task, now)
 
+    def _enqueue_again(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
+        """Queue a task that has had a slot. Its key or its limits may have changed since it was accepted."""
+        self._enqueue(task, ready_at, now, has_turn)
+        if task.state is not INACTIVE:
+            self._fail_if_objected(task, now)
+
+    def _fail_if_objected(self, task: Task, now: float) -> None:
+        if (error := self.objection_to(task)) is not None:
+            self._give_up(task, error, now)
+
     def _fail_if_refused(self, task: Task, now: float) -> None:
-        refused_until = task.queue.limiter.refused_until
+        refused_until = max(queue.refused_until for queue in task.queue.path())
         if refused_until > now and refused_until > task.ready_at:
             self._give_up(task, refusal(refused_until, now), now)
 
@@ -212,19 +256,42 @@ class Dispatcher:
         slots = self._slots
         if not slots.assigned and not slots.fill(now):
             return None
+        if self.bookings is not None and not self._drop_late_bookings(self.bookings, now):
+            return None
         task = slots.assigned.popleft()
         task.state = RUNNING
         task.attempts += 1
         task.started_at = now
         self._counters.add_queue_time(now - task.ready_at)
         if not task.queue.bypasses_limiter:
-            task.queue.limiter.commit(now)
-            self._ready.reindex(task.queue, now)
+            task.queue.commit(task.cost, task.ready_at, now)
+            self._keys.reindex(task.queue, now)
         if task.options is not None and task.options.attempt_timeout is not None:
             task.ensure_attempt().deadline = self._deadlines.add(task, now + task.options.attempt_timeout)
         if self._hooked_events:
             self._subscriptions.emit("sent", task, now, worker=worker)
         return task
+
+    def _drop_late_bookings(self, bookings: Bookings, now: float) -> bool:
+        """Queue again the first assigned tasks while their booked time is over. False if no task is left."""
+        while self._slots.assigned and not bookings.use(task := self._slots.assigned[0], now):
+            self._unassign([task], now)
+        return bool(self._slots.assigned)
+
+    def _unassign(self, tasks: list[Task], now: float) -> None:
+        """Queue again tasks that were about to start. They are to be given in the order chosen."""
+        for task in reversed(tasks):
+            self._end_attempt(task, now)
+            self._enqueue_again(task, task.ready_at, now, has_turn=True)
+
+    def set_cost(self, key: Hashable, charge: Charge, cost: Cost, now: float) -> None:
+        """Replace what an attempt under `key` has been charged."""
+        queue = self._keys.queue_of(key)
+        for at, change in charge.replace(cost, now):
+            queue.adjust(change, at, now)
+            if self.bookings is not None:
+                self.bookings.adjust(with_rates(self._settings.levels(key)), change, at, now)
+        self._keys.reindex(queue, now)
 
     def attach_handle(self, task: Task, new_handle: Callable[[bool], Any]) -> Any:
         """Return the handle that signals a running task. `new_handle` is told if it is signalled already."""
@@ -259,7 +326,7 @@ class Dispatcher:
         assert task.subscriber is not None
         self._subscriptions.settle(task, task.subscriber, DONE, result, now)
         if not task.queue.bypasses_limiter:
-            self._ready.reindex(task.queue, now)
+            self._keys.reindex(task.queue, now)
 
     def fail(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
         """A task's function has raised `error`."""
@@ -270,26 +337,31 @@ class Dispatcher:
     ) -> None:
         self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
-        attempt = self._end_attempt(task)
         if decision is not None and decision.pause is not None:
-            self._pause_key(queue, decision.pause, now)
+            self._pause_key(self._keys.queue_of(decision.paused_key), decision.pause, now)
+        attempt = self._end_attempt(task, now)
         if was is ABANDONED:
             self._end(task, CANCELLED, None, now)
         elif was is TIMED_OUT:
             assert attempt is not None
             # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
-            self._enqueue(task, math.inf if attempt.retry_at is None else max(attempt.retry_at, now), now)
+            self._enqueue_again(
+                task, math.inf if attempt.retry_at is None else max(attempt.retry_at, now), now
+            )
         elif error is None or decision is None:
             self._succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
             self._end(task, CANCELLED, None, now)
         elif self._retry_or_end(task, error, decision, now):
             if decision.action is Action.MOVE:
-                self._move(task, decision.new_key)
-            self._enqueue(task, now + decision.delay, now)
-        self._ready.reindex(queue, now)
+                self._sink.drop_after_unlock(task.key)
+                self._set_key(task, decision.new_key)
+            self._enqueue_again(task, now + decision.delay, now)
+        self._keys.reindex(queue, now)
 
-    def _end_attempt(self, task: Task) -> AttemptState | None:
+    def _end_attempt(self, task: Task, now: float) -> AttemptState | None:
+        if self.bookings is not None:
+            self.bookings.give_up(task, now)
         self._slots.vacate(task)
         attempt, task.attempt = task.attempt, None
         if attempt is not None:
@@ -318,22 +390,17 @@ class Dispatcher:
         self._subscriptions.emit("retry", task, now, error=error, delay=decision.pause or decision.delay)
         return True
 
-    def _move(self, task: Task, key: Hashable) -> None:
-        options = task.ensure_options()
-        self._sink.drop_after_unlock(options.key)
-        options.key, task.queue = key, self._ready.queue_of(key)
-
     def _pause_key(self, queue: KeyQueue, seconds: float, now: float) -> None:
         """A service has asked for a wait. That also holds back the key's tasks that were about to start."""
+        self._put_back_bookings(queue, now)
         if seconds <= LONGEST_PAUSE:
-            queue.limiter.pause_until(now + seconds)
+            queue.paused_until = max(queue.paused_until, now + seconds)
         else:
-            queue.limiter.refuse_until(now + seconds)
-            for task in [*queue.queued.items(), *queue.delayed]:
+            queue.refused_until = max(queue.refused_until, now + seconds)
+            for task in queue.waiting_tasks():
                 self._fail_if_refused(task, now)
-        for task in [task for task in self._slots.assigned if task.queue is queue]:
-            self._end_attempt(task)
-            self._enqueue(task, task.ready_at, now)
+        self._unassign([task for task in self._slots.assigned if queue in task.queue.path()], now)
+        self._keys.reindex(queue, now)
 
     # A task ends
 
@@ -371,9 +438,12 @@ class Dispatcher:
             self._deadlines.cancel(task.ensure_attempt().deadline)
             return self._signal(task, now)
         if state is ASSIGNED:
-            self._end_attempt(task)
-            self._ready.reindex(task.queue, now)
+            self._end_attempt(task, now)
+            self._keys.reindex(task.queue, now)
         elif state is not INACTIVE:
+            if state is BOOKING and self.bookings is not None:
+                self.bookings.give_up(task, now)
+                task.queue.unreserve(task.cost)
             self._ready.remove(task, now)
             task.state = INACTIVE
         # A tombstone may keep the task alive, but must not keep the user's objects.
@@ -397,6 +467,8 @@ class Dispatcher:
         """Act on all that was due by now. Call `resolve_timeout` for each timed-out attempt returned."""
         self._ready.promote_due(now)
         self._dedupe.trim(now)
+        if self.bookings is not None and (why := self.bookings.expire(now)) is not None:
+            self._fail_for_want_of_store(self.bookings, why, now)
         timed_out: list[tuple[Task, BaseException]] = []
         while (deadline := self._deadlines.due(now)) is not None:
             subject = deadline.subject
@@ -412,6 +484,11 @@ class Dispatcher:
             else:
                 timed_out.append((subject, self._time_out(subject, now)))
         return timed_out
+
+    def _fail_for_want_of_store(self, bookings: Bookings, why: str, now: float) -> None:
+        for task in self._ready.tasks():
+            if task.state is not DELAYED and bookings.is_needed(task):
+                self._give_up(task, StoreError(why), now)
 
     def _total_timeout(self, task: Task, subscriber: Subscriber) -> Failure:
         assert subscriber._options is not None
@@ -454,18 +531,19 @@ class Dispatcher:
         task = subscriber._task
         if task is None or task.state in (ASSIGNED, RUNNING):
             return False
-        self._set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
+        self._ready.set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
         return True
-
-    def _set_priority(self, task: Task, priority: float, now: float) -> None:
-        task.priority = priority
-        if task.state is QUEUED:
-            # Its old heap entry still refers to it. Giving it options makes `finish` clear its arguments.
-            task.ensure_options()
-            self._ready.put(task, now)
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         self._ready.pause(key, seconds, now)
+        self._put_back_bookings(None if key is None else self._keys.find(key), now)
+
+    def _put_back_bookings(self, queue: KeyQueue | None, now: float) -> None:
+        """Queue again the BOOKING tasks of a key and the keys inside it, or with None all of them."""
+        if self.bookings is not None:
+            self.bookings.put_back(
+                [task for task in self.bookings.by_task if queue in (None, *task.queue.path())], now
+            )
 
     def resume(self, key: Hashable, now: float) -> None:
         self._ready.resume(key, now)
@@ -473,13 +551,23 @@ class Dispatcher:
     def configure(self, changes: Mapping[str, Any], now: float) -> None:
         self._dedupe.trim(now)  # a longer `dedupe_ttl` must not revive what has expired
         self._sink.drop_after_unlock(self._settings.retry)
+        if changes.get("limits") or "default_limit" in changes:
+            self._put_back_bookings(None, now)
         self._settings.update(changes)
-        if "default_limit" in changes:
-            self._ready.apply_all_limits(self._slots.counted_in_caps(), self._slots.assigned, now)
-        else:
-            self._ready.apply_limits(changes.get("limits", ()), now)
+        self._follow_limits(changes, now)
         self._dedupe.trim(now)
         self._slots.request_deadlock_check()
+
+    def _follow_limits(self, changes: Mapping[str, Any], now: float) -> None:
+        keys, is_default = changes.get("limits", {}), "default_limit" in changes
+        if is_default or not self._keys.apply_limits(keys, now):
+            self._keys.apply_all_limits(self._slots.counted_in_caps(), now)
+        # Looking at every waiting task takes time, and a cost of 1 passes any limit that has no unit.
+        new_limits = [limit for key in keys for limit in self._settings.limits_of(key)]
+        new_limits += self._settings.default_limit if is_default else ()
+        if any(limit.rate and (limit.unit or self._has_seen_cost or self.bookings) for limit in new_limits):
+            for task in self._ready.tasks():
+                self._fail_if_objected(task, now)
 
     def end_indefinite_pauses(self, now: float) -> None:
         self._ready.end_indefinite_pauses(now)
@@ -498,7 +586,7 @@ class Dispatcher:
     def interrupt(self, abandon: bool, now: float) -> None:
         """Start nothing more, and signal the running tasks. With `abandon`, cancel those too."""
         self._is_stopped = True
-        self._ready.pause(None, None, now)
+        self.pause(None, None, now)
         for task in list(self._slots.tasks):
             is_expendable = abandon or (isinstance(task.fn, Operation) and task.fn.abandon_on_interrupt)
             if task.state is ASSIGNED or is_expendable:
@@ -536,14 +624,16 @@ class Dispatcher:
         """
         tasks = dict.fromkeys([*self._ready.tasks(removed_too=True), *self._slots.tasks])
         self._ready.clear(now)
+        if self.bookings is not None:
+            self.bookings.clear()
         self._slots.recover()
         self._deadlines.rebuild([e for e in self._deadlines.entries if isinstance(e[2].subject, Task)])
         self._subscriptions.forget_all()
         self._dedupe.unshare_all()
         waiting = [task for task in tasks if self._recover_task(task, now)]
-        for task in waiting:
+        for task in sorted(waiting, key=lambda task: task.serial):
             self._ready.put(task, now)
-        self._ready.apply_all_limits(self._slots.counted_in_caps(), (), now)
+        self._keys.apply_all_limits(self._slots.counted_in_caps(), now)
         self._dedupe.trim(now)
         if self._is_stopped:
             self.stop(now)

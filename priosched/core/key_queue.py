@@ -1,27 +1,91 @@
-"""The waiting tasks of one key."""
+"""One key: its waiting tasks, its limiter, its pauses, and its place among the keys."""
 
 from collections.abc import Hashable
 from typing import Any
 
+from ..rules.cost import Cost
 from ..rules.limiter import Limiter
+from ..rules.rate import LONG_AGO
+from .deadlines import Deadline
 from .heap import Heap, HeapItem, TaskHeap
 
 
 class KeyQueue(HeapItem):
-    """One key's waiting tasks, with the limiter that they have to pass."""
+    """A node of the `KeyTree`. Its `entry` is its listing in the heap of the key that it is inside."""
 
-    __slots__ = ("bypasses_limiter", "delayed", "evicted", "key", "limiter", "listed_in", "queued")
+    __slots__ = (
+        "best", "booking", "bypasses_limiter", "covers_inner", "delayed", "evicted", "inner", "inner_size",
+        "is_paused_indefinitely", "key", "limiter", "outers", "paused_until", "queued", "ready_inner",
+        "refused_until", "wakeup",
+    )  # fmt: skip
 
-    def __init__(self, key: Hashable, limiter: Limiter) -> None:
+    def __init__(self, key: Hashable, limiter: Limiter, outers: "tuple[KeyQueue, ...]" = ()) -> None:
         self.key = key
         self.limiter = limiter
-        self.queued = TaskHeap()  # the QUEUED tasks, the most urgent first
-        self.delayed: dict[Any, None] = {}  # the DELAYED tasks
         self.bypasses_limiter = False  # whether its tasks bypass the limiter: see `ReadyQueue`
+        self.covers_inner = True  # whether the tasks of inner keys have to pass the limiter too
+
+        self.queued = TaskHeap()  # its own QUEUED tasks, the most urgent first
+        self.delayed: dict[Any, None] = {}  # its own DELAYED tasks
+        self.booking: dict[Any, None] = {}  # its own BOOKING tasks
         self.evicted = 0  # tasks that still run, but have given up their place in the cap
-        self.listed_in: Heap | None = None
+
+        self.outers = outers  # the keys that it is inside, the outermost last
+        self.inner: dict[KeyQueue, None] = {}  # the keys that are directly inside it
+        self.ready_inner = Heap()  # those of them that have a task which may start, as far as they decide
+        self.inner_size = 0  # how many tasks wait under the keys inside it
+        self.best: Any = None  # the task that is next to pass this key, whether or not it may yet
         self.entry = None
+        self.wakeup: Deadline | None = None
+
+        self.is_paused_indefinitely = False
+        self.paused_until = LONG_AGO
+        self.refused_until = LONG_AGO  # the service has asked for so long a wait that tasks fail instead
 
     @property
     def size(self) -> int:
-        return self.queued.count() + len(self.delayed)
+        """How many tasks wait under this key and the keys inside it."""
+        return self.queued.count() + len(self.delayed) + len(self.booking) + self.inner_size
+
+    def path(self) -> "tuple[KeyQueue, ...]":
+        return (self, *self.outers)
+
+    def limiting(self) -> "list[KeyQueue]":
+        """The keys whose limiters this key's own tasks have to pass."""
+        return [self, *(outer for outer in self.outers if outer.covers_inner)] if self.outers else [self]
+
+    def with_all_inner(self) -> "list[KeyQueue]":
+        queues = [self]
+        for queue in queues:
+            queues += queue.inner
+        return queues
+
+    def waiting_tasks(self) -> list[Any]:
+        """The tasks that wait under this key and the keys inside it."""
+        return [
+            task
+            for each in self.with_all_inner()
+            for task in (*each.queued.items(), *each.delayed, *each.booking)
+        ]
+
+    # These apply a step of the `Limiter`'s to every limiter that a task of this key has to pass.
+
+    def reserve(self, cost: Cost, now: float) -> None:
+        for queue in self.limiting():
+            queue.limiter.reserve(cost, now)
+
+    def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
+        for queue in self.limiting():
+            queue.limiter.commit(cost, waiting_since, now)
+
+    def unreserve(self, cost: Cost) -> None:
+        for queue in self.limiting():
+            queue.limiter.unreserve(cost)
+
+    def release(self) -> None:
+        for queue in self.limiting():
+            queue.limiter.release()
+
+    def adjust(self, change: Cost, at: float, now: float) -> None:
+        for queue in self.limiting():
+            queue.limiter.adjust(change, at, now)

@@ -25,16 +25,18 @@ def find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[Ne
     No task can wait for a callback, so callbacks cannot be part of a cycle.
     """
     stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
-    places_held = Counter(waiter.queue for waiter in stuck if waiter not in evicted)
+    places_held = Counter(
+        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting()
+    )
 
     def can_end(task: Task | None) -> bool:
         if task is not None and task.state in (DELAYED, QUEUED):
-            return places_held[task.queue] < task.queue.limiter.cap
+            return all(places_held[queue] < queue.limiter.cap for queue in task.queue.limiting())
         return task not in stuck
 
     def set_free(waiter: Task) -> NestedWait:
         if waiter not in evicted:
-            places_held[waiter.queue] -= 1
+            places_held.subtract(waiter.queue.limiting())
         return stuck.pop(waiter)
 
     deadlocked = []

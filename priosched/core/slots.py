@@ -5,14 +5,16 @@ long as that runs the task's callbacks. There are two exceptions. A task that a 
 that worker's slot. And with `max_abandoned`, a task that ignores its signal to stop gives its slot up.
 """
 
+import math
 from collections import Counter, deque
 
 from ..events import task_name
 from ..policy import Settings
+from .bookings import Bookings
 from .effects import EffectSink
 from .nested import NestedWait, find_deadlocks
 from .ready_queue import ReadyQueue
-from .task import ABANDONED, ASSIGNED, INACTIVE, ON_A_THREAD, Task
+from .task import ABANDONED, ASSIGNED, BOOKING, INACTIVE, ON_A_THREAD, QUEUED, Task
 
 _MAX_NAMED = 5
 
@@ -20,10 +22,14 @@ _MAX_NAMED = 5
 class Slots:
     """Gives free slots to the most urgent tasks that may start, and takes them back."""
 
-    def __init__(self, settings: Settings, ready: ReadyQueue, sink: EffectSink) -> None:
+    def __init__(
+        self, settings: Settings, ready: ReadyQueue, bookings: Bookings | None, sink: EffectSink
+    ) -> None:
         self._settings = settings
         self._ready = ready
+        self._bookings = bookings
         self._sink = sink
+        self.next_loan_at = math.inf  # when the limits of an awaited task will let it borrow a slot
         self.tasks: dict[Task, None] = {}  # every task that is ASSIGNED or on a thread
         self.assigned: deque[Task] = deque()  # the ASSIGNED ones, in the order in which threads take them
         self._in_use = 0
@@ -40,19 +46,49 @@ class Slots:
         if self._unresponsive:
             self._evict(now)
         if self._waits:
-            self._lend(now)
-        ready = self._ready
-        while (
-            ready.size and self._in_use < self._settings.concurrency and (task := ready.peek(now)) is not None
-        ):
-            self.tasks[task] = None
-            ready.reserve(task, now)
-            task.state = ASSIGNED
-            self._in_use += 1
-            self.assigned.append(task)
+            self._lend(now, outranked_too=False)
+        if self._bookings is not None:
+            self._fill_with_bookings(self._bookings, now)
+        else:
+            ready = self._ready
+            while (
+                ready.size
+                and self._in_use < self._settings.concurrency
+                and (task := ready.peek(now)) is not None
+            ):
+                self._assign(task, now)
+        if self._waits:
+            self._lend(now, outranked_too=True)
         if self._may_be_deadlocked:
             self._break_deadlocks()
         return len(self.assigned)
+
+    def _fill_with_bookings(self, bookings: Bookings, now: float) -> None:
+        most = self._settings.concurrency
+        while (task := bookings.next_due(self._in_use < most, now)) is not None and self._in_use < most:
+            self._assign(task, now)
+        while (
+            self._in_use + bookings.count_kept_slots() < most and (task := self._ready.peek(now)) is not None
+        ):
+            if bookings.is_needed(task):
+                bookings.begin(task, now)
+            else:
+                self._assign(task, now)
+
+    def _assign(self, task: Task, now: float, lender: NestedWait | None = None) -> None:
+        self.tasks[task] = None
+        if task.state is QUEUED:
+            self._ready.reserve(task, now)
+        elif self._bookings is not None:
+            self._bookings.note_assigned(task, now)
+        task.state = ASSIGNED
+        if lender is None:
+            self._in_use += 1
+            self.assigned.append(task)
+        else:
+            task.ensure_attempt()
+            lender.borrower, self._lent[task] = task, lender
+            self.assigned.appendleft(task)
 
     def assign_if_free(self, task: Task) -> bool:
         """Give a new plain task a slot without queueing it first, if that is where `fill` would put it."""
@@ -77,9 +113,9 @@ class Slots:
         if task.state is ASSIGNED:
             self.assigned.remove(task)
             if not queue.bypasses_limiter:
-                queue.limiter.refund()
+                queue.unreserve(task.cost)
         elif not queue.bypasses_limiter and not was_evicted:
-            queue.limiter.release()
+            queue.release()
         task.state = INACTIVE
 
     def _vacate_borrowed_or_evicted(self, task: Task) -> None:
@@ -131,6 +167,7 @@ class Slots:
 
     def end_wait(self, wait: NestedWait) -> None:
         del self._waits[wait]
+        self.next_loan_at = math.inf
         if wait.borrower is not None:
             self._end_loan(wait)
 
@@ -151,23 +188,38 @@ class Slots:
     def count_waits(self) -> int:
         return len(self._waits)
 
-    def _lend(self, now: float) -> None:
+    def _lend(self, now: float, outranked_too: bool) -> None:
+        """Start the awaited tasks that may start.
+
+        `fill` calls this twice. A task that would take a permit from a more urgent one is left for the second
+        call, by which time the more urgent one has had the chance of a free slot.
+        """
         self._ready.promote_due(now)
+        self.next_loan_at = math.inf
         offers = [wait for wait in reversed(self._waits) if self._offers_a_slot(wait)]
         # More slots than `concurrency` can be in use: a waiter goes on while its borrower still runs, or runs
         # its callbacks. Then no slot is lent until the number of tasks and callbacks at work is below it
         # again.
         at_work = self._in_use - len(offers)
         for wait in offers:
-            task = wait.awaited._task
-            if at_work < self._settings.concurrency and task is not None and self._ready.may_start(task, now):
-                self.tasks[task] = None
-                self._ready.reserve(task, now)
-                task.state = ASSIGNED
-                task.ensure_attempt()
-                wait.borrower, self._lent[task] = task, wait
-                self.assigned.appendleft(task)
+            task, bookings = wait.awaited._task, self._bookings
+            if at_work >= self._settings.concurrency or task is None:
+                continue
+            if (at := self._start_time(task)) > now:
+                self.next_loan_at = min(self.next_loan_at, at)
+            elif task.state is QUEUED and not outranked_too and self._ready.keys.is_outranked(task):
+                continue
+            elif task.state is QUEUED and bookings is not None and bookings.is_needed(task):
+                bookings.begin(task, now, needs_slot=False)
+            else:
+                self._assign(task, now, wait)
                 at_work += 1
+
+    def _start_time(self, task: Task) -> float:
+        if task.state is BOOKING and self._bookings is not None:
+            return self._bookings.start_time(task)
+        is_queued = task.state is QUEUED and self._ready.may_start_any()
+        return self._ready.keys.start_time(task) if is_queued else math.inf
 
     def _offers_a_slot(self, wait: NestedWait) -> bool:
         is_over = wait.is_deadlocked or wait.awaited._task is None
@@ -194,8 +246,8 @@ class Slots:
             del self._unresponsive[task]
             self._in_use -= 1
             if not task.queue.bypasses_limiter:
-                task.queue.limiter.release()
-                self._ready.reindex(task.queue, now)
+                task.queue.release()
+                self._ready.keys.reindex(task.queue, now)
         if not self._has_warned and len(self._unresponsive) >= self._settings.concurrency:
             self._warn_if_blocking()
 

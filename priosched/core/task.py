@@ -4,6 +4,7 @@ Every waiting task pays for each slot of `Task` and `Subscriber`. So whatever a 
 separate records, which are made on first use.
 """
 
+import math
 from collections.abc import Callable, Hashable, MutableSequence
 from contextvars import Context
 from enum import Enum, auto
@@ -11,6 +12,7 @@ from typing import Any
 
 from ..events import Event
 from ..policy import Retry
+from ..rules.cost import ONE, Cost
 from ..rules.retry import RetryCounts
 from .deadlines import Deadline
 from .heap import Heap, HeapItem
@@ -23,6 +25,8 @@ class State(Enum):
     INACTIVE = auto()  # it is new or has ended; also, within one transition, its function has just returned
     DELAYED = auto()  # it waits for its `delay` or its backoff
     QUEUED = auto()  # it waits for a slot, or for its key's limits
+    # It is next, and waits for a start time from the `limit_store`; it has a place in the cap.
+    BOOKING = auto()
     ASSIGNED = auto()  # it has a slot, and no thread has taken it yet
     RUNNING = auto()
     TIMED_OUT = auto()  # its function still runs after `attempt_timeout`, and a retry may follow
@@ -30,14 +34,15 @@ class State(Enum):
 
 
 # Looking a member up on its enum is slow on Python 3.11, so the code uses these names.
-INACTIVE, DELAYED, QUEUED, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
+INACTIVE, DELAYED, QUEUED, BOOKING, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
 ON_A_THREAD = (RUNNING, TIMED_OUT, ABANDONED)
 
 # Every legal change of state. The model test checks each change against this table.
 TRANSITIONS = {
     INACTIVE: {DELAYED, QUEUED, ASSIGNED},  # it is added, or is to run again
     DELAYED: {QUEUED, INACTIVE},
-    QUEUED: {ASSIGNED, INACTIVE},
+    QUEUED: {BOOKING, ASSIGNED, INACTIVE},
+    BOOKING: {QUEUED, ASSIGNED, INACTIVE},
     ASSIGNED: {RUNNING, INACTIVE},
     RUNNING: {TIMED_OUT, ABANDONED, INACTIVE},
     TIMED_OUT: {ABANDONED, INACTIVE},
@@ -90,8 +95,8 @@ class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
-        "attempt_timeout", "dedupe_key", "delay", "id", "key", "outbox", "priorities", "retry",
-        "retry_counts", "subscribers",
+        "attempt_timeout", "cost", "dedupe_key", "delay", "expected_at", "id", "key", "outbox", "priorities",
+        "retry", "retry_counts", "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -102,6 +107,7 @@ class TaskOptions:
         retry: Retry | None = None,
         delay: float = 0,
         attempt_timeout: float | None = None,
+        cost: Cost = ONE,
     ) -> None:
         self.id = id
         self.key = key
@@ -109,7 +115,9 @@ class TaskOptions:
         self.retry = retry
         self.delay = delay
         self.attempt_timeout = attempt_timeout
+        self.cost = cost
         self.retry_counts = _NO_RETRIES
+        self.expected_at = math.inf  # when the `limit_store` expects to be asked for this task again
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
         self.subscribers: dict[Subscriber, HeapItem | None] | None = None
@@ -179,6 +187,14 @@ class Task(HeapItem):
         self.attempts = 0
         self.attempt: AttemptState | None = None
         self.state = INACTIVE
+
+    @property
+    def key(self) -> Hashable:
+        return None if self.options is None else self.options.key
+
+    @property
+    def cost(self) -> Cost:
+        return ONE if self.options is None else self.options.cost
 
     def ensure_options(self) -> TaskOptions:
         if self.options is None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..http import RequestScheduler
 from ..http.body import is_gzip_name
 from ..http.descriptors import downloads_that_fit
 from ..http.domains import Domains, Origin, normalize_limits
-from ..policy import Limit, Retry, check_changes
+from ..policy import Limit, LimitOrList, Limits, LimitTable, Retry, check_changes, check_retry
 from ..scheduler import Scheduler
 from .folder import Folder
 from .headers import HostHeaders
@@ -55,7 +55,7 @@ def fetch(
     *,
     concurrency: int = 16,
     per_host: int = 6,
-    limits: Mapping[str, Limit] | None = None,
+    limits: Mapping[str, LimitOrList] | None = None,
     retry: Retry | int = 3,
     timeout: float | None = None,
     max_time: float | None = None,
@@ -75,7 +75,9 @@ def fetch(
         out: The output folder. It is created if it does not exist.
         concurrency: How many downloads run at once. Fewer run if the limit on open files is too low.
         per_host: How many downloads run at once from one host.
-        limits: A `Limit` for each host that it names. A limit that sets no `concurrency` uses `per_host`.
+        limits: A `Limit`, or a list of them, for each host that it names. A host whose limits set no
+            `concurrency` uses `per_host`. Spending is recorded in the output folder, so a second call gets no
+            fresh quota.
         retry: How a failed request is retried: a `Retry`, or a number of retries.
         timeout: How many seconds of silence from the server end an attempt. The default is 10 to connect, and
             then 60.
@@ -101,11 +103,10 @@ def fetch(
     if isinstance(urls, (str, bytes, os.PathLike)):
         raise TypeError("urls must be an iterable of URLs or Items: for a file, pass read_list(path)")
     cap = checks.count("per_host", per_host)
-    capped = {
-        host: replace(limit, concurrency=limit.concurrency or cap)
-        for host, limit in check_changes(limits=limits)["limits"].items()
-        if limit is not None
-    }
+    given = check_changes(limits=normalize_limits(limits))["limits"]
+    capped = {host: _with_cap(its, cap) for host, its in given.items() if its is not None}
+    if any(limit.unit for its in capped.values() for limit in its):
+        raise ValueError("the limits of fetch count downloads, so they cannot have a unit")
     options = {
         "timeout": checks.time_limit("timeout", timeout),
         "attempt_timeout": checks.time_limit("max_time", max_time),
@@ -114,18 +115,19 @@ def fetch(
     # Run no more downloads than there are file descriptors for. A download that had to wait for a
     # descriptor would use up its `max_time` while it waited.
     concurrency = min(checks.count("concurrency", concurrency), downloads_that_fit())
-    http = RequestScheduler(
-        concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), retry=retry,
-        max_bytes=_LARGEST_ERROR_PAGE,
-    )  # fmt: skip
+    check_retry("retry", retry)
     wanted = {_job_id(each): each for each in resolve(urls)}
     host_headers.check(each.url for each in wanted.values())
     folder = Folder(out)
-    by_key = normalize_limits(capped)
+    limit_store = folder.store if LimitTable(limits=capped).has_rates() else None
     with open_local_batch(
-        folder.store, "fetch", _jobs(wanted, by_key), concurrency=concurrency, limits=by_key,
+        folder.store, "fetch", _jobs(wanted, capped), concurrency=concurrency, limits=capped,
         default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED, on_progress=on_progress,
     ) as batch:  # fmt: skip
+        http = RequestScheduler(
+            concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), retry=retry,
+            limit_store=limit_store, max_bytes=_LARGEST_ERROR_PAGE,
+        )  # fmt: skip
         batch.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
         folder.clear_staging()
         try:
@@ -144,11 +146,15 @@ def fetch(
     )
 
 
+def _with_cap(limits: Limits, cap: int) -> Limits:
+    return limits if any(limit.concurrency for limit in limits) else (*limits, Limit(concurrency=cap))
+
+
 def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
     """Yield a job for each URL, with the key that its request will have. Then warn about unused limits."""
     domains, unused = Domains(limited), set(limited)
     for id, each in wanted.items():
-        unused.discard(key := domains.key(Origin.of(each.url), past_pause=True))
+        unused.discard(key := domains.key(Origin.of(each.url), None, past_pause=True))
         yield Job(id, priority=each.priority, key=key)
     for name in unused:
         logger.warning("no URL in the list has the host %s, so its limit can apply only to redirects", name)

@@ -12,7 +12,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from ..policy import Limit
+from ..policy import Limit, Limits
 from .fork import reset_in_child
 
 _LOGGED = 4096  # how many of the latest requests an estimate may look at
@@ -73,8 +73,8 @@ class AdaptiveLimiter:
 
     def __init__(self, configure: Callable[..., None]) -> None:
         self._configure = configure
-        self.limits: dict[Hashable, Limit] = {}
-        self._default: Limit | None = None
+        self.limits: dict[Hashable, Limits] = {}
+        self._default: Limits = ()
         self._learned: dict[Hashable, LearnedRate] = {}
         self._log: deque[SendRecord] = deque(maxlen=_LOGGED)
         self._lock = threading.RLock()
@@ -154,15 +154,14 @@ class AdaptiveLimiter:
             learned.used = now
 
     def _rate(self, key: Hashable) -> float:
-        limit = self._limit(key) or self._default
-        return limit.rate / limit.per if limit and limit.rate else math.inf
+        limits = self._limit(key) or self._default
+        return min(
+            (limit.rate / limit.per for limit in limits if limit.rate and not limit.unit), default=math.inf
+        )
 
-    def _limit(self, key: Hashable) -> Limit | None:
+    def _limit(self, key: Hashable) -> Limits | None:
         own, learned = self.limits.get(key), self._learned.get(key)
-        asked = own or self._default or Limit()
-        if learned is None or (asked.rate and asked.rate / asked.per < learned.rate):
-            return own
-        return Limit(rate=learned.rate, concurrency=asked.concurrency)
+        return own if learned is None else (*(own or self._default), Limit(rate=learned.rate * 60, per=60))
 
     def _apply(self, keys: Iterable[Hashable], **changes: Any) -> None:
         self._configure(limits={key: self._limit(key) for key in keys}, **changes)

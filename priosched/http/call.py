@@ -15,13 +15,14 @@ from requests import RequestException, Response, TooManyRedirects
 from requests.exceptions import UnrewindableBodyError
 
 from ..errors import Requeue, RetryAfter
+from ..keys import path_of
 from ..policy import Operation, Retry
 from ..pool.current import CurrentTask, current_task
 from ..rules.final import mark_final
 from ..rules.retry import LONGEST_PAUSE
 from . import body
 from .adaptive import AdaptiveLimiter, SendRecord, retry_after
-from .domains import Domains
+from .domains import Domains, with_scope
 from .errors import RETRIED_STATUSES, AttemptTimeout, BadStatus, Refused, Throttled, is_transient
 from .links import AcceptedLinks, LinkSource
 from .redirects import next_hop
@@ -50,7 +51,7 @@ class Call(Operation):
     abandon_on_interrupt = failure_is_final = True
 
     def __init__(
-        self, hosts: Hosts, route: Route, spec: RequestSpec, domain: Hashable, to: str | None
+        self, hosts: Hosts, route: Route, spec: RequestSpec, domain: Hashable, scope: Hashable, to: str | None
     ) -> None:
         self.method, self.url = spec.request.method, spec.request.url
         self._hosts = hosts
@@ -58,6 +59,7 @@ class Call(Operation):
         self._spec = spec  # the hop that is to be sent next
         self._first_origin = spec.origin
         self._domain = domain
+        self._scope = scope
         self._to = to
         self._history: list[Response] = []
         self._transfer: Transfer | None = None  # the latest attempt
@@ -77,8 +79,8 @@ class Call(Operation):
         """The key under which the next hop is to wait."""
         origin = self._spec.origin
         if self._domain is not None and origin.host == self._first_origin.host:
-            return self._domain
-        return self._hosts.domains.key(origin, self._has_waited_for_port)
+            return with_scope(self._domain, self._scope)
+        return self._hosts.domains.key(origin, self._scope, self._has_waited_for_port)
 
     def __call__(self) -> Response:
         spec, earlier = self._spec, self._transfer
@@ -89,7 +91,7 @@ class Call(Operation):
         self._transfer = transfer = Transfer(self._route, spec, self._history)
         task = current_task()
         assert task is not None
-        self._has_waited_for_port |= task.key == spec.origin.with_port
+        self._has_waited_for_port |= task.key == with_scope(spec.origin.with_port, self._scope)
         if task.key != (key := self.key()):
             raise Requeue(key)
         try:
@@ -113,7 +115,7 @@ class Call(Operation):
             if transfer.response is not None:
                 self._learn_rate(transfer.response, record)
             if self._spec.request.method not in READS:
-                self._hosts.domains.note_write(self._spec.origin.host, task.key)
+                self._hosts.domains.note_write(self._spec.origin.host, path_of(task.key)[-1])
 
     def _saves_a_gzip_file(self) -> bool:
         if self._to is None:

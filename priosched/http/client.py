@@ -12,13 +12,15 @@ import requests
 from requests import RequestException, Response, Session
 
 from .. import checks
+from ..keys import path_of
 from ..policy import Retry, check_changes, check_retry
+from ..rules.cost import CostArgument, check_cost
 from ..rules.final import LatestRequest
 from ..scheduler import Scheduler
 from .adaptive import AdaptiveLimiter
 from .call import READS, Call, Hosts, Unsendable
 from .cookies import NO_COOKIES
-from .domains import Domains, normalize, normalize_limits
+from .domains import Domains, normalize, normalize_limits, refuse_wildcard
 from .environment import Environment
 from .fork import unlock_cookies_in_child
 from .interception import check_session
@@ -42,8 +44,11 @@ class RequestScheduler(Scheduler):
         dedupe: Whether identical GET and HEAD requests that are in flight together are sent once.
         max_bytes: The largest decoded body that is read into memory, or None for any size.
         settings: The other settings of `Scheduler`. The keys of `limits` are host names. Requests are retried
-            three times unless `retry` says otherwise.
+            three times unless `retry` says otherwise. `default_limit` applies to a host across all its
+            scopes.
     """
+
+    default_limit_covers_inner_keys = True
 
     def __init__(
         self,
@@ -99,6 +104,8 @@ class RequestScheduler(Scheduler):
         priority: float = 0,
         id: Hashable = None,
         domain: Hashable = None,
+        scope: Hashable = None,
+        cost: CostArgument = 1,
         dedupe: bool | None = None,
         dedupe_key: Hashable = None,
         retry: Retry | int | None = None,
@@ -119,6 +126,10 @@ class RequestScheduler(Scheduler):
             priority: A larger number is more urgent.
             id: A name by which `cancel` and `reprioritize` can find the request.
             domain: The key whose limits apply, in place of the URL's host.
+            scope: A label for an endpoint or a tenant. The request's key is then `(host, scope)`, which may
+                have limits and pauses of its own beside the host's. It is logged and stored, so never use a
+                secret.
+            cost: How many permits each attempt and each hop spends, as for `schedule`.
             dedupe: Whether it may join an identical request. By default, the scheduler's setting decides.
             dedupe_key: Requests with the same value count as identical, whatever their URL and body. Their
                 method and credentials must still be the same.
@@ -143,8 +154,8 @@ class RequestScheduler(Scheduler):
                 Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
             )
         return self._send(
-            session, spec, priority, normalize(checks.hashable("domain", domain)), to, dedupe,
-            checks.hashable("dedupe_key", dedupe_key), id, total_timeout,
+            session, spec, priority, normalize(checks.hashable("domain", domain)), checks.hashable("scope", scope),
+            to, dedupe, checks.hashable("dedupe_key", dedupe_key), id, total_timeout, cost,
             retry=check_retry("retry", retry), delay=checks.non_negative("delay", delay),
             attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),
         )  # fmt: skip
@@ -155,11 +166,13 @@ class RequestScheduler(Scheduler):
         spec: RequestSpec,
         priority: float,
         domain: Hashable = None,
+        scope: Hashable = None,
         to: str | None = None,
         dedupe: bool | None = None,
         dedupe_key: Hashable = None,
         id: Hashable = None,
         total_timeout: float | None = None,
+        cost: CostArgument = 1,
         **options: Any,
     ) -> Future[Response]:
         method = spec.request.method
@@ -170,19 +183,28 @@ class RequestScheduler(Scheduler):
             session.cookies if keeps_cookies else NO_COOKIES,
         )
         route = Route(self._transport, self._environment, session, sender, cookies, self._max_bytes)
-        call = Call(self._hosts, route, spec, domain, to)
+        call = Call(self._hosts, route, spec, domain, scope, to)
         key, shared_key = call.key(), None
         if dedupe is None:
             dedupe = self._dedupe or dedupe_key is not None
         if dedupe and to is None and (dedupe_key is not None or method in ("GET", "HEAD")):
             shared_key = identity(spec, session, dedupe_key)
         if shared_key is not None:
-            last_write = method in READS and self._hosts.domains.last_write(spec.origin.host, key)
+            last_write = method in READS and self._hosts.domains.last_write(
+                spec.origin.host, path_of(key)[-1]
+            )
             cookies_go_to = keeps_cookies and session
-            scheduling = dedupe_key is None and (domain, *options.values())
+            scheduling = dedupe_key is None and (domain, scope, *check_cost(cost).items(), *options.values())
             shared_key = (Call, shared_key, last_write, cookies_go_to, scheduling)
         future = super().schedule(
-            call, priority, id=id, key=key, dedupe_key=shared_key, total_timeout=total_timeout, **options
+            call,
+            priority,
+            id=id,
+            key=key,
+            dedupe_key=shared_key,
+            total_timeout=total_timeout,
+            cost=cost,
+            **options,
         )
         LatestRequest.note(future)
         return future
@@ -282,6 +304,7 @@ class RequestScheduler(Scheduler):
         schedule.__signature__ = inspect.signature(Scheduler.schedule)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
+        refuse_wildcard(key)
         super().pause(key=normalize(key), seconds=seconds)
         self._hosts.domains.pause(normalize(key), seconds)
 
@@ -293,7 +316,7 @@ class RequestScheduler(Scheduler):
         if "limits" in changes:
             changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)
-        self._hosts.limiter.configure(changes | {"limits": checked.get("limits", {})})
+        self._hosts.limiter.configure(changes | {"limits": {}} | checked)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait, cancel_futures=cancel_futures)

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from requests import PreparedRequest
 from requests.exceptions import InvalidURL
 
+from ..keys import canonical, path_of
+
 _PORTS = {"http": 80, "https": 443}
 _HOSTLIKE = re.compile(r"(?:[a-z][a-z\d+.-]*:)?//|[^/]*[.\[]|[^/]*:\d+(?:/|$)|localhost(?:/|$)")
 _MOST_WRITTEN = 4096
@@ -43,6 +45,8 @@ def _host(name: str) -> str:
 
 def normalize(name: Hashable) -> Hashable:
     """Return the one spelling of a host, or of a host and port. Any other name is only put in lower case."""
+    if isinstance(name, tuple) and name:
+        return (normalize(name[0]), *name[1:])  # a scope stays as it is
     if not isinstance(name, str):
         return name
     text = name.strip().lower()
@@ -60,11 +64,27 @@ def normalize(name: Hashable) -> Hashable:
     return origin.host if origin.port is None else origin.with_port
 
 
+def refuse_wildcard(name: Hashable) -> None:
+    host = path_of(name)[-1]
+    if isinstance(host, str) and "*" in host:
+        raise ValueError(
+            f"{host!r} matches no host, since names have no wildcards: to give several hosts one limit, "
+            "send their requests with the same domain=, and name that"
+        )
+
+
+def with_scope(domain: Hashable, scope: Hashable) -> Hashable:
+    if scope is None:
+        return domain
+    return (*domain, scope) if isinstance(domain, tuple) else (domain, scope)
+
+
 def normalize_limits(limits: Any) -> Any:
     if not isinstance(limits, Mapping):
         return limits  # the scheduler will refuse it
     result: dict[Hashable, Any] = {}
     for name, limit in limits.items():
+        refuse_wildcard(name)
         if result.setdefault(normalize(name), limit) != limit:
             raise ValueError(f"limits names {normalize(name)!r} twice, with different values")
     return result
@@ -80,23 +100,24 @@ class Domains:
         self._writes: dict[Hashable, int] = {}
         self._forgotten = 0  # the time on `_clock` at which `_writes` was last emptied
 
-    def key(self, origin: Origin, past_pause: bool) -> str:
-        """The key is `host:port` if that has limits of its own, and otherwise the host.
+    def key(self, origin: Origin, scope: Hashable, past_pause: bool) -> Hashable:
+        """The key begins with `host:port` if that has limits of its own, and otherwise with the host.
 
         A request to a paused port first waits under `host:port`, and then, with `past_pause`, under the host.
         """
-        name = origin.with_port
-        if name in self._limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
-            return name
-        return origin.host
+        key = with_scope(origin.with_port, scope)
+        for name in (origin.with_port, key):
+            if name in self._limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
+                return key
+        return with_scope(origin.host, scope)
 
     def pause(self, name: Hashable, seconds: float | None) -> None:
-        if isinstance(name, str) and ":" in name:
+        if isinstance(host := path_of(name)[-1], str) and ":" in host:
             until = time.monotonic() + (math.inf if seconds is None else seconds)
-            self._paused[name] = max(until, self._paused.get(name, 0))
+            self._paused[canonical(name)] = max(until, self._paused.get(canonical(name), 0))
 
     def resume(self, name: Hashable) -> None:
-        self._paused.pop(name, None)
+        self._paused.pop(canonical(name), None)
 
     def note_write(self, *names: Hashable) -> None:
         if len(self._writes) > _MOST_WRITTEN:

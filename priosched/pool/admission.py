@@ -72,7 +72,9 @@ class Admission:
     # The rest is called under the lock.
 
     def _try_to_add(self, task: Task, now: float) -> Exception | BlockedProducer | None:
-        may_be_refused = self._lifecycle.phase is not OPEN or task.options is not None
+        may_be_refused = (
+            self._lifecycle.phase is not OPEN or task.options is not None or self._settings.default_limit
+        )
         if may_be_refused and (refusal := self._refusal(task, is_blocked=False)):
             return refusal
         if self._settings.max_size is not None and self._is_full() and not self._needs_no_room(task, now):
@@ -112,7 +114,7 @@ class Admission:
             return RuntimeError("cannot schedule new futures after shutdown")
         if task.options is not None and self._dispatcher.find(task.options.id) is not None:
             return ValueError(f"id {task.options.id!r} belongs to a task that has not settled")
-        return None
+        return self._dispatcher.objection_to(task)
 
     def admit_blocked(self, now: float) -> None:
         """Answer the blocked callers, most urgent first, while there is room or the scheduler is closed."""

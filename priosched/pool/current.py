@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
 
 from .. import checks
+from ..rules.cost import Cost, CostArgument, as_argument, corrected
 from . import parking
 from .log import call_and_log
 from .thread import calling_thread
@@ -16,14 +17,32 @@ class CurrentTask:
         id: The `id` that the task was scheduled with, or None.
         key: The key under which this attempt runs, or None.
         attempt: Which attempt this is, counting from 1.
+
+    Args:
+        cost: What the attempt has been charged. Only the scheduler makes these objects.
+        recharge: The function with which `set_cost` tells the scheduler of a new cost.
     """
 
-    __slots__ = ("_callbacks", "_cancelled", "_latch", "_saw_cancel", "attempt", "id", "key")
+    __slots__ = (
+        "_callbacks",
+        "_cancelled",
+        "_cost",
+        "_latch",
+        "_recharge",
+        "_saw_cancel",
+        "attempt",
+        "id",
+        "key",
+    )
 
-    def __init__(self, id: Hashable, key: Hashable, attempt: int) -> None:
+    def __init__(
+        self, id: Hashable, key: Hashable, attempt: int, cost: Cost, recharge: Callable[[Cost], object]
+    ) -> None:
         self.id = id
         self.key = key
         self.attempt = attempt
+        self._cost = cost
+        self._recharge = recharge
         self._cancelled = self._saw_cancel = False
         self._callbacks: list[Callable[[], object]] = []
         self._latch = parking.new_latch()
@@ -43,6 +62,26 @@ class CurrentTask:
         It has if `cancelled` was read as true, `sleep` raised, or an `on_cancel` callback was called.
         """
         return self._saw_cancel
+
+    @property
+    def cost(self) -> CostArgument:
+        """What this attempt is charged: the task's `cost`, unless `set_cost` has replaced it."""
+        return as_argument(self._cost)
+
+    def set_cost(self, cost: CostArgument) -> None:
+        """Replace what this attempt is charged, when the real cost is known only from the answer.
+
+        If it is lower, the difference is refunded. If it is higher, later tasks wait until the difference has
+        been paid off. A retry is charged the task's original `cost`.
+
+        Args:
+            cost: A number, or an amount for each unit. A unit that is left out stays as it was.
+
+        Raises:
+            ValueError: The task's cost is in units, and `cost` names none of them.
+        """
+        self._cost = corrected(self._cost, cost)
+        self._recharge(self._cost)
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but stop as soon as this attempt is signalled.

@@ -80,6 +80,4 @@ def decide_after(task: Task, error: BaseException, settings: Settings, may_retry
             policy = check_retry("a retry policy", rules.retry_policy(_retry_of(task, settings), error))
         except BaseException as fault:
             log_error("a retry predicate raised", fault)
-    if options is None:
-        return decide(error, policy, RetryCounts(), has_key=False)
-    return decide(error, policy, options.retry_counts, has_key=options.key is not None)
+    return decide(error, policy, RetryCounts() if options is None else options.retry_counts, task.key)

@@ -12,16 +12,18 @@ from ..core.task import Subscriber
 from ..errors import DeadlockError
 from ..metrics import Metrics
 from ..policy import Settings
+from ..rules.shared import LimitStore
 from . import parking
 from .admission import Admission, broken_pool
 from .future import TaskFuture
 from .helpers import Helpers
 from .hooks import Hook, Hooks
 from .lifecycle import Lifecycle, PausedTaskPolicy, Phase
-from .log import LoggedFailure
+from .limit_thread import LimitThread
+from .log import LoggedFailure, logger
 from .monitor import REENTERED, Job, Monitor
 from .perform import notify_waiters, perform, runs_user_code
-from .thread import calling_thread, own_thread
+from .thread import SchedulerThread, calling_thread, own_thread
 from .workers import WorkerPool
 
 _OPEN, _KEEP = Phase.OPEN, PausedTaskPolicy.KEEP  # looking a member up on its enum is slow on Python 3.11
@@ -31,10 +33,17 @@ _RETRY_START_AFTER = 0.1  # the seconds after which a worker that could not be s
 class Pool:
     """The implementation behind `Scheduler`. Its threads keep it alive after the `Scheduler` is dropped."""
 
-    def __init__(self, settings: Settings, name: str, initializer: Callable[[], object] | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        initializer: Callable[[], object] | None,
+        new_limit_store: Callable[[], LimitStore] | None,
+    ) -> None:
         self._settings = settings
         self._name = name
         self._initializer = initializer
+        self._new_limit_store = new_limit_store
         self._hooks = Hooks()
         self._start_empty()
 
@@ -49,6 +58,11 @@ class Pool:
         self._workers = WorkerPool(
             monitor, lifecycle, dispatcher, sink, settings, helpers, name, self._initializer, self._break
         )
+        self._limit_thread = None
+        if dispatcher.bookings is not None and self._new_limit_store is not None:
+            self._limit_thread = LimitThread(
+                monitor, lifecycle, dispatcher.bookings, self._new_limit_store, f"{name}_limits"
+            )
         self.add = self._admission.add  # `Scheduler` calls this for each task, so it is spared a further call
 
     def after_fork(self) -> object:
@@ -82,14 +96,19 @@ class Pool:
             except RuntimeError as error:
                 self._handle_start_failure(error, now)
         # See that somebody attends to the clock and to the effects.
-        if (wakeup := dispatcher.next_wakeup()) < helpers.timer.wakes_at:
+        if (
+            self._limit_thread is not None
+            and (wakeup := self._limit_thread.wake_if_needed(now)) < helpers.timer.wakes_at
+        ):
+            self._set_timer(wakeup, now)
+        if (wakeup := dispatcher.next_wakeup(now)) < helpers.timer.wakes_at:
             self._set_timer(wakeup, now)
         job = None if sink.pending is None else self._job_for(sink.pending)
         if helpers.thread_start_has_failed and helpers.helper_work_due_at() <= now:
             self._workers.work_available.wake_one()
         # Wake the threads that wait in `join`, `shutdown` or `result`.
         if lifecycle.phase is not _OPEN or self.monitor.predicates:
-            self._check_if_idle()
+            job = self._check_if_idle(job)
         if to_wake := sink.to_wake:
             for future in to_wake:
                 future._wake()
@@ -146,12 +165,18 @@ class Pool:
             return partial(perform, effects, self._hooks, waiters_too=not is_delegated)
         return partial(perform, effects, self._hooks)
 
-    def _check_if_idle(self) -> None:
+    def _check_if_idle(self, job: Job | None) -> Job | None:
+        """Finish the shutdown if nothing is left to do. Returns `job`, with whatever this has added to it."""
         if self._lifecycle.phase in (Phase.DRAINING, Phase.STOPPING) and self._is_idle():
             self._lifecycle.advance(Phase.FINISHED)
             self._workers.work_available.wake_all()
             self._helpers.wake_all()
+            if self._limit_thread is not None:
+                self._limit_thread.wake()
+            if self._dispatcher.has_unused_limits():
+                job = partial(_warn_of_unused_limits, job)
         self.monitor.check_predicates()
+        return job
 
     def _is_idle(self) -> bool:
         return self._dispatcher.is_idle() and self._helpers.are_idle()
@@ -305,5 +330,17 @@ class Pool:
         if self.monitor.is_held_here():
             return  # the transaction that this signal handler has interrupted cannot go on until it returns
         self.monitor.wait_until(lambda: self.is_finished)
-        for thread in self.monitor.read_locked(lambda: [*self._workers.joinable(), *self._helpers.threads()]):
+        for thread in self.monitor.read_locked(self._joinable):
             thread.join()
+
+    def _joinable(self) -> list[SchedulerThread]:
+        limit_thread = [] if self._limit_thread is None else self._limit_thread.joinable()
+        return [*self._workers.joinable(), *self._helpers.threads(), *limit_thread]
+
+
+def _warn_of_unused_limits(first: Job | None) -> None:
+    if first is not None:
+        first()
+    logger.warning(
+        "this scheduler has limits, but none of its tasks had a key, so they ran with no limit. Pass key=."
+    )

@@ -7,6 +7,7 @@ from _thread import LockType
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from ..core.dispatcher import Dispatcher
@@ -15,6 +16,7 @@ from ..core.nested import NestedWait
 from ..core.task import ABANDONED, RUNNING, Subscriber, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
+from ..rules.cost import Charge
 from . import parking
 from .current import CurrentTask
 from .execute import decide_after, execute
@@ -254,7 +256,9 @@ class Worker(SchedulerThread):
         def new_handle(is_signalled: bool) -> CurrentTask:
             options = task.ensure_options()
             earlier = task.fn.earlier_attempts if isinstance(task.fn, Operation) else 0
-            handle = CurrentTask(options.id, options.key, earlier + task.attempts)
+            set_cost = partial(pool.dispatcher.set_cost, options.key, Charge(options.cost, task.started_at))
+            recharge = partial(pool.monitor.transact_or_defer, set_cost)
+            handle = CurrentTask(options.id, options.key, earlier + task.attempts, options.cost, recharge)
             if is_signalled:
                 handle._signal()
             return handle

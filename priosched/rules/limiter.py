@@ -1,140 +1,163 @@
-"""When a key may start its next task. Time is always an argument, so the same code works on any clock."""
+"""When a key's limits let its next task start."""
 
 import math
 
-from ..policy import Limit
+from ..policy import Limit, Limits
+from .cost import Cost
+from .rate import LONG_AGO, Rate
 
-LONG_AGO = -math.inf  # a time that has always passed
 WAKE_UP_ALLOWANCE = 0.001  # seconds
 
 
-class TokenBucket:
-    """A token bucket that is kept as one number: the time at which it will be full again."""
-
-    __slots__ = ("burst", "full_at", "interval")
-
-    def __init__(self, limit: Limit, full_at: float = LONG_AGO) -> None:
-        assert limit.rate is not None
-        self.interval = limit.per / limit.rate  # the seconds in which one token comes back
-        self.burst = limit.burst
-        self.full_at = full_at
-
-    def tokens(self, now: float) -> float:
-        return max(0.0, self.burst - max(0.0, self.full_at - now) / self.interval)
-
-    def ready_at(self, count: int = 1) -> float:
-        """When the bucket will hold `count` tokens."""
-        return math.inf if count > self.burst else self.full_at - (self.burst - count) * self.interval
-
-    def spend(self, now: float) -> None:
-        self.full_at = max(self.full_at, now) + self.interval
-
-    def set_tokens(self, tokens: float, now: float) -> None:
-        self.full_at = now + max(0.0, self.burst - tokens) * self.interval
+def cap_of(limits: Limits) -> float:
+    return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
 
 
 class Limiter:
-    """One key's rate limit, concurrency cap and pauses.
+    """One key's rate limits and concurrency cap. A task spends from all the rates together, or from none.
 
     A task calls `reserve` when it is given a slot, `commit` when a thread starts it, and `release` when its
-    function returns. If it never starts, it calls `refund` in place of the last two.
+    function returns. If it never starts, it calls `unreserve` in place of the last two.
     """
 
-    __slots__ = (
-        "_bucket", "_cap", "_has_rate", "_paused_until", "_refused_until", "_reserved", "_reserved_at",
-        "_running",
-    )  # fmt: skip
+    __slots__ = ("_removed", "_reserved", "_reserving", "cap", "rates", "running")
 
-    def __init__(self, limit: Limit | None) -> None:
-        # The bucket outlasts the removal of the rate, so that setting a rate again grants no free burst.
-        self._bucket: TokenBucket | None = None
-        self._running = 0  # tasks that have a place in the cap, the reserved ones included
-        self._reserved = 0  # tasks that have a token set aside and have not started
-        self._reserved_at = LONG_AGO
-        self._paused_until = LONG_AGO
-        self._refused_until = LONG_AGO
-        self._has_rate = False
-        self.set_limit(limit, 0.0)
+    def __init__(self, limits: Limits) -> None:
+        self.rates: tuple[Rate, ...] = ()
+        self.cap = math.inf
+        # A rate outlasts its removal, so that setting it again grants no free burst.
+        self._removed: tuple[Rate, ...] = ()
+        self.clear_usage()
+        if limits:
+            self.set_limits(limits, LONG_AGO)
 
-    def set_limit(self, limit: Limit | None, now: float) -> None:
-        """Change the limit. A bucket that has been used keeps the tokens that it has."""
-        old = self._bucket
-        is_used = old is not None and (old.full_at > LONG_AGO or (self._reserved > 0 and self._has_rate))
-        self._cap = limit.concurrency if limit and limit.concurrency else math.inf
-        self._has_rate = bool(limit and limit.rate)
-        if limit and limit.rate:
-            bucket = TokenBucket(limit)
-            if old is not None and is_used:
-                bucket.set_tokens(old.tokens(now), now)
-            self._bucket = bucket
+    def clear_usage(self) -> None:
+        """Forget the tasks, which the caller is going to count afresh with `count`."""
+        self.running = 0  # tasks that have a place in the cap, the reserving ones included
+        self._reserving = 0  # tasks that have permits set aside and have not started
+        self._reserved: dict[str | None, float] = {}  # those permits, by unit
 
-    def set_usage(self, running: int, reserved: int) -> None:
-        """Replace the counts of tasks, which the caller has counted afresh."""
-        self._running, self._reserved = running, reserved
+    def count(self, reserved: Cost | None) -> None:
+        """Count a task that has a place in the cap, and the permits that are set aside for it, if any are."""
+        self.running += 1
+        if reserved is not None:
+            self._reserving += 1
+            for unit, amount in reserved.items():
+                self._reserved[unit] = self._reserved.get(unit, 0) + amount
+
+    def set_limits(self, limits: Limits, now: float) -> None:
+        """Change the limits. Each new rate goes on from an old one with the same unit, if there is one."""
+        wanted, old = [limit for limit in limits if limit.rate], [*self.rates, *self._removed]
+        found = [_take(old, limit, same_period=True) for limit in wanted]
+        rates = []
+        for limit, rate in zip(wanted, found, strict=True):
+            if (rate := rate or _take(old, limit, same_period=False)) is None:
+                rate = Rate(limit)
+            else:
+                rate.change(limit, self._reserving > 0 and rate in self.rates, now)
+            if rate not in self.rates:
+                rate.since = now
+            rates.append(rate)
+        self.rates, self._removed, self.cap = tuple(rates), tuple(old), cap_of(limits)
 
     @property
     def is_unlimited(self) -> bool:
-        return not self._has_rate and self._cap == math.inf
+        return not self.rates and self.cap == math.inf
 
-    @property
-    def cap(self) -> float:
-        return self._cap
+    def permits(self, now: float) -> float | None:
+        """The permits that are neither spent nor set aside, of the rate that has the fewest.
 
-    @property
-    def running(self) -> int:
-        return self._running
+        Rates with a unit count only if the key has no others. It is None if the key has no rate.
+        """
+        rates = [rate for rate in self.rates if rate.unit is None] or self.rates
+        return min(
+            (max(0, rate.available(now) - self._reserved.get(rate.unit, 0)) for rate in rates), default=None
+        )
 
-    def tokens(self, now: float) -> float | None:
-        """The tokens that are neither spent nor set aside, or None if the key has no rate."""
-        if self._bucket is None or not self._has_rate:
-            return None
-        return max(0, self._bucket.tokens(now) - self._reserved)
-
-    def ready_at(self) -> float:
-        """When another task may start. This is infinity if the passing of time alone will not allow it."""
-        if self._running >= self._cap:
+    def ready_at(self, cost: Cost) -> float:
+        """When a task may start. This is infinity if the passing of time alone will not allow it."""
+        if self.running >= self.cap:
             return math.inf
-        if self._bucket is None or not self._has_rate:
-            return self._paused_until
-        return max(self._paused_until, self._bucket.ready_at(self._reserved + 1))
+        at = LONG_AGO
+        for rate in self.rates:
+            at = max(at, self._rate_ready_at(rate, cost.get(rate.unit, 0)))
+        return at
+
+    def _rate_ready_at(self, rate: Rate, amount: float) -> float:
+        return rate.ready_at(amount, self._reserved.get(rate.unit, 0))
 
     def forgettable_at(self) -> float:
         """When a new limiter would behave just as this one does."""
-        if self._running:
+        if self.running:
             return math.inf
-        full_at = LONG_AGO if self._bucket is None else self._bucket.full_at
-        return max(full_at, self._paused_until, self._refused_until)
+        return max(map(Rate.forgettable_at, self.rates + self._removed), default=LONG_AGO)
 
-    def reserve(self, now: float) -> None:
-        self._running += 1
-        self._reserved += 1
-        self._reserved_at = now
+    def reserve(self, cost: Cost, now: float) -> None:
+        self.count(cost)
 
-    def commit(self, now: float) -> None:
-        self._reserved -= 1
-        if self._bucket is not None and self._has_rate:
-            # The token is dated from its reservation, so that the time a worker takes to wake does not lower
-            # the rate. After a longer wait it is dated from the start, so that starts cannot bunch.
-            self._bucket.spend(max(self._reserved_at, now - WAKE_UP_ALLOWANCE))
+    def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
+        self._end_reservation(cost)
+        # The bucket dates the start a little earlier, so that the time that the timer and a worker take to
+        # wake does not lower the rate. It is only a little, so that starts cannot bunch.
+        self._spend(cost, max(waiting_since, now - WAKE_UP_ALLOWANCE), now)
 
-    def refund(self) -> None:
-        self._reserved -= 1
-        self._running -= 1
+    def _spend(self, cost: Cost, bucket_time: float, now: float) -> None:
+        for rate in self.rates:
+            rate.trim(now)
+            rate.spend(cost.get(rate.unit, 0), bucket_time, now)
+
+    def unreserve(self, cost: Cost) -> None:
+        self._end_reservation(cost)
+        self.running -= 1
+
+    def _end_reservation(self, cost: Cost) -> None:
+        self._reserving -= 1
+        if not self._reserving:
+            return self._reserved.clear()
+        for unit, amount in cost.items():
+            self._reserved[unit] -= amount
 
     def release(self) -> None:
-        self._running -= 1
+        self.running -= 1
 
-    def pause_until(self, until: float) -> None:
-        """Let no task start before `until`. A pause never shortens another."""
-        self._paused_until = max(self._paused_until, until)
+    def adjust(self, change: Cost, at: float, now: float) -> None:
+        for rate in self.rates:
+            rate.adjust(change.get(rate.unit, 0), at, now)
 
-    def refuse_until(self, until: float) -> None:
-        """Note that the service has asked for so long a wait that the key's tasks are to fail instead."""
-        self._refused_until = max(self._refused_until, until)
 
-    @property
-    def refused_until(self) -> float:
-        return self._refused_until
+def _take(rates: list[Rate], limit: Limit, same_period: bool) -> Rate | None:
+    for rate in rates:
+        if rate.unit == limit.unit and (rate.per == limit.per or not same_period):
+            rates.remove(rate)
+            return rate
+    return None
 
-    def resume(self) -> None:
-        self._paused_until = self._refused_until = LONG_AGO
+
+class SharedLimiter(Limiter):
+    """A limiter whose rates are enforced by a store: see `shared.py`.
+
+    Its own rates know only this process's spending, and serve to keep the process from asking the store for
+    what it certainly cannot get. They let a task through a little early, to leave time for asking. So a task
+    spends here when it reserves, and whoever gives its booking up refunds that with `adjust`.
+    """
+
+    __slots__ = ("_held_until", "lead")
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self.lead = 0.0  # how many seconds early
+        self._held_until = LONG_AGO
+
+    def hold_until(self, until: float) -> None:
+        """The store has said that it is of no use to ask before `until`."""
+        self._held_until = until
+
+    def _rate_ready_at(self, rate: Rate, amount: float) -> float:
+        return max(rate.ready_at(amount) - self.lead, self._held_until)
+
+    def reserve(self, cost: Cost, now: float) -> None:
+        self.count(cost)
+        self._spend(cost, now, now)
+
+    def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
+        self._end_reservation(cost)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..errors import Requeue, RetryAfter
+from ..keys import canonical, path_of
 from ..policy import Retry
 
 MOST_RETRY_AFTERS = 10
@@ -36,17 +37,18 @@ class Decision(NamedTuple):
     counts: RetryCounts  # with this attempt included
     delay: float = 0  # how long the task itself waits before it runs again
     pause: float | None = None  # how long its key waits, whatever becomes of the task
+    paused_key: Hashable = None  # the key that waits, which is the task's own unless the error names another
     new_key: Hashable = None  # for MOVE
 
 
-def decide(error: BaseException, policy: Retry | None, counts: RetryCounts, has_key: bool) -> Decision:
+def decide(error: BaseException, policy: Retry | None, counts: RetryCounts, key: Hashable) -> Decision:
     """Decide what follows an attempt that raised `error`.
 
     Args:
         error: What the attempt raised.
         policy: The policy that applies to this error, or None if it is not to be retried.
         counts: What the task had used before this attempt.
-        has_key: Whether the task has a key, which a `RetryAfter` then pauses.
+        key: The task's key, or None.
     """
     if isinstance(error, Requeue):
         return Decision(Action.MOVE, counts, new_key=error.key)
@@ -56,11 +58,11 @@ def decide(error: BaseException, policy: Retry | None, counts: RetryCounts, has_
             policy is not None and counts.retry_afters <= MOST_RETRY_AFTERS and error.seconds <= LONGEST_PAUSE
         )
         action = Action.RETRY if again else Action.GIVE_UP
-        return (
-            Decision(action, counts, pause=error.seconds)
-            if has_key
-            else Decision(action, counts, error.seconds)
-        )
+        paused_key = canonical(key if error.key is None else error.key)
+        if paused_key is None:
+            return Decision(action, counts, error.seconds)
+        delay = 0 if paused_key in path_of(key) else error.seconds  # another key's pause would not hold it
+        return Decision(action, counts, delay, error.seconds, paused_key)
     spent, counts = counts.failures, counts._replace(failures=counts.failures + 1)
     if policy is None or spent >= policy.retries:
         return Decision(Action.GIVE_UP, counts)

@@ -301,7 +301,7 @@ def test_a_retry_predicate_is_asked_once_about_each_error(run):
 def test_requeue_to_a_key_that_cannot_be_stored_fails_the_job(run):
     ran = []
     result = failing(run, lambda job: (ran.append(job.id), fail(Requeue(1.5))), jobs("a")).result
-    assert result.errors["a"].startswith("TypeError: key must be")
+    assert result.errors["a"].startswith("TypeError: a key in a store must be")
     assert ran == ["a"]
 
 

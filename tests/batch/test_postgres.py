@@ -10,11 +10,11 @@ from collections import Counter
 import pytest
 from click.testing import CliRunner
 
-from priosched import BatchError, Job, Retry, StoreError, batch_status, run_batch, run_worker
+from priosched import BatchError, Job, Limit, Retry, StoreError, batch_status, run_batch, run_worker
 from priosched.cli.commands import priosched
 
 from ..postgres import PASSWORD, new_database, query
-from ..support import PATIENCE, ROOT, Child, until
+from ..support import PATIENCE, ROOT, Child, most_in_any_window, until
 from . import cluster_jobs
 from .test_contract import jobs, never
 
@@ -22,8 +22,8 @@ SCRIPT = """
     import json
     from tests.batch.cluster_jobs import handler
     jobs, options = json.loads(sys.stdin.readline())
-    options["limits"] = {key: Limit(**limit) for key, limit in options.get("limits", {}).items()}
-    jobs = [Job(id, data, priority=priority, key=key) for id, data, priority, key in jobs]
+    options["limits"] = eval(options.get("limits", "None"))
+    jobs = eval(jobs)
     say(json.dumps(run_batch(handler, jobs, store=sys.argv[1], name="test", **options).results))
 """
 
@@ -51,8 +51,8 @@ class Cluster:
 
     def submit(self, batch, **options):
         script = self.child(SCRIPT, self.url)
-        rows = [(job.id, job.data, job.priority, job.key) for job in batch]
-        script.stdin.write(json.dumps([rows, options]).encode() + b"\n")
+        options["limits"] = repr(options.get("limits"))
+        script.stdin.write(json.dumps([repr(batch), options]).encode() + b"\n")
         return script
 
     def result(self, script):
@@ -94,14 +94,14 @@ def test_tiers_caps_and_rates_hold_over_all_processes(cluster):
     workers = cluster.workers(3, "-j", 2)
     keys = ["capped", "rated", None]
     batch = [Job(f"{keys[n % 3]}/{n}", {"sleep": 0.05}, priority=n % 4, key=keys[n % 3]) for n in range(96)]
-    limits = {"capped": {"concurrency": 2}, "rated": {"rate": 20, "burst": 2}}
+    limits = {"capped": Limit(concurrency=2), "rated": Limit(rate=20, burst=2)}
     results = cluster.result(cluster.submit(batch, concurrency=1, limits=limits))
     starts, ends = ({id: at for at, _, id in cluster.events(kind)} for kind in ("start", "end"))
     assert len(cluster.events("start")) == 96 and set(results.values()) >= {worker.pid for worker in workers}
     assert all(ends[a.id] <= starts[b.id] for a in batch for b in batch if a.priority > b.priority)
     capped = [id for id in starts if id.startswith("capped")]
     assert max(sum(starts[other] <= starts[id] < ends[other] for other in capped) for id in capped) <= 2
-    began = min(starts.values()) - 0.3  # a token is spent at the claim, a little before the start
+    began = min(starts.values()) - 0.3  # a permit is spent at the claim, a little before the start
     assert all(
         n <= 2 + (at - began) * 20 for n, at in enumerate((starts[id] for id in starts if "rated" in id), 1)
     )
@@ -123,7 +123,7 @@ def test_priority_holds_across_keys_and_processes(cluster, run):
 def test_twenty_throttled_keys_do_not_delay_an_idle_one(cluster):
     cluster.workers(3)
     batch = [Job(str(n), priority=1, key=str(n % 20)) for n in range(400)] + jobs(*"abcdefghij", key="idle")
-    cluster.submit(batch, strict=False, limits={str(n): {"rate": 1, "per": 3600} for n in range(20)})
+    cluster.submit(batch, strict=False, limits={str(n): Limit(rate=1, per=3600) for n in range(20)})
     until(lambda: cluster.done() == 30)
     assert len(cluster.events("start")) == 30
 
@@ -304,7 +304,7 @@ def test_a_process_that_freezes_inside_a_statement_loses_the_lock(cluster, run):
 
 
 def test_jobs_that_are_taken_over_together_keep_to_their_rate(cluster):
-    cluster.submit(jobs(*"abc", data=cluster.waiting, key="k"), limits={"k": {"rate": 5}})
+    cluster.submit(jobs(*"abc", data=cluster.waiting, key="k"), limits={"k": Limit(rate=5)})
     until(lambda: len(cluster.events("start")) == 3)
     cluster.children[0].kill()
     cluster.go.touch()
@@ -325,3 +325,22 @@ def test_a_job_that_was_running_at_a_crash_may_be_given_other_data(cluster, run)
     connected = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name != ''"
     until(lambda: not query(cluster.url, connected))
     assert run(lambda job: job.data, jobs("a", data="mended")).results == {"a": "mended"}
+
+
+def test_windows_costs_and_nested_keys_hold_over_three_processes(cluster):
+    cluster.url = cluster.url.replace("1.5", "10")
+    workers = cluster.workers(2, "-j", 2)
+    batch = [Job(n, {"sleep": 0.05}, key=("api", n % 4), cost={"tokens": 5 + n % 2 * 10}) for n in range(60)]
+    tokens = Limit(rate=120, per=0.5, burst=120, unit="tokens")
+    limits = {"api": [tokens, Limit(concurrency=3)], ("api", 0): Limit(rate=2, per=0.5, burst=2)}
+    began = time.monotonic()
+    results = cluster.result(cluster.submit(batch, concurrency=2, limits=limits))
+    starts, ends = ({id: at for at, _, id in cluster.events(kind)} for kind in ("start", "end"))
+    assert set(results.values()) > {worker.pid for worker in workers}
+    assert max(sum(starts[other] <= at < ends[other] for other in starts) for at in starts.values()) <= 3
+    spent = itertools.accumulate(batch[id].cost["tokens"] for id in starts)
+    assert all(
+        at >= began + (total - 1) // 120 * 0.5 for at, total in zip(starts.values(), spent, strict=True)
+    )
+    assert most_in_any_window([(at, batch[id].cost["tokens"]) for id, at in starts.items()], 0.4) <= 120
+    assert most_in_any_window([at for id, at in starts.items() if id % 4 == 0], 0.4) <= 2

@@ -14,12 +14,13 @@ from priosched.core.nested import NestedWait
 from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions, Task, TaskOptions
 from priosched.events import EVENTS
 from priosched.policy import Settings
+from priosched.rules.cost import ONE, Charge
 from priosched.rules.retry import decide
 
-from .model import Job, Model, Person, Wait
+from .model import Job, Model, Person, Wait, most, path
 
 OUTCOMES = (None, "done", "error", "cancelled")
-KEYS = (None, None, "a", "b", 3)
+KEYS = (None, None, "a", "b", 3, ("a", "x"), ("a", "y"), ("a", "x", 1), ("b", "x"))
 
 
 class CheckedSubscriber(Subscriber):
@@ -47,7 +48,13 @@ class Run:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         limits = {key: limit for key in KEYS[2:] if (limit := self.some_limit())}
-        self.settings = Settings(rng.randint(1, 5), limits, self.some_limit(), aging=rng.choice([0, 0, 0.5]))
+        order = rng.choice([{}, {"aging": 0.5}, {"fair": True}, {"fair": True}])
+        self.settings = Settings(
+            rng.randint(1, 5), limits=limits, default_limit=self.some_limit(0.3), **order
+        )
+        self.costliness = rng.choice([0, 0.3, 0.8])
+        self.keys = rng.choice([KEYS, KEYS[:5], (None, None, "a", *KEYS[5:8])])
+        self.charges = {}  # for the attempts that have not called `set_cost`
         self.settings.max_abandoned = rng.choice([0, 0, 1, 2])
         self.hooked, self.sink = rng.random() < 0.7, EffectSink()
         self.promptness = rng.choice([1, 0.7, 0.3, 0.1])  # the chance that a thread comes for a task at once
@@ -56,9 +63,16 @@ class Run:
         self.model.key(None)
         self.tasks, self.subscribers, self.waits = {}, {}, {}  # the core's twin of each part of the model
         self.unresolved, self.events = [], defaultdict(list)
-        self.starts = defaultdict(list)  # by key, since the limits last changed
+        self.starts = defaultdict(list)  # each key's times and costs, since the limits last changed
         self.operations = [getattr(self, name) for name in dir(self) if name.startswith("do_")]
-        usual = {"do_add": 6, "do_finish": 5, "do_pass_time": 3, "do_cancel_held": 0.1, "do_recover": 0.1}
+        usual = {
+            "do_add": 6,
+            "do_finish": 5,
+            "do_pass_time": 3,
+            "do_cancel_held": 0.1,
+            "do_recover": 0.1,
+            "do_set_cost": 1,
+        }
         self.weights = [usual.get(op.__name__, 0.5) * rng.choice([0.01, 1, 1, 3]) for op in self.operations]
 
     @property
@@ -68,11 +82,22 @@ class Run:
     def maybe(self, *choices):
         return self.rng.choice(choices) if self.rng.random() < 0.3 else None
 
-    def some_limit(self):
-        rng = self.rng
-        rate, cap = rng.choice([None, 0.5, 2, 4]), rng.choice([None, 1, 2])
-        limit = Limit(rate=rate, per=rng.choice([1, 2]), burst=rng.randint(1, 3), concurrency=cap)
-        return limit if rng.random() < 0.6 else None
+    def some_limit(self, chance=0.6):
+        rng, limits = self.rng, []
+        while rng.random() < chance and len(limits) < 3:
+            rate, cap = rng.choice([None, 0.5, 2, 4, 8]), rng.choice([None, None, 1, 2])
+            unit = "tokens" if rate and rng.random() < 0.15 else None
+            limits.append(
+                Limit(rate=rate, per=rng.choice([1, 2]), burst=rng.randint(1, 4), concurrency=cap, unit=unit)
+            )
+        return tuple(limits)
+
+    def some_cost(self):
+        if self.rng.random() >= self.costliness:
+            return ONE
+        return self.rng.choice(
+            [{None: self.rng.choice([0, 0.5, 2, 3])}, {None: 1, "tokens": self.rng.choice([0, 1, 2, 4])}]
+        )
 
     def some_person(self):
         return self.rng.choice(list(self.subscribers)[-15:]) if self.subscribers else None
@@ -84,18 +109,25 @@ class Run:
     def decision(self, job, error, backoff):
         policy = None if backoff is None else Retry(1000, base=backoff, cap=backoff, jitter=0)
         counts = self.tasks[job].ensure_options().retry_counts
-        return decide(error, policy, counts, job.key is not None)
+        return decide(error, policy, counts, job.key)
 
     def do_add(self):
         number, priority = len(self.subscribers), self.rng.choice([0, 0, 1, 5, -2.5])
         options, own_options, total = TaskOptions(), None, None
         if not (is_plain := self.rng.random() < 0.3):
-            total, key, delay = self.maybe(0.5, 2, 8), self.rng.choice(KEYS), self.maybe(0.25, 3) or 0
-            options = TaskOptions(number, key, self.maybe(1, 2), None, delay, self.maybe(0.5, 2))
+            total, key, delay = self.maybe(0.5, 2, 8), self.rng.choice(self.keys), self.maybe(0.25, 3) or 0
+            options = TaskOptions(
+                number, key, self.maybe(1, 2), None, delay, self.maybe(0.5, 2), self.some_cost()
+            )
             own_options = SubscriberOptions(number, priority, total, self.now)
         task = CheckedTask(int, (), None, None, priority, False, None if is_plain else options)
         due, attempt_timeout = self.now + options.delay, options.attempt_timeout or math.inf
-        job = Job(number, options.key, options.dedupe_key, priority, self.now, due, attempt_timeout)
+        job = Job(
+            number, options.key, options.dedupe_key, priority, self.now, due, attempt_timeout, options.cost
+        )
+        assert (self.core.objection_to(task) is None) == self.model.fits(job)
+        if not self.model.fits(job):
+            return
         person = Person(None if is_plain else number, priority, self.now + (total or math.inf))
         self.tasks[job], self.subscribers[person] = task, CheckedSubscriber(task, own_options)
         self.model.add(job, person)
@@ -106,7 +138,11 @@ class Run:
             job, rng = self.rng.choice(jobs), self.rng
             errors = [None, None, OSError(), OSError(), Requeue(rng.choice(KEYS))]
             error = (
-                None if successfully else rng.choice([*errors, RetryAfter(rng.choice([0, 0.5, 2, 2, 601]))])
+                None
+                if successfully
+                else rng.choice(
+                    [*errors, RetryAfter(rng.choice([0, 0.5, 2, 2, 601]), key=self.maybe("a", "b"))]
+                )
             )
             backoff = 0 if isinstance(error, RetryAfter) else rng.choice([None, 0, 0.75, 2])
             if error is None:
@@ -148,7 +184,9 @@ class Run:
     def do_cancel_held(self):
         self.core.cancel_indefinitely_paused(self.now)
         for job in list(self.model.jobs):
-            if self.is_cancellable(job) and (self.model.everything.held or self.model.key(job.key).held):
+            if self.is_cancellable(job) and any(
+                key.held for key in (self.model.everything, *map(self.model.key, path(job.key)))
+            ):
                 self.model.settle(job.people, "cancelled")
 
     def do_reprioritize(self):
@@ -158,7 +196,7 @@ class Run:
             assert self.core.reprioritize(self.subscribers[person], priority, self.now) == expected
             if expected:
                 person.priority = priority
-                job.priority = max(each.priority for each in job.people)
+                self.model.set_priority(job, max(each.priority for each in job.people))
 
     def do_pause(self):
         name, seconds = self.rng.choice(KEYS[1:]), self.rng.choice([None, 0.5, 2])
@@ -168,7 +206,7 @@ class Run:
         key.paused_until = max(key.paused_until, self.now + (seconds or 0))
 
     def do_resume(self, *names):
-        for name in names or self.rng.sample(KEYS, 3):
+        for name in names or self.rng.sample(KEYS, 5):
             self.core.resume(name, self.now)
             key = self.model.everything if name is None else self.model.key(name)
             key.held, key.paused_until, key.refused_until = False, -1, -1
@@ -177,8 +215,8 @@ class Run:
         rng = self.rng
         possible = {
             "concurrency": rng.randint(1, 5),
-            "limits": {rng.choice(KEYS[2:]): self.some_limit()},
-            "default_limit": self.some_limit(),
+            "limits": {rng.choice(KEYS[2:]): self.some_limit() or None},
+            "default_limit": self.some_limit(0.3),
             "dedupe_ttl": rng.choice([0, 1, 4]),
         }
         changes = dict(rng.sample(sorted(possible.items()), 2))
@@ -186,7 +224,18 @@ class Run:
         for name in self.model.keys:
             if "default_limit" in changes or name in changes.get("limits", ()):
                 self.model.follow_limit(name)
+        for job in self.model.waiting():
+            if not self.model.fits(job):
+                self.model.settle(job.people, "error")
         self.starts.clear()
+
+    def do_set_cost(self):
+        if jobs := [job for job in self.unblocked() if job in self.charges]:
+            job = self.rng.choice(jobs)
+            cost = {unit: self.rng.choice([0, 0.5, 1, 3, 9]) for unit in job.cost}
+            self.core.set_cost(job.key, self.charges.pop(job), cost, self.now)
+            self.model.set_cost(job, cost)
+            self.starts.clear()
 
     def do_wait(self):
         waiters = self.unblocked()
@@ -202,6 +251,10 @@ class Run:
         self.core.recover(self.now)
         for job in list(self.model.assigned):
             self.model.vacate(job)
+        for job in self.model.waiting():
+            self.model.dequeue(job)
+        for job in self.model.waiting():
+            self.model.enqueue(job)
         for name in self.model.keys:
             self.model.follow_limit(name)
 
@@ -214,7 +267,8 @@ class Run:
         while self.model.assigned and self.rng.random() < self.promptness:
             job = self.model.take()
             assert self.core.take(self.now, "worker") is self.tasks[job]
-            self.check_rate(job.key)
+            self.charges[job] = Charge(job.cost, self.now)
+            self.check_rates(job)
             self.compare()
 
     def compare(self):
@@ -225,7 +279,7 @@ class Run:
         assert assigned == len(model.assigned)
         assert list(core._slots.assigned) == [self.tasks[job] for job in model.assigned]
         assert (core.count_waiting(), core.count_running()) == (len(model.waiting()), model.pending())
-        assert core.next_wakeup() > self.now
+        assert core.next_wakeup(self.now) > self.now
         for person, subscriber in self.subscribers.items():
             assert OUTCOMES[subscriber._status] == person.outcome
             assert (core.find(person.id) is subscriber) == (person.id is not None and person.outcome is None)
@@ -234,9 +288,14 @@ class Run:
             for event in outbox:
                 self.events[event.serial].append(event.name)
             outbox.clear()
-        sizes = {name: (its.size, its.pending) for name, its in core._ready.key_metrics(self.now).items()}
+        sizes = {
+            name: (its.size, its.pending)
+            for name, its in core._keys.metrics(core._slots.counted_in_caps(), self.now).items()
+        }
         assert sizes == {
-            name: (sum(job.key == name for job in model.waiting()), len(model.in_cap(name)))
+            name: tuple(
+                sum(name in path(job.key) for job in jobs) for jobs in (model.waiting(), model.running())
+            )
             for name in model.keys
             if name is not None
         }
@@ -254,12 +313,19 @@ class Run:
         assert evicted == len(self.core._slots._evicted)
         assert evicted == min(self.settings.max_abandoned, evicted + len(model.unresponsive()))
 
-    def check_rate(self, key):
-        limit, starts = self.model.limit(key), self.starts[key]
-        if limit and limit.rate and self.promptness == 1:  # else tasks may hold tokens of an earlier limit
-            starts.append(self.now)
-            for count, at in enumerate(reversed(starts), 1):
-                assert count <= limit.burst + (self.now - at) * limit.rate / limit.per
+    def check_rates(self, job):
+        """Check the promises themselves, from the starts alone."""
+        if self.promptness < 1:
+            return  # tasks may hold permits of an earlier limit
+        for name in self.model.limiting(job.key):
+            self.starts[name].append((self.now, job.cost))
+            for limit in [limit for limit in self.model.limits(name) if limit.rate]:
+                *earlier, (_, last) = starts = [(at, cost[limit.unit]) for at, cost in self.starts[name]]
+                assert sum(amount for at, amount in starts if at > self.now - limit.per) <= most(limit)
+                spent = min(last, limit.burst)  # the rest is a debt
+                for at, amount in reversed(earlier):
+                    spent += amount
+                    assert spent <= limit.burst + (self.now - at) * limit.rate / limit.per
 
     def end_waits(self):
         stuck = self.model.stuck() if self.model.waits else []
@@ -275,7 +341,7 @@ class Run:
         self.do_resume(*KEYS)
         self.promptness = 1
         self.starts = defaultdict(list)
-        self.check_rate = lambda key: None
+        self.check_rates = lambda job: None
         for _ in range(5000):
             self.settle_down()
             self.do_end_callbacks()
@@ -285,8 +351,8 @@ class Run:
                 self.do_finish(successfully=True)
             elif self.core.dispatch(self.now) or self.model.in_callbacks > len(self.model.waits):
                 continue
-            elif self.core.next_wakeup() < math.inf:
-                self.do_pass_time(self.core.next_wakeup() - self.now)
+            elif self.core.next_wakeup(self.now) < math.inf:
+                self.do_pass_time(self.core.next_wakeup(self.now) - self.now)
             elif not self.model.in_callbacks:
                 return
         pytest.fail("it does not drain")
@@ -317,7 +383,7 @@ def check_is_empty(run):
     assert not any(
         (core._subscriptions._by_id, core._dedupe._tasks, core._dedupe._results, core._slots.tasks)
     )
-    assert not any((core._deadlines.entries, core._ready._ready.entries, core._ready.tasks(removed_too=True)))
+    assert not any((core._deadlines.entries, core._keys.ready.entries, core._ready.tasks(removed_too=True)))
 
 
 def check_events(run):

@@ -26,12 +26,19 @@ def refuse_many_keys(core, count):
         add(core, key=key)
     while task := core.take(0, "worker"):
         error = RetryAfter(3600)
-        core.fail(task, error, decide(error, None, RetryCounts(), True), 0)
+        core.fail(task, error, decide(error, None, RetryCounts(), task.key), 0)
 
 
 def lower_many_joiners(core, count):
     for subscriber in [add(core, dedupe_key="same") for _ in range(count)]:
         core.reprioritize(subscriber, 0, 0)
+
+
+def serve_many_tenants(core, count):
+    for tenant in range(count):
+        add(core, key=("api", tenant))
+    while task := core.take(0, "worker"):
+        core.finish(task, None, 0)
 
 
 def lines_run(work, count):
@@ -51,6 +58,6 @@ def lines_run(work, count):
     return lines
 
 
-@pytest.mark.parametrize("work", [refuse_many_keys, lower_many_joiners])
+@pytest.mark.parametrize("work", [refuse_many_keys, lower_many_joiners, serve_many_tenants])
 def test_ten_times_the_tasks_are_about_ten_times_the_work(work):
     assert lines_run(work, 1000) < 12 * lines_run(work, 100)

@@ -2,6 +2,7 @@ import csv
 import gzip
 import os
 import threading
+import time
 
 import pytest
 
@@ -135,3 +136,10 @@ def test_a_gzip_file_that_is_labelled_as_encoded_stays_packed(server, tmp_path, 
 def test_headers_for_a_host_that_is_not_in_the_list_are_a_warning(server, tmp_path, caplog):
     fetch([server.url()], tmp_path, headers_for={"typo.example": {"Authorization": "a"}})
     assert "typo.example" in caplog.text
+
+
+def test_a_second_call_gets_no_fresh_quota_and_every_limit_of_a_host_holds(server, tmp_path):
+    limits, began = {server.host: [Limit(rate=1000), Limit(rate=2, burst=2)]}, time.monotonic()
+    for count in (2, 3):
+        fetch([server.url(f"/{n}") for n in range(count)], tmp_path, limits=limits)
+    assert server.log[2].time >= began + 1

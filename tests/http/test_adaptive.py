@@ -73,7 +73,7 @@ class Host:
 
     @property
     def rate(self):
-        return self.limits["h"].rate if self.limits.get("h") else 1000
+        return min(limit.rate / limit.per for limit in self.limits["h"]) if self.limits.get("h") else 1000
 
     def send(self, count, quota):
         for _ in range(count):
@@ -97,13 +97,13 @@ def test_the_rate_settles_near_the_quota_and_recovers_when_it_goes(rate):
 
 def test_the_learned_rate_never_passes_a_configured_one():
     limit = Limit(rate=20, concurrency=3)
-    host = Host(limits={"h": limit})
+    host = Host(limits={"h": (limit,)})
     host.send(100, Quota(10))
-    assert host.rate < 20 and host.limits["h"].concurrency == 3
+    assert host.rate < 20 and host.limits["h"][0].concurrency == 3
     for _ in range(1000):
         host.send(1, lambda _: False)
         assert host.rate <= 20
-    assert host.limits["h"] is limit
+    assert host.limits["h"] == (limit,)
 
 
 def test_one_stray_refusal_is_soon_forgotten():

@@ -10,6 +10,7 @@ from priosched import Limit, RequestScheduler
 from priosched.events import EVENTS
 from priosched.http.domains import normalize
 
+from ..pool.test_quotas import hourly, started
 from ..support import PATIENCE, Flaky, run_script, threads_of, until
 
 HOURLY = Limit(rate=1, per=3600)
@@ -236,3 +237,30 @@ def test_a_huge_concurrency_costs_nothing_until_it_is_used(client, server):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5_000_000
+
+
+def test_a_scope_has_a_limit_of_its_own_inside_its_hosts(client, server):
+    http = client(limits={server.host: hourly(4), (f"HTTP://{server.host}/", "Search"): hourly(1)})
+    options = [{"scope": "Search"}, {"scope": "Search"}, {"cost": 2}, {"scope": "other"}, {}]
+    futures = [http.get(server.url(f"/{n}"), **each) for n, each in enumerate(options)]
+    assert started(http, futures) == [True, False, True, True, False]
+
+
+def test_default_limit_applies_to_a_host_across_its_scopes(client, server):
+    http = client(default_limit=hourly(2))
+    assert started(http, [http.get(server.url(f"/{n}"), scope=n) for n in range(3)]) == [True, True, False]
+
+
+def test_a_refusal_pauses_only_its_scope(client, server):
+    http = client(1)
+    refused = http.get(server.url(status=429, h="Retry-After:500"), scope="search")
+    assert started(http, [refused, http.get(server.url(), scope="search"), http.get(server.url())]) == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_a_wildcard_is_refused_with_a_pointer_to_domain(client):
+    with pytest.raises(ValueError, match="domain="):
+        client(limits={"*.example.com": hourly(1)})

@@ -160,6 +160,7 @@ AT_EVERY_STEP = """
             for backlog in (0, 1, 12):
                 for n in range(1000):
                     sched, gate = Scheduler(1, limits={"k": Limit(rate=1000)}), threading.Event()
+                    sched.schedule(int, key="k").result()
                     before = [sched.schedule(gate.wait, dedupe_key=i or None) for i in range(backlog)]
                     fired.clear()
                     yield n, sched, gate, before, options

@@ -5,8 +5,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from typing import Any
 
-from ...policy import Limit, Retry
+from ...keys import canonical, path_of
+from ...policy import Limit, Limits, LimitTable, Retry
+from ...rules.limiter import cap_of
 from ...storage.format import DONE, PENDING, decode, decode_key, encode
 from ...storage.postgres.database import Database
 from ..config import BatchConfig
@@ -86,8 +89,8 @@ def encode_config(config: BatchConfig) -> str:
             "strict": config.strict,
             "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
             "selective": config.retry.on is not None,
-            "limits": [(encode(key), asdict(limit)) for key, limit in config.limits.items()],
-            "default_limit": config.default_limit and asdict(config.default_limit),
+            "limits": [(encode(key), [*map(asdict, limits)]) for key, limits in config.limits.limits.items()],
+            "default_limit": [*map(asdict, config.limits.default_limit)],
         }
     )
 
@@ -101,22 +104,34 @@ def _decode_config(text: str) -> BatchConfig:
         slots if isinstance(slots, int) else {float(rank): number for rank, number in slots},
         stored["strict"],
         Retry(**stored["retry"], on=() if stored["selective"] else None),
-        {decode_key(key): Limit(**limit) for key, limit in stored["limits"]},
-        stored["default_limit"] and Limit(**stored["default_limit"]),
+        LimitTable(
+            limits={canonical(decode_key(key)): _decode_limits(limits) for key, limits in stored["limits"]},
+            default_limit=_decode_limits(stored["default_limit"]),
+        ),
     )
 
 
+def _decode_limits(stored: Any) -> Limits:
+    """Format version 1 has one limit, or None, in place of a list."""
+    return tuple(Limit(**limit) for limit in ([stored] if isinstance(stored, dict) else stored or ()))
+
+
 async def upsert_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> None:
-    """Create these keys if need be, give them the config's caps, and have their summaries refreshed."""
-    keys = list(keys)
+    """Create these keys and those that they are inside, set their caps, and have their summaries refreshed."""
+    paths = {key: [encode(each) for each in path_of(decode_key(key))] for key in keys}
+    paths |= {key: path[depth:] for path in paths.values() for depth, key in enumerate(path)}
+    caps = [cap_of(batch.config.limits.limits_of(decode_key(path[0]))) for path in paths.values()]
     await db.connection.execute(
-        """INSERT INTO keys (batch, entrypoint, key, cap, refresh_at)
-        SELECT $1, *, '-infinity' FROM unnest($2::text[], $3::text[], $4::bigint[])
-        ON CONFLICT (entrypoint) DO UPDATE SET cap = excluded.cap, refresh_at = excluded.refresh_at""",
+        """INSERT INTO keys (batch, entrypoint, key, cap, outers, refresh_at)
+        SELECT $1, entrypoint, key, cap, string_to_array(outers, ' '), '-infinity'
+        FROM unnest($2::text[], $3::text[], $4::bigint[], $5::text[]) AS new (entrypoint, key, cap, outers)
+        ON CONFLICT (entrypoint) DO UPDATE
+        SET cap = excluded.cap, outers = excluded.outers, refresh_at = excluded.refresh_at""",
         batch.number,
-        [batch.entrypoint(key) for key in keys],
-        keys,
-        [batch.config.limit(decode_key(key)).concurrency for key in keys],
+        [batch.entrypoint(key) for key in paths],
+        list(paths),
+        [None if cap == math.inf else cap for cap in caps],
+        [" ".join(batch.entrypoint(each) for each in path if each != key) for key, path in paths.items()],
     )
 
 

@@ -1,29 +1,32 @@
 """The transaction in which one process records the jobs that have ended, and claims the next ones.
 
 It runs under the batch's lock. So a result is on disk before its slot is used again, and only one process at
-a time spends tokens or opens a tier.
+a time claims jobs or opens a tier.
 """
 
+import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from ...rules.limiter import TokenBucket
-from ...rules.retry import LONGEST_PAUSE, Action, Decision, RetryCounts, refusal
-from ...storage.format import DONE, PENDING, decode_key, encode
+from ...rules.cost import Charge, check_cost
+from ...rules.retry import LONGEST_PAUSE, Action, Decision, RetryCounts
+from ...rules.shared import Adjustment
+from ...storage.format import DONE, PENDING, encode
 from ...storage.postgres.database import Database
 from ...storage.postgres.queue import QueueRow, job_number, owner_of
 from ..rows import Row
 from ..store import Claim, Outcome
 from ..values import BatchProgress
 from .batches import BatchRow, open_tier, upsert_keys
+from .choice import Candidate, Chooser
 
 # A job's crash count goes up when it is claimed, and back to 0 when an attempt is recorded. After two crashes
 # the job runs with no other job in its process, to find out whether it is the cause. After three, it fails.
 CRASHES_TO_RUN_ALONE = 2
 CRASHES_TO_FAIL = 3
 _WAIT_FOR_OLD_ATTEMPT = 0.25  # seconds
-_ROUNDING = 1e-5  # seconds
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -32,10 +35,21 @@ class ClusterClaim(Claim):
 
     queue_row: QueueRow
     crash_count: int
+    chosen: Candidate
 
     @property
     def must_run_alone(self) -> bool:
         return self.crash_count >= CRASHES_TO_RUN_ALONE and self.outcome is None
+
+    def adjustments(self) -> list[Adjustment]:
+        """The debts and refunds that `set_cost` has caused."""
+        ask = self.chosen.ask
+        if self.final_cost is None or not ask.levels:
+            return []
+        changes = Charge(ask.cost, self.chosen.start_at).replace(
+            check_cost(self.final_cost), time.monotonic()
+        )
+        return [Adjustment(ask.levels, change, at) for at, change in changes]
 
     def columns(self) -> tuple[object, ...]:
         """Return the values to record: state, value, the three retry counts, and the crash count."""
@@ -43,32 +57,6 @@ class ClusterClaim(Claim):
         counts = self.decision.counts if self.decision else self.retry_counts
         crash_count = 0 if self.was_started else self.crash_count
         return state, value, self.earlier_attempts + self.was_started, *counts, crash_count
-
-
-@dataclass
-class _Key:
-    """A row of `keys` whose jobs this transaction may claim."""
-
-    text: str
-    running: int
-    cap: int | None
-    bucket: TokenBucket | None
-    refused_until: float
-
-    def cap_for_this_claim(self, now: float) -> int:
-        """The cap, lowered to what the key's tokens allow. 0 is no cap."""
-        if self.bucket is None or self.refused_until > now:
-            return self.cap or 0
-        by_tokens = self.running + max(1, int(self.bucket.tokens(now)))
-        return int(min(by_tokens, self.cap or by_tokens))
-
-    def spend(self, now: float) -> bool:
-        """Take a token, or return False. Jobs that are taken over bypass the cap, so they may find none."""
-        if self.bucket is not None:
-            if self.bucket.ready_at() > now + _ROUNDING:
-                return False
-            self.bucket.spend(now)
-        return True
 
 
 @dataclass
@@ -80,6 +68,7 @@ class ClaimTransaction:
     batch: BatchRow
     now: float  # on the database's clock
     progress: list[BatchProgress] = field(default_factory=list)  # after each outcome that it has recorded
+    may_claim_more: bool = False  # whether another transaction could find jobs at once
     _changed_entrypoints: set[str] = field(default_factory=set)
 
     async def record(self, claims: list[ClusterClaim]) -> None:
@@ -100,13 +89,14 @@ class ClaimTransaction:
             self.process,
             *zip(*values, strict=True),
         )
-        run_of, ended = dict(still_ours), []
+        run_of, ended, adjustments = dict(still_ours), [], []
         for claim in claims:
             if claim.queue_row.id not in run_of:
                 continue
             self._changed_entrypoints.add(claim.queue_row.entrypoint)
+            adjustments += claim.adjustments()
             if claim.decision is not None and claim.decision.pause is not None:
-                await self._pause_key(claim.queue_row.entrypoint, claim.decision.pause)
+                await self._pause_key(encode(claim.decision.paused_key), claim.decision.pause)
             if claim.outcome is None:
                 await self._put_back(claim)
                 continue
@@ -117,11 +107,16 @@ class ClaimTransaction:
                 batch.stop_reason = batch.stop_reason or claim.stop_reason
                 self.progress.append(batch.progress)
         await self._remove(ended)
+        if adjustments:
+            chooser = Chooser(self.db, batch, self.now)
+            await chooser.adjust(adjustments)
+            await chooser.write()
 
-    async def _pause_key(self, entrypoint: str, seconds: float) -> None:
+    async def _pause_key(self, key: str, seconds: float) -> None:
+        await upsert_keys(self.db, self.batch, [key])
         column = "paused_until" if seconds <= LONGEST_PAUSE else "refused_until"
         sql = f"UPDATE keys SET {column} = greatest({column}, $2) WHERE entrypoint = $1"
-        await self.db.connection.execute(sql, entrypoint, self.now + seconds)
+        await self.db.connection.execute(sql, self.batch.entrypoint(key), self.now + seconds)
 
     async def _put_back(self, claim: ClusterClaim) -> None:
         decision, new_entrypoint = claim.decision, None
@@ -145,53 +140,52 @@ class ClaimTransaction:
     async def refresh_keys(self) -> None:
         await self.db.queue.refresh_keys(self.batch.number, self._changed_entrypoints)
 
-    async def claim(
-        self, most: int, stale_after: float, running_here: list[ClusterClaim]
-    ) -> list[ClusterClaim]:
-        """Claim up to `most` jobs. One that comes with an outcome is not to run, but only to be recorded.
+    async def take_over(self, stale_after: float, running_here: list[ClusterClaim]) -> None:
+        """Queue again the jobs of other processes that have sent no heartbeat for `stale_after` seconds."""
+        own = [claim.queue_row for claim in running_here]
+        if released := await self.db.queue.release_stale(self.batch.number, self.now, stale_after, own):
+            await self.db.queue.refresh_keys(self.batch.number, released)
 
-        `running_here` are this process's own claims, which it must not take over from itself.
-        """
-        db = self.db
-        rows = await db.queue.candidate_keys(self.batch.number, self.now, most, stale_after)
-        if not (keys := {row["entrypoint"]: self._key(row) for row in rows}):
-            return []
-        caps = {entrypoint: key.cap_for_this_claim(self.now) for entrypoint, key in keys.items()}
-        claimed = await db.queue.claim(self.process, most, caps, stale_after)
-        own_rows, own_jobs = (
-            {each.queue_row.id for each in running_here},
-            {each.number for each in running_here},
-        )
-        if not (claimed := [row for row in claimed if row.id not in own_rows]):
-            return []
-        jobs = await self._note_starts(claimed, keys)
+    async def claim(self, most: int, running_here: list[ClusterClaim]) -> list[ClusterClaim]:
+        """Claim up to `most` jobs. One that comes with an outcome is not to run, but only to be recorded."""
+        chooser = Chooser(self.db, self.batch, self.now)
+        chosen = {each.queue_id: each for each in await chooser.choose(most)}
+        rows = await self._dequeue(chosen) if chosen else []
+        jobs = await self._note_starts(rows, chosen) if rows else {}
+        own_jobs = {claim.number for claim in running_here}
         claims: list[ClusterClaim] = []
-        surplus: list[ClusterClaim] = []  # for another process, or for a later token
-        for row in claimed:
+        surplus: list[ClusterClaim] = []  # for another process, or for later
+        for row in rows:
             if (job := jobs.get(job_number(row))) is not None:
-                claim = self._new_claim(row, job, keys[row.entrypoint])
-                is_second_isolated = claim.must_run_alone and any(other.must_run_alone for other in claims)
-                if claim.outcome is not None:
-                    claims.append(claim)
-                elif claim.number in own_jobs:  # it has been given new data, and still runs here on the old
+                claim = self._new_claim(row, job, chosen[row.id])
+                if claim.outcome is None and claim.number in own_jobs:
+                    # It has been given new data, and still runs here on the old.
                     claim.decision = Decision(Action.RETRY, claim.retry_counts, _WAIT_FOR_OLD_ATTEMPT)
-                    surplus.append(claim)
-                elif is_second_isolated or not keys[row.entrypoint].spend(self.now):
-                    surplus.append(claim)
-                else:
-                    claims.append(claim)
-        await self._write_tokens({row.entrypoint: keys[row.entrypoint] for row in claimed})
+                is_second_isolated = claim.must_run_alone and any(other.must_run_alone for other in claims)
+                (surplus if claim.decision or is_second_isolated else claims).append(claim)
+        for id in chosen.keys() - {claim.queue_row.id for claim in claims if claim.outcome is None}:
+            chooser.refund(chosen[id])
+        await chooser.write()
+        self.may_claim_more = chooser.may_have_missed_jobs
         if surplus:
             await self.record(surplus)
-        await self._remove([row for row in claimed if job_number(row) not in jobs])
+        await self._remove([row for row in rows if job_number(row) not in jobs])
         return claims
 
-    def _key(self, row: Any) -> _Key:
-        limit = self.batch.config.limit(decode_key(row["key"]))
-        bucket = TokenBucket(limit, row["full_at"]) if limit.rate else None
-        return _Key(row["key"], row["picked"], limit.concurrency, bucket, row["refused_until"])
+    async def _dequeue(self, chosen: dict[int, Candidate]) -> list[QueueRow]:
+        """Claim the chosen rows. They are the first of their keys, so it is enough to say how many of each."""
+        caps = Counter({each.entrypoint: each.picked for each in chosen.values()})
+        caps.update(each.entrypoint for each in chosen.values())
+        rows = await self.db.queue.claim(self.process, len(chosen), caps)
+        await self.db.connection.execute(
+            "UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY($1)", list(caps)
+        )
+        for row in rows:
+            if row.id not in chosen:  # it stands in for a row that a heartbeat had locked
+                await self.db.queue.put_back(row, 0, None)
+        return [row for row in rows if row.id in chosen]
 
-    async def _note_starts(self, claimed: list[QueueRow], keys: dict[str, _Key]) -> dict[int, Any]:
+    async def _note_starts(self, claimed: list[QueueRow], chosen: dict[int, Candidate]) -> dict[int, Any]:
         """Return the rows of `jobs` by number. One is missing if it is no longer in the batch's open tier."""
         batch = self.batch
         jobs = await self.db.connection.fetch(
@@ -199,10 +193,10 @@ class ClaimTransaction:
                 strikes = strikes + (strikes < {CRASHES_TO_RUN_ALONE})::int
             FROM unnest($1::bigint[], $2::bool[]) WITH ORDINALITY AS new (job, will_run, place)
             WHERE number = ANY($1) AND number = job AND run = $4 AND rank = coalesce($5, rank)
-            RETURNING number, id, data, key, rank, named, position, attempts, failures, retry_afters,
+            RETURNING number, id, data, key, rank, named, position, cost, attempts, failures, retry_afters,
                 (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crash_count""",
             [job_number(row) for row in claimed],
-            [keys[row.entrypoint].refused_until <= self.now for row in claimed],
+            [chosen[row.id].failure is None for row in claimed],
             batch.starts,
             batch.run,
             batch.rank,
@@ -210,36 +204,22 @@ class ClaimTransaction:
         batch.starts += len(claimed)
         return {job["number"]: job for job in jobs}
 
-    def _new_claim(self, row: QueueRow, job: Any, key: _Key) -> ClusterClaim:
-        counts = RetryCounts(job["failures"], job["retry_afters"])
+    def _new_claim(self, row: QueueRow, job: Any, chosen: Candidate) -> ClusterClaim:
         claim = ClusterClaim(
             job["number"],
             Row(*(job[name] for name in Row._fields)),
-            key.text,
+            chosen.key,
             job["attempts"],
-            counts,
+            RetryCounts(job["failures"], job["retry_afters"]),
+            outcome=chosen.failure,
             queue_row=row,
             crash_count=job["crash_count"],
+            chosen=chosen,
         )
-        if key.refused_until > self.now:
-            claim.outcome = Outcome.of_error(refusal(key.refused_until, self.now))
-        elif claim.crash_count >= CRASHES_TO_FAIL:
+        if claim.outcome is None and claim.crash_count >= CRASHES_TO_FAIL:
             why = f"the process that ran it died or froze, {claim.crash_count} times in a row"
             claim.outcome = Outcome.of_error(RuntimeError(why))
         return claim
-
-    async def _write_tokens(self, keys: dict[str, _Key]) -> None:
-        buckets = [key.bucket for key in keys.values()]
-        await self.db.connection.execute(
-            """UPDATE keys SET refresh_at = '-infinity',
-                full_at = coalesce(new.full_at, keys.full_at),
-                token_at = coalesce(new.token_at, keys.token_at)
-            FROM unnest($1::text[], $2::float8[], $3::float8[]) AS new (name, full_at, token_at)
-            WHERE entrypoint = ANY($1) AND entrypoint = name""",
-            list(keys),
-            [bucket and bucket.full_at for bucket in buckets],
-            [bucket and bucket.ready_at() for bucket in buckets],
-        )
 
     async def note_start_alone(self, claim: ClusterClaim) -> bool:
         """Raise the crash count of a job that is about to run alone. False if it has been taken over."""
@@ -247,8 +227,10 @@ class ClaimTransaction:
             WHERE number = $1 AND {owner_of("$2")} = $3 RETURNING true"""
         return bool(await self.db.connection.fetchval(sql, claim.number, claim.queue_row.id, self.process))
 
-    async def time_to_next_token(self) -> float | None:
-        """The seconds until a key that waits for a token gets one."""
-        sql = "SELECT min(token_at) - $2 FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND token_at > $2"
+    async def time_to_next_permit(self) -> float | None:
+        """The seconds until a key that waits for its limits is to be tried again."""
+        sql = """SELECT least(
+            (SELECT min(token_at) FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND token_at > $2),
+            (SELECT min(paused_until) FROM keys WHERE batch = $1 AND paused_until > $2)) - $2"""
         seconds: float | None = await self.db.connection.fetchval(sql, self.batch.number, self.now)
         return seconds

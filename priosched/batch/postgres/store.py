@@ -35,7 +35,6 @@ from .claims import ClaimTransaction, ClusterClaim
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
 _TIME_TO_RECORD = 5  # the seconds for which a stopped process still tries to record what has finished
 _JOBS_ENTERED_PER_SECOND = 1000  # at the least; a statement that enters very many jobs is given more time
-_NO_TAKEOVER = 1e9  # seconds without a heartbeat
 # The SQLSTATEs of transient errors: a lost connection, a shutdown, a rollback, the end of a session in which
 # we had frozen, a failover, and a server with no free connection.
 _TRANSIENT = ("08", "57", "40", "25P03", "25006", "53300")
@@ -224,10 +223,14 @@ class _PostgresStore:
         elif batch.rank != before.rank:
             wait = 0  # claim in the next transaction, as opening the tier may have made `now` stale
         elif free := self._free_slots(batch, config, busy):
-            stale_after = batch.takeover if time.monotonic() > self._no_takeover_until else _NO_TAKEOVER
-            claims = await transaction.claim(free, stale_after, busy)
-            if len(claims) < free and (config.limits or config.default_limit):
-                wait = await transaction.time_to_next_token()
+            if began > self._no_takeover_until:
+                await transaction.take_over(batch.takeover, busy)
+                self._no_takeover_until = began + min(_LONGEST_POLL, batch.takeover / 8) / 2
+            claims = await transaction.claim(free, busy)
+            if transaction.may_claim_more:
+                wait = 0
+            elif len(claims) < free and config.limits.has_rates():
+                wait = await transaction.time_to_next_permit()
         if batch != before:
             await batch.write(db)
         await db.connection.execute("COMMIT")
@@ -256,7 +259,10 @@ class _PostgresStore:
             self._awaiting_isolation.append(claim)
         else:
             self._running.add(claim)
-            self._runner.start(claim)
+            if claim.chosen.start_at > self._loop.time():
+                self._loop.call_at(claim.chosen.start_at, self._runner.start, claim)
+            else:
+                self._runner.start(claim)
 
 
 class CallerStore(_PostgresStore):

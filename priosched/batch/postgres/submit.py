@@ -18,7 +18,9 @@ RESET_JOB_COLUMNS = (
 
 def digest(jobs: JobSpool) -> str:
     """A hash that is the same for the same jobs in any order."""
-    hashes = (int.from_bytes(hashlib.sha256(repr(row[:4]).encode()).digest()) for row in jobs.rows())
+    hashes = (
+        int.from_bytes(hashlib.sha256(repr((*row[:4], row[6])).encode()).digest()) for row in jobs.rows()
+    )
     return f"{sum(hashes):x}"
 
 
@@ -29,7 +31,8 @@ async def submit_jobs(
     async with db.connection.transaction():
         await db.connection.execute(
             """CREATE TEMPORARY TABLE given
-            (id text, data text, key text, rank float8, named int, position bigint) ON COMMIT DROP"""
+            (id text, data text, key text, rank float8, named int, position bigint, cost text)
+            ON COMMIT DROP"""
         )
         # This comes before the lock, which other processes wait for.
         await db.connection.copy("given", jobs.rows())
@@ -95,11 +98,11 @@ async def _replace_jobs(db: Database, batch: BatchRow, jobs: JobSpool) -> None:
         number for (number,) in await db.connection.fetch(f"SELECT number {changed}", batch.number)
     )
     await db.connection.execute(
-        """INSERT INTO jobs (batch, run, id, data, key, rank, named, position, tier)
+        """INSERT INTO jobs (batch, run, id, data, key, rank, named, position, cost, tier)
         SELECT $1, $2, *, dense_rank() OVER (ORDER BY rank DESC) FROM given ORDER BY rank, position
         ON CONFLICT (batch, md5(id)) DO UPDATE SET run = excluded.run, data = excluded.data,
             key = excluded.key, rank = excluded.rank, named = excluded.named, position = excluded.position,
-            tier = excluded.tier""",
+            cost = excluded.cost, tier = excluded.tier""",
         batch.number,
         batch.run,
     )

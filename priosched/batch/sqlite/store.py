@@ -95,8 +95,11 @@ class SqliteStore:
         equal_share = min(self._window // self._key_count, _LARGEST_SHARE)
 
         def share(key: str) -> int:
-            limit = self._config.limit(decode_key(key))
-            at_once = min(slots, limit.concurrency or slots, limit.burst if limit.rate else slots)
+            limits = [
+                limit for level in self._config.limits.levels(decode_key(key)) for limit in level.limits
+            ]
+            bursts = [limit.burst for limit in limits if limit.rate and limit.unit is None]
+            at_once = min([slots, *bursts, *(limit.concurrency or slots for limit in limits)])
             return max(4 * at_once, equal_share)
 
         return share

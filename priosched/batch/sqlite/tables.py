@@ -39,10 +39,7 @@ class BatchTables:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack, as_store_error(self._display_name):
-            if os.path.exists(self._path):
-                file.read(self._path, lambda db: file.is_store(db, self._path))
-            elif not os.path.isdir(os.path.dirname(self._path)):
-                raise StoreError(f"the folder of {self._display_name} does not exist")
+            file.check_path(self._path, self._display_name)
             stack.enter_context(locked(self._path, self._name))
             self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
             self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
@@ -70,8 +67,9 @@ class BatchTables:
             batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", name).fetchone()
             self._this_call = {"batch": batch, "run": run}
             db.executemany(
-                f"""INSERT INTO jobs VALUES (NULL, {batch}, {run}, ?, ?, ?, ?, ?, ?) ON CONFLICT (batch, id)
-                DO UPDATE SET run = excluded.run, key = excluded.key, rank = excluded.rank,
+                f"""INSERT INTO jobs VALUES (NULL, {batch}, {run}, ?, ?, ?, ?, ?, ?, ?)
+                ON CONFLICT (batch, id) DO UPDATE SET run = excluded.run, key = excluded.key,
+                    rank = excluded.rank, cost = excluded.cost,
                     named = excluded.named, position = excluded.position,
                     data = CASE WHEN data != excluded.data
                         AND (SELECT state FROM outcomes WHERE job = number) = {DONE}
@@ -155,7 +153,7 @@ class BatchTables:
     ) -> Sequence[tuple[int, Row]]:
         """The next jobs that are still to do, with their numbers. Large data is left out: see `with_data`."""
         select = f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
-                key, rank, named, position
+                key, rank, named, position, cost
             FROM jobs INDEXED BY {"line" if key is None else "line_by_key"}
                 LEFT JOIN outcomes ON job = jobs.number
             WHERE {_THIS_CALL} AND coalesce(state, {PENDING}) = {PENDING}

@@ -50,16 +50,34 @@ WHERE entrypoint = ANY($2::text[] || ARRAY(
     SELECT entrypoint FROM keys WHERE batch = $1 AND refresh_at <= now()))
 """
 # A key in a pause that is too long counts as ready too, because its jobs are claimed in order to be failed.
-_KEY_IS_READY = "batch = $1 AND (greatest(token_at, paused_until) <= $2 OR refused_until > $2)"
-# The n most urgent jobs are among the n keys whose first jobs are the most urgent. The jobs of a process that
-# has died may be under any key.
-_CANDIDATE_KEYS = f"""
-(SELECT * FROM keys WHERE {_KEY_IS_READY} AND head_id IS NOT NULL AND picked < coalesce(cap, picked + 1)
-    ORDER BY head_priority DESC, head_id LIMIT $3)
-UNION
-SELECT * FROM keys WHERE {_KEY_IS_READY} AND entrypoint = ANY(ARRAY(
-    SELECT entrypoint FROM queue WHERE status = 'picked' AND heartbeat < now() - $4::interval))
+_KEY_IS_READY = """batch = $1 AND (refused_until > $2 OR greatest(token_at, paused_until) <= $2
+    AND NOT outers && ARRAY(SELECT entrypoint FROM keys WHERE batch = $1 AND paused_until > $2))"""
+# The n most urgent jobs are among the n keys whose first jobs are the most urgent.
+_CANDIDATES = f"""
+SELECT id, entrypoint, key, picked,
+    (SELECT cost FROM jobs WHERE number = encode(payload, 'escape')::bigint),
+    greatest(refused_until, (SELECT max(refused_until) FROM keys WHERE entrypoint = ANY(first.outers)))
+        AS refused_until
+FROM (
+    SELECT * FROM (
+        SELECT * FROM keys WHERE {_KEY_IS_READY} AND head_id IS NOT NULL AND picked < coalesce(cap, picked + 1)
+            AND NOT (outers || entrypoint) && $4::text[]
+        ORDER BY head_priority DESC, head_id LIMIT $3
+    ) AS ready, LATERAL (
+        SELECT id, priority, payload FROM queue WHERE entrypoint = ready.entrypoint
+            AND status = 'queued' AND execute_after + '0 s' < now()
+        ORDER BY priority DESC, id LIMIT least($3, cap - picked)
+    ) AS heads
+    ORDER BY priority DESC, id LIMIT $3
+) AS first ORDER BY priority DESC, id
 """
+_RELEASE_STALE = f"""
+UPDATE queue SET status = 'queued', queue_manager_id = NULL
+WHERE status = 'picked' AND heartbeat < now() - $3::interval AND id != ALL($4)
+    AND EXISTS (SELECT FROM keys WHERE entrypoint = queue.entrypoint AND {_KEY_IS_READY})
+RETURNING entrypoint
+"""
+_NEVER_STALE = timedelta(days=10_000)
 
 
 def job_number(row: QueueRow) -> int:
@@ -107,18 +125,27 @@ class Queue:
         """Update the `keys` rows of the entrypoints in `changed`, and those whose refresh is due."""
         await self._sql.execute(_REFRESH_KEYS, batch, list(changed))
 
-    async def candidate_keys(self, batch: int, now: float, most: int, stale_after: float) -> Any:
-        """The rows of `keys` among which the next `most` jobs are to be found."""
-        return await self._sql.fetch(_CANDIDATE_KEYS, batch, now, most, timedelta(seconds=stale_after))
+    async def release_stale(
+        self, batch: int, now: float, stale_after: float, own: Iterable[QueueRow]
+    ) -> list[str]:
+        """Queue again the rows whose heartbeat is `stale_after` seconds old, and return their entrypoints."""
+        age, own_ids = timedelta(seconds=stale_after), [row.id for row in own]
+        return [row[0] for row in await self._sql.fetch(_RELEASE_STALE, batch, now, age, own_ids)]
 
-    async def claim(
-        self, owner: UUID, most: int, caps: Mapping[str, int], stale_after: float
-    ) -> list[QueueRow]:
-        """Claim rows that wait, or whose heartbeat is `stale_after` seconds old. A cap of 0 means no cap."""
+    async def count_running(self, batch: int) -> list[tuple[str, int]]:
+        """Each key that has claimed rows, with their number."""
+        sql = """SELECT key, picked FROM keys WHERE batch = $1
+            AND entrypoint = ANY(ARRAY(SELECT entrypoint FROM queue WHERE status = 'picked'))"""
+        return [(key, picked) for key, picked in await self._sql.fetch(sql, batch)]
+
+    async def candidates(self, batch: int, now: float, most: int, full: list[str]) -> Any:
+        """The `most` most urgent rows whose keys are ready, and are not inside the entrypoints in `full`."""
+        return await self._sql.fetch(_CANDIDATES, batch, now, most, full)
+
+    async def claim(self, owner: UUID, most: int, caps: Mapping[str, int]) -> list[QueueRow]:
+        """Claim the most urgent rows of these entrypoints, until each has as many claimed as `caps` says."""
         limits: Any = {entrypoint: EntrypointExecutionParameter(cap) for entrypoint, cap in caps.items()}
-        return await self._queries.dequeue(
-            most, limits, cast(Any, owner), None, timedelta(seconds=stale_after)
-        )
+        return await self._queries.dequeue(most, limits, cast(Any, owner), None, _NEVER_STALE)
 
     async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.update_heartbeat([row.id for row in rows])

@@ -5,9 +5,9 @@ from ..format import FAILED, VERSION, check_version, redact_stored
 from .database import Database, lock_number
 
 # Names, ids, data, keys and values are JSON text. Times are seconds on the database's clock.
-_SCHEMA = f"""
+_SCHEMA = """
 CREATE TABLE format (version int NOT NULL);
-INSERT INTO format VALUES ({VERSION});
+INSERT INTO format VALUES (1);
 CREATE TABLE batches (
     number serial PRIMARY KEY, name text NOT NULL, plan text NOT NULL DEFAULT '', takeover float8,
     revision int NOT NULL DEFAULT 0,        -- of `plan`, which is the BatchConfig
@@ -44,12 +44,22 @@ CREATE INDEX ON keys (batch, refresh_at);
 """
 
 
-# Version 2 adds this table and the state UNSTORABLE, and keeps no URL's query or password in an error.
-_MEMBERS = """
+# Version 2 also adds the state UNSTORABLE, and keeps no URL's query or password in an error.
+_ADDED_IN_VERSION_2 = f"""
 CREATE TABLE members (                      -- the processes that work on a batch
     id uuid PRIMARY KEY, name text NOT NULL, is_caller bool NOT NULL, expires_at timestamptz NOT NULL,
     pid int                                 -- of its server process, unless it comes through a pooler
-)"""
+);
+CREATE TABLE spending (                     -- the shared rates of each key, as rules/shared.py writes them
+    key text NOT NULL, record text NOT NULL, written_at float8 NOT NULL, expires_at float8 NOT NULL
+);
+CREATE UNIQUE INDEX ON spending (md5(key));
+CREATE INDEX ON spending (expires_at);
+ALTER TABLE jobs ADD cost text NOT NULL DEFAULT '1';
+ALTER TABLE keys DROP full_at,
+    ADD outers text[] NOT NULL DEFAULT '{{}}';  -- the entrypoints of the keys that it is inside
+CREATE INDEX ON keys (batch, paused_until);
+UPDATE format SET version = {VERSION}"""
 
 
 async def is_store(db: Database) -> bool:
@@ -72,7 +82,7 @@ async def install(db: Database) -> None:
                 "SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'"
             )
             await db.queue.install(create_schema=not exists)
-            await db.connection.execute(_SCHEMA + _MEMBERS)
+            await db.connection.execute(_SCHEMA + _ADDED_IN_VERSION_2)
         elif await db.connection.fetchval("SELECT version FROM format") == 1:
             await _migrate_from_version_1(db)
 
@@ -85,4 +95,4 @@ async def _migrate_from_version_1(db: Database) -> None:
         [number for number, _ in errors],
         [redact_stored(text) for _, text in errors],
     )
-    await db.connection.execute(f"{_MEMBERS}; UPDATE format SET version = {VERSION}")
+    await db.connection.execute(_ADDED_IN_VERSION_2)

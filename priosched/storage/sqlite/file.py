@@ -28,6 +28,12 @@ _SCHEMA = (
     "CREATE INDEX line_by_key ON jobs (batch, run, key, rank, position)",
     "CREATE TABLE outcomes (job INTEGER PRIMARY KEY, state INTEGER NOT NULL, started INTEGER, value TEXT)",
     f"PRAGMA application_id = {_APPLICATION_ID}",
+)
+_ADDED_IN_VERSION_2 = (
+    "ALTER TABLE jobs ADD cost TEXT NOT NULL DEFAULT '1'",
+    # The shared rates of each key, as `rules/shared.py` writes them. Times are seconds since the epoch.
+    "CREATE TABLE spending (key TEXT PRIMARY KEY, record TEXT NOT NULL, written_at REAL, expires_at REAL)",
+    "CREATE INDEX spending_by_expiry ON spending (expires_at)",
     f"PRAGMA user_version = {VERSION}",
 )
 
@@ -45,6 +51,10 @@ def connect(path: str, mode: str) -> sqlite3.Connection:
     return sqlite3.connect(uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True)
 
 
+def is_busy(error: Exception) -> bool:
+    return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
+
+
 def execute(
     db: sqlite3.Connection, sql: str, values: Any = (), stop: Callable[[], bool] = lambda: False
 ) -> sqlite3.Cursor:
@@ -54,8 +64,7 @@ def execute(
         try:
             return db.execute(sql, values)
         except sqlite3.OperationalError as error:
-            busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-            if not busy or stop() or time.monotonic() > deadline:
+            if not is_busy(error) or stop() or time.monotonic() > deadline:
                 raise
         time.sleep(0.01)
 
@@ -98,23 +107,32 @@ def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
         return reader(db)
 
 
+def check_path(path: str, display_name: str) -> None:
+    """Refuse a path that is neither a store nor a place for a new one, before anything is written there."""
+    if os.path.exists(path):
+        read(path, lambda db: is_store(db, path))
+    elif not os.path.isdir(os.path.dirname(path)):
+        raise StoreError(f"the folder of {display_name} does not exist")
+
+
 def prepare(db: sqlite3.Connection, path: str) -> None:
     """Make a connection durable, begin a transaction, and create the tables or bring them up to date."""
     for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
         execute(db, f"PRAGMA {setting}")
     execute(db, "BEGIN IMMEDIATE")
     if not is_store(db, path):
-        for statement in _SCHEMA:
+        for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2):
             db.execute(statement)
     elif db.execute("PRAGMA user_version").fetchone() == (1,):
         _migrate_from_version_1(db)
 
 
 def _migrate_from_version_1(db: sqlite3.Connection) -> None:
-    """Version 2 adds the state UNSTORABLE, and keeps no URL's query or password in an error."""
+    """Version 2 also adds the state UNSTORABLE, and keeps no URL's query or password in an error."""
     errors = db.execute(f"SELECT value, job FROM outcomes WHERE state = {FAILED}").fetchall()
     db.execute("PRAGMA secure_delete = ON")  # or the old texts would stay in the file's free space
     db.executemany(
         "UPDATE outcomes SET value = ? WHERE job = ?", [(redact_stored(text), job) for text, job in errors]
     )
-    db.execute(f"PRAGMA user_version = {VERSION}")
+    for statement in _ADDED_IN_VERSION_2:
+        db.execute(statement)

@@ -1,0 +1,140 @@
+"""Choosing the jobs that a process claims next, and spending their permits.
+
+SQL finds the most urgent jobs of the keys that are not known to be waiting. Each of those then has to pass
+its caps, and the same rules for shared rates as a task of a `Scheduler(limit_store=...)`. A key that refuses
+a job is marked as waiting, so that the next search looks past it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ...policy import Level
+from ...rules.cost import Cost, check_cost, check_cost_fits, negated
+from ...rules.limiter import cap_of
+from ...rules.rate import LONG_AGO
+from ...rules.retry import refusal
+from ...rules.shared import Adjustment, Ask, Exchange, Grant, Refusal, with_rates
+from ...storage.format import decode, decode_key, encode
+from ...storage.postgres import limits
+from ...storage.postgres.database import Database
+from ..store import Outcome
+from .batches import BatchRow
+
+_HORIZON = 0.01  # a job is claimed up to so many seconds before its permit is due, which hides the commit
+_MARGIN = 0.03  # the seconds after that within which it is expected to have started
+
+
+@dataclass
+class Candidate:
+    """A row of the queue that is among the most urgent."""
+
+    queue_id: int
+    entrypoint: str
+    key: str
+    picked: int  # how many jobs of its key were running before
+    levels: list[Level]
+    cost: Cost
+    failure: Outcome | None  # if it is to be claimed only in order to be failed
+    start_at: float = LONG_AGO  # on the clock of `time.monotonic`
+
+    @property
+    def ask(self) -> Ask:
+        return Ask([] if self.failure else with_rates(self.levels), self.cost, _HORIZON)
+
+
+class Chooser:
+    """Serves one `ClaimTransaction`. Call `write` after the other methods."""
+
+    def __init__(self, db: Database, batch: BatchRow, now: float) -> None:
+        self._db, self._batch, self._now = db, batch, now
+        self._limits = batch.config.limits
+        self._running = Counter[Hashable]()  # by key; it is known only if a key that is named has a cap
+        self._exchange: Exchange | None = None
+        self._waiting_keys: dict[str, float] = {}  # by entrypoint: when its own jobs may be tried again
+        self._paused_keys: dict[str, float] = {}  # the same, for the keys inside it too
+        self.may_have_missed_jobs = False  # whether a search that skips the refused keys could find more
+
+    async def choose(self, most: int) -> list[Candidate]:
+        rows = await self._db.queue.candidates(self._batch.number, self._now, most, await self._full_keys())
+        candidates = [self._candidate(row) for row in rows]
+        await self._begin_exchange([each.ask for each in candidates if each.ask.levels])
+        chosen = [each for each in candidates if each.failure or self._admit(each)]
+        self.may_have_missed_jobs = len(chosen) < len(rows) == most and bool(chosen or self._waiting_keys)
+        return chosen
+
+    async def _begin_exchange(self, items: list[Ask] | list[Adjustment]) -> None:
+        if items:
+            await self._db.connection.lock(limits.LOCK, self._batch.takeover)
+            self._exchange = await limits.begin_exchange(
+                self._db, f"batch {self._batch.number}", _MARGIN, items
+            )
+
+    async def _full_keys(self) -> list[str]:
+        """The entrypoints of the named keys whose caps are filled, by their own jobs and those inside them."""
+        caps = {key: cap for key, its in self._limits.limits.items() if (cap := cap_of(its)) < math.inf}
+        for key, count in await self._db.queue.count_running(self._batch.number) if caps else ():
+            for level in self._limits.levels(decode_key(key)):
+                self._running[level.key] += count
+        full = [key for key, count in self._running.items() if count >= caps.get(key, math.inf)]
+        return [self._batch.entrypoint(encode(key)) for key in full]
+
+    def _candidate(self, row: Any) -> Candidate:
+        levels, cost, failure = (
+            self._limits.levels(decode_key(row["key"])),
+            check_cost(decode(row["cost"])),
+            None,
+        )
+        try:
+            check_cost_fits(cost, levels)  # `Requeue` may have given it another key
+        except ValueError as error:
+            failure = Outcome.of_error(error)
+        if row["refused_until"] > self._now:
+            failure = Outcome.of_error(refusal(row["refused_until"], self._now))
+        return Candidate(row["id"], row["entrypoint"], row["key"], row["picked"], levels, cost, failure)
+
+    def _admit(self, candidate: Candidate) -> bool:
+        if any(self._running[level.key] >= cap_of(level.limits) for level in candidate.levels):
+            return False
+        if self._exchange is not None and (ask := candidate.ask).levels:
+            reply = self._exchange.ask(ask)
+            if not isinstance(reply, Grant):
+                self._note_refusal(candidate, reply, self._exchange.on_store_clock(reply.ask_again_at))
+                return False
+            candidate.start_at = reply.not_before
+        self._running.update(level.key for level in candidate.levels)
+        return True
+
+    def _note_refusal(self, candidate: Candidate, reply: Refusal, until: float) -> None:
+        self._waiting_keys[candidate.entrypoint] = until
+        if reply.key is not None and self._limits.covers_inner_keys(reply.key):
+            self._paused_keys[self._batch.entrypoint(encode(reply.key))] = until
+
+    def refund(self, candidate: Candidate) -> None:
+        """A job that was chosen is not going to start after all."""
+        if self._exchange is not None:
+            self._exchange.adjust(
+                Adjustment(candidate.ask.levels, negated(candidate.cost), candidate.start_at)
+            )
+
+    async def adjust(self, adjustments: list[Adjustment]) -> None:
+        """Record the debts and refunds of `set_cost`, in place of choosing jobs."""
+        await self._begin_exchange(adjustments)
+        for adjustment in adjustments:
+            assert self._exchange is not None
+            self._exchange.adjust(adjustment)
+
+    async def write(self) -> None:
+        if self._exchange is not None:
+            await limits.write_exchange(self._db, self._exchange)
+        for column, times in (("token_at", self._waiting_keys), ("paused_until", self._paused_keys)):
+            if times:
+                await self._db.connection.execute(
+                    f"""UPDATE keys SET {column} = greatest({column}, until)
+                    FROM unnest($1::text[], $2::float8[]) AS new (name, until)
+                    WHERE entrypoint = ANY($1) AND entrypoint = name""",
+                    list(times),
+                    list(times.values()),
+                )

@@ -1,0 +1,236 @@
+"""The keys that are in use, as a tree that always knows the most urgent task which may start.
+
+Each key puts forward one task, its `best`: the more urgent of its own first task and the best of its ready
+inner keys. The key is ready if its limiter and its pauses allow that task now, and it is then listed in the
+heap of the key that it is inside. So the first of the outermost heap may start, and no less urgent task
+overtakes one that waits for the same limit.
+
+A key that is not ready is in no heap. It is listed again when one of its tasks ends, or by a wake-up at the
+time that its limiter has named. A change costs O(depth * log n), and nothing is ever scanned.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from ..keys import canonical, path_of
+from ..metrics import KeyMetrics
+from ..policy import Settings
+from ..rules.limiter import Limiter, SharedLimiter
+from ..rules.rate import LONG_AGO
+from .deadlines import Deadlines
+from .effects import EffectSink
+from .heap import Heap, discard
+from .key_queue import KeyQueue
+from .task import ASSIGNED, Task
+from .turns import Turns
+
+
+class KeyTree:
+    """Makes a `KeyQueue` when a key is first used, keeps it listed where it belongs, and forgets it again."""
+
+    def __init__(self, settings: Settings, sink: EffectSink, wakeups: Deadlines) -> None:
+        self._settings = settings
+        self._sink = sink
+        self._wakeups = wakeups
+        self._new_limiter = SharedLimiter if settings.shares_rates else Limiter
+        self.turns = Turns() if settings.fair else None
+        self.ready = Heap()  # the outermost keys that are ready
+        self.keyless = KeyQueue(None, self._new_limiter(settings.default_limit))
+        self.keyless.bypasses_limiter = self._may_bypass()
+        self._queues: dict[Hashable, KeyQueue] = {}
+        self.paused_indefinitely: dict[KeyQueue, None] = {}
+
+    def _may_bypass(self) -> bool:
+        return self.keyless.limiter.is_unlimited and self.turns is None
+
+    def find(self, key: Hashable) -> KeyQueue | None:
+        return self.keyless if key is None else self._queues.get(canonical(key))
+
+    def queue_of(self, key: Hashable) -> KeyQueue:
+        """The key's queue. A new one is forgotten again only after it has been passed to `reindex`."""
+        if (queue := self.find(key)) is not None:
+            return queue
+        outers: tuple[KeyQueue, ...] = ()
+        for each in reversed(path_of(key)):
+            if (queue := self._queues.get(each)) is None:
+                queue = KeyQueue(each, self._new_limiter(self._settings.limits_of(each)), outers)
+                queue.covers_inner = self._settings.covers_inner_keys(each)
+                self._queues[each] = queue
+                if outers:
+                    outers[0].inner[queue] = None
+            outers = queue.path()
+        return outers[0]
+
+    def all_queues(self) -> list[KeyQueue]:
+        return [self.keyless, *self._queues.values()]
+
+    # Listing
+
+    def reindex(self, queue: KeyQueue, now: float) -> None:
+        """List a key where it now belongs, or forget it. Call this after any change to it or its limiter."""
+        self._list(queue, now)
+        for outer in queue.outers:
+            self._list(outer, now)
+
+    def _list(self, queue: KeyQueue, now: float) -> None:
+        position, wake_at, queue.best = None, math.inf, None
+        if not queue.bypasses_limiter:
+            position, wake_at = self._choose_best(queue, now)
+        heap = queue.outers[0].ready_inner if queue.outers else self.ready
+        if (entry := queue.entry) is None or entry[:2] != position:
+            queue.entry = None
+            if position is not None:
+                heap.push(*position, queue)
+            if entry is not None:
+                heap.note_tombstone()
+        if queue.best is None and wake_at == math.inf and (wake_at := self._forgettable_at(queue)) <= now:
+            self._forget(queue)
+            wake_at = math.inf
+        if (wakeup := queue.wakeup) is None or wakeup.entry[0] != wake_at:
+            queue.wakeup = self._wakeups.add(queue, wake_at) if wake_at < math.inf else None
+            self._wakeups.cancel(wakeup)
+
+    def _choose_best(self, queue: KeyQueue, now: float) -> tuple[tuple[float, int] | None, float]:
+        """Set `queue.best`. Returns the key's position if it is ready, and when to look at it again."""
+        best, position, wake_at = None, (0.0, 0), math.inf
+        if entries := queue.queued.entries:
+            rank, serial, task = entries[0]
+            # A limiter that applies only to the key's own tasks is passed here, before the comparison.
+            if queue.covers_inner or (wake_at := queue.limiter.ready_at(task.cost)) <= now:
+                best, wake_at = task, math.inf
+                position = (
+                    rank,
+                    serial if self.turns is None else self.turns.place(queue.queued, task.priority),
+                )
+        if (entries := queue.ready_inner.entries) and (best is None or entries[0][:2] < position):
+            best, position = entries[0][2].best, entries[0][:2]
+        queue.best = best
+        if best is None or queue.is_paused_indefinitely:
+            return None, wake_at
+        at = max(queue.paused_until, queue.limiter.ready_at(best.cost) if queue.covers_inner else LONG_AGO)
+        if at > now:
+            return None, min(at, wake_at)
+        if self.turns is not None:
+            position = (position[0], self.turns.place(queue, best.priority))
+        return position, wake_at
+
+    def _forgettable_at(self, queue: KeyQueue) -> float:
+        if (
+            queue is self.keyless
+            or queue.inner
+            or queue.evicted
+            or queue.is_paused_indefinitely
+            or queue.size
+        ):
+            return math.inf
+        return max(queue.limiter.forgettable_at(), queue.paused_until, queue.refused_until)
+
+    def _forget(self, queue: KeyQueue) -> None:
+        if self._queues.get(queue.key) is queue:
+            discard(self._queues, queue.key)
+            if queue.outers:
+                discard(queue.outers[0].inner, queue)
+            if type(queue.key) is not str:
+                self._sink.drop_after_unlock(queue.key)
+            queue.key = None  # a tombstone may keep the queue alive
+
+    def start_time(self, task: Task) -> float:
+        """When a QUEUED task may start out of turn. It may not take permits that the next in line waits for."""
+        queue = task.queue
+        if queue.bypasses_limiter:
+            return LONG_AGO
+        times = [math.inf if each.is_paused_indefinitely else each.paused_until for each in queue.path()]
+        for limiter, first in self._firsts_in_line(queue):
+            times += [limiter.ready_at(task.cost), limiter.ready_at((first or task).cost)]
+        return max(times)
+
+    def is_outranked(self, task: Task) -> bool:
+        """Whether a more urgent task waits for one of the rates that a QUEUED task has to pass."""
+        firsts = self._firsts_in_line(task.queue)
+        return any(limiter.rates and first and first.priority > task.priority for limiter, first in firsts)
+
+    def _firsts_in_line(self, queue: KeyQueue) -> list[tuple[Limiter, Any]]:
+        return [
+            (each.limiter, each.best if each.covers_inner else each.queued.entries[0][2])
+            for each in queue.limiting()
+        ]
+
+    # Limits
+
+    def apply_limits(self, keys: Iterable[Hashable], now: float) -> bool:
+        """Follow a change of these keys' limits. False if that needs `apply_all_limits` instead."""
+        queues = [self._queues[key] for key in keys if key in self._queues]
+        if any(
+            queue.inner and queue.covers_inner != self._settings.covers_inner_keys(queue.key)
+            for queue in queues
+        ):
+            return False
+        self._set_limits(queues, now)
+        return True
+
+    def apply_all_limits(self, counted_in_caps: Iterable[Task], now: float) -> None:
+        """Follow a change of any limit, and count again the tasks that have a place in a cap."""
+        queues = self.all_queues()
+        for queue in queues:
+            queue.covers_inner = self._settings.covers_inner_keys(queue.key)
+            queue.limiter.clear_usage()
+        for task in counted_in_caps:
+            for queue in task.queue.limiting():
+                queue.limiter.count(task.cost if task.state is ASSIGNED else None)
+        self._set_limits(queues, now)
+
+    def _set_limits(self, queues: list[KeyQueue], now: float) -> None:
+        for queue in queues:
+            queue.covers_inner = self._settings.covers_inner_keys(queue.key)
+            queue.limiter.set_limits(self._settings.limits_of(queue.key), now)
+        self.keyless.bypasses_limiter = self._may_bypass()
+        for queue in queues:
+            self.reindex(queue, now)
+
+    def metrics(self, running: Iterable[Task], now: float) -> dict[Hashable, KeyMetrics]:
+        pending = Counter(queue for task in running for queue in task.queue.path())
+        return {
+            key: KeyMetrics(queue.size, pending[queue], queue.limiter.permits(now))
+            for key, queue in self._queues.items()
+        }
+
+    # Pauses. One with no end is called indefinite.
+
+    def pause(self, queue: KeyQueue, seconds: float | None, now: float) -> None:
+        """A pause never shortens another."""
+        if seconds is None:
+            self.paused_indefinitely[queue] = None
+            queue.is_paused_indefinitely = True
+        else:
+            queue.paused_until = max(queue.paused_until, now + seconds)
+        self.reindex(queue, now)
+
+    def resume(self, queue: KeyQueue, now: float) -> None:
+        queue.paused_until = queue.refused_until = LONG_AGO
+        self.end_indefinite_pause(queue, now)
+
+    def end_indefinite_pause(self, queue: KeyQueue, now: float) -> None:
+        queue.is_paused_indefinitely = False
+        discard(self.paused_indefinitely, queue)
+        self.reindex(queue, now)
+
+    def clear(self) -> None:
+        """Begin a recovery: remove every task and listing, and keep the keys with their permits and pauses."""
+        self.ready.rebuild([])
+        if self.turns is not None:
+            self.turns.clear()
+        for queue in self.all_queues():
+            queue.queued.rebuild([])
+            queue.ready_inner.rebuild([])
+            for table in (queue.delayed, queue.booking, queue.inner):
+                table.clear()
+            queue.entry = queue.wakeup = queue.best = None
+            queue.inner_size = 0
+        for queue in self._queues.values():
+            if queue.outers:
+                queue.outers[0].inner[queue] = None
+        self.paused_indefinitely = {
+            queue: None for queue in self._queues.values() if queue.is_paused_indefinitely
+        }

@@ -1,0 +1,107 @@
+"""Shared rates in a SQLite file."""
+
+import json
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from ...rules.shared import Exchange, Reply, Request, keys_in
+from . import file
+
+_BUSY_SECONDS = 5
+_BUSY_NAP = 0.0005  # SQLite's own waits soon grow to tens of milliseconds, in which permits would go unused
+
+# A connection that is open at a fork leaves the child with wrong beliefs about the file's locks. So this lock
+# is held for each use of a connection, and a fork waits for it and then closes them all.
+_in_use = threading.RLock()
+_connected: set["SqliteLimitStore"] = set()
+
+
+def _before_fork() -> None:
+    _in_use.acquire()
+    for store in list(_connected):
+        store.close()
+
+
+def _after_fork_in_child() -> None:
+    global _in_use
+    _in_use = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _in_use.release(), after_in_child=_after_fork_in_child
+    )
+
+
+def prepare(location: str) -> Callable[[], "SqliteLimitStore"]:
+    """Create the store or check it, and return a function that makes a `LimitStore` for it."""
+    path = os.path.realpath(location)
+    with file.as_store_error(location), _in_use:
+        file.check_path(path, location)
+        with closing(file.connect(path, "mode=rwc")) as db:
+            file.prepare(db, path)
+            db.execute("DELETE FROM spending WHERE expires_at < ?", [time.time()])  # which proves it writable
+            db.execute("COMMIT")
+    return partial(SqliteLimitStore, path)
+
+
+class SqliteLimitStore:
+    """The `LimitStore` for SQLite."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._db: sqlite3.Connection | None = None
+
+    def exchange(self, request: Request) -> list[Reply]:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        with file.as_store_error(self._path):
+            while True:
+                with _in_use:
+                    try:
+                        return self._transact(self._db or self._connect(), request)
+                    except Exception as error:
+                        if not file.is_busy(error) or time.monotonic() > deadline:
+                            self.close()
+                            raise
+                        if self._db is not None:
+                            self._db.rollback()
+                time.sleep(_BUSY_NAP)
+
+    def _connect(self) -> sqlite3.Connection:
+        db = file.connect(self._path, "mode=rw")
+        try:
+            # A commit then survives the death of the process. Only a power cut can lose the latest ones.
+            db.executescript("PRAGMA busy_timeout = 0; PRAGMA synchronous = NORMAL")
+        except sqlite3.Error:
+            db.close()
+            raise
+        self._db = db
+        _connected.add(self)
+        return db
+
+    def _transact(self, db: sqlite3.Connection, request: Request) -> list[Reply]:
+        keys = json.dumps(keys_in([*request.asks, *request.adjustments]))
+        db.execute("BEGIN IMMEDIATE")
+        rows = db.execute(
+            "SELECT key, record, written_at FROM spending WHERE key IN (SELECT value FROM json_each(?))",
+            [keys],
+        ).fetchall()
+        before, store_time, now = time.monotonic(), time.time(), time.monotonic()
+        exchange = Exchange(request.asker, request.margin, rows, store_time, now, now - before)
+        replies = exchange.run(request)
+        db.executemany("INSERT OR REPLACE INTO spending VALUES (?, ?, ?, ?)", exchange.rows())
+        db.execute("DELETE FROM spending WHERE expires_at <= ?", [store_time])
+        db.execute("COMMIT")
+        return replies
+
+    def close(self) -> None:
+        with _in_use:
+            db, self._db = self._db, None
+            _connected.discard(self)
+            if db is not None:
+                db.close()

@@ -1,0 +1,189 @@
+"""Rates that are shared through a real store. `tests/core/test_bookings.py` has the instants."""
+
+import json
+import os
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+
+from priosched import Limit, Scheduler, StoreError, current_task
+
+from ..postgres import query
+from ..support import PATIENCE, Child, most_in_any_window, run_script, threads_of, until
+from .test_quotas import hourly
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    return str(tmp_path / "quota.db") if request.param == "sqlite" else request.getfixturevalue("database")
+
+
+def stored_keys(store):
+    if store.startswith("postgres"):
+        return [key for (key,) in query(store, "SELECT key FROM priosched.spending")]
+    with closing(sqlite3.connect(store)) as db:
+        return [key for (key,) in db.execute("SELECT key FROM spending")]
+
+
+def is_held_back(sched, **options):
+    """The store answers in order, so a later task of another key shows that it has refused this one."""
+    future = sched.schedule(int, **options)
+    sched.configure(limits={"probe": Limit(rate=1000)})
+    for _ in range(2):
+        sched.schedule(int, key="probe").result(PATIENCE)
+    return future.cancel()
+
+
+def test_a_restart_forgets_nothing(make, store):
+    with Scheduler(2, limits={"k": hourly(3)}, limit_store=store) as first:
+        first.schedule(int, key=("k", 1), cost=2)
+    second = make(2, limits={"k": hourly(3)}, limit_store=store)
+    assert is_held_back(second, key="k", cost=2)
+    assert second.schedule(int, key="k").result(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("other", [Limit(rate=1, per=3601), hourly(1, unit="tokens")])
+def test_a_rate_with_another_period_or_unit_is_not_shared(make, store, other):
+    for limit in (hourly(1), other):
+        sched = make(1, limits={"k": limit}, limit_store=store)
+        assert sched.schedule(int, key="k", cost={"tokens": 1}).result(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(("real", "room"), [(2, 8), (9, 1)])
+def test_set_cost_has_reached_the_store_after_shutdown(make, store, real, room):
+    with Scheduler(1, limits={"k": hourly(10)}, limit_store=store) as first:
+        first.schedule(lambda: current_task().set_cost(real), key="k", cost=5)
+    second = make(1, limits={"k": hourly(10)}, limit_store=store)
+    assert is_held_back(second, key="k", cost=room + 1)
+    assert second.schedule(int, key="k", cost=room).result(PATIENCE) == 0
+
+
+def test_processes_together_keep_to_the_limit(store):
+    script = """
+        import json
+        sched, starts = Scheduler(4, limits={"k": Limit(rate=20, per=0.5, burst=10)}, limit_store=sys.argv[1]), []
+        sched.on("sent", lambda event: starts.append(event.time))
+        say("ready")
+        sys.stdin.readline()
+        with sched:
+            for _ in range(25):
+                sched.schedule(int, key="k")
+        say(json.dumps(starts))
+    """
+    children = [Child(script, store) for _ in range(3)]
+    for child in children:
+        child.expect("ready")
+    for child in children:
+        child.stdin.write(b"go\n")
+    starts = [at for child in children for at in json.loads(child.finish()[0])]
+    assert len(starts) == 75
+    assert most_in_any_window(starts, 0.5) <= 20
+
+
+def test_a_killed_process_holds_nothing_up(make, store):
+    script = """
+        sched = Scheduler(4, limits={"k": Limit(rate=200)}, limit_store=sys.argv[1])
+        [sched.schedule(int, key="k") for _ in range(10_000)][20].result()
+        say("busy")
+    """
+    (child := Child(script, store)).expect("busy")
+    child.kill()
+    child.finish()
+    assert (
+        make(1, limits={"k": Limit(rate=200)}, limit_store=store).schedule(int, key="k").result(PATIENCE) == 0
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_parent_and_child_share_the_quota_after_a_fork(store):
+    lines = run_script(
+        """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        limits = {"k": Limit(rate=3, per=3600, burst=3), "busy": Limit(rate=500)}
+        sched = Scheduler(2, limits=limits, limit_store=sys.argv[1])
+        busy = [sched.schedule(int, key="busy") for _ in range(100)]
+        sched.schedule(int, key="k").result()
+        if not os.fork():
+            sched.schedule(int, key="k", cost=2).result()
+            sys.exit()
+        os.wait()
+        last = sched.schedule(int, key="k")
+        busy[-1].result()
+        for _ in range(2):
+            sched.schedule(int, key="busy").result()
+        say(last.cancel())
+        """,
+        store,
+    )
+    assert lines == ["True"]
+
+
+def test_an_awaited_task_gets_its_permit_with_no_free_slot(make, store):
+    sched = make(1, limits={"k": Limit(rate=100)}, limit_store=store)
+    assert (
+        sched.schedule(lambda: [sched.schedule(int, key="k").result() for _ in range(5)]).result(PATIENCE)
+        == [0] * 5
+    )
+
+
+def test_a_key_with_no_rate_never_goes_to_the_store(make, store):
+    sched = make(2, "quiet", limits={"k": Limit(concurrency=1)}, limit_store=store)
+    assert [sched.schedule(int, key=key).result() for key in ("k", object(), None)] == [0] * 3
+    assert threads_of("quiet_limits") == stored_keys(store) == []
+
+
+def test_old_spending_is_deleted(make, store):
+    sched = make(2, default_limit=Limit(rate=1, per=0.01), limit_store=store)
+    for key in range(20):
+        sched.schedule(int, key=key)
+    sched.join()
+    time.sleep(0.05)
+    until(lambda: sched.schedule(int, key="last").result() == 0 and stored_keys(store) == ['"last"'])
+
+
+def test_a_key_that_cannot_be_stored_is_refused_at_the_call(make, store):
+    with pytest.raises(TypeError, match="a key in a store must be text"):
+        make(1, default_limit=hourly(1), limit_store=store).schedule(int, key=1.5)
+
+
+def test_an_unusable_store_is_refused_by_the_constructor(tmp_path):
+    (tmp_path / "notes.txt").write_text("my notes")
+    for store in (
+        tmp_path / "notes.txt",
+        tmp_path / "missing/quota.db",
+        tmp_path,
+        "postgresql://127.0.0.1:1/db",
+    ):
+        with pytest.raises(StoreError):
+            Scheduler(limit_store=store)
+    assert (tmp_path / "notes.txt").read_text() == "my notes"
+
+
+def test_a_locked_store_holds_back_only_the_tasks_that_need_it(make, tmp_path):
+    sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
+    with closing(sqlite3.connect(tmp_path / "quota.db")) as db:
+        db.execute("BEGIN IMMEDIATE")
+        needy = [sched.schedule(int, 1, key="k") for _ in range(5)]
+        assert sched.schedule(str).result(PATIENCE) == ""
+        assert not any(future.done() for future in needy)
+    assert [future.result(PATIENCE) for future in needy] == [0] * 5
+
+
+def test_tasks_fail_when_the_store_stays_broken(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("priosched.core.bookings.LONGEST_FAILURE", 0.3)
+    sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
+    (tmp_path / "quota.db").write_text("no longer a database")
+    error = sched.schedule(int, key="k").exception(PATIENCE)
+    assert isinstance(error, StoreError)
+    assert "not a database" in str(error)
+
+
+def test_a_lost_connection_is_made_again(make, database):
+    sched = make(1, limits={"k": Limit(rate=100)}, limit_store=database)
+    sched.schedule(int, key="k").result()
+    others = "datname = current_database() AND pid != pg_backend_pid()"
+    assert query(database, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
+    assert sched.schedule(int, key="k").result(PATIENCE) == 0
