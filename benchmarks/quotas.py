@@ -130,11 +130,13 @@ def llm(report: Report) -> None:
 SHARED_QUOTA, SHARED_SECONDS = 40, 12
 
 
-def spend_shared(store: str, base: str, role: str, began: float) -> None:
+def spend_shared(store: str, bases: list[str], role: str, began: float) -> None:
     """One of four processes. It has a backlog, or sends a request now and then."""
     http = RequestScheduler(
         8, limits={"127.0.0.1": Limit(rate=SHARED_QUOTA)}, limit_store=store, dedupe=False
     )
+    base = bases[0]
+    http.get(bases[1]).result()  # a process's first request takes longer to arrive than the others
     time.sleep(max(0, began - time.monotonic()))
     if role == "backlog":
         for n in range(5000):
@@ -150,12 +152,11 @@ def spend_shared(store: str, base: str, role: str, began: float) -> None:
 def shared(report: Report, name: str, store: str) -> None:
     """Half-way through, one of the two processes with a steady stream of requests is killed."""
     context = multiprocessing.get_context("spawn")
-    with hosts(["instant"]) as servers:
+    with hosts(["instant", "instant"]) as servers:
         began = time.monotonic() + 8
         roles = ("backlog", "urgent", "steady", "steady")
         children = [
-            context.Process(target=spend_shared, args=(store, servers.bases[0], role, began))
-            for role in roles
+            context.Process(target=spend_shared, args=(store, servers.bases, role, began)) for role in roles
         ]
         for child in children:
             child.start()
@@ -163,7 +164,7 @@ def shared(report: Report, name: str, store: str) -> None:
         children[-1].kill()
         for child in children:
             child.join()
-        log = servers.log()
+        log = [each for each in servers.log() if each.host == "127.0.0.1"]
     most = most_in_any_window([each.time for each in log], 1)
     report.check(f"4 processes on {name}: at most {most} arrivals in any second", most <= SHARED_QUOTA)
     for half, start in (("before", began + 1), ("after", began + SHARED_SECONDS / 2)):

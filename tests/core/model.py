@@ -430,16 +430,14 @@ class Model:
     def stuck(self):
         """The waits that can never end."""
         awaited = {wait.waiter: wait.person.job for wait in self.waits if wait.waiter}
-        free = {None}
-        for _ in self.jobs:
-            for job in self.jobs:
-                if job in awaited:
-                    can_end = awaited[job] in free
-                else:
-                    can_end = job.has_slot or all(
-                        sum(each not in free for each in self.in_cap(name)) < self.cap(name)
-                        for name in self.limiting(job.key)
-                    )
-                if can_end:
-                    free.add(job)
+        free, in_cap = {None}, {name: self.in_cap(name) for name in self.keys}
+
+        def can_end(job):
+            if job in awaited:
+                return awaited[job] in free
+            blockers = {name: set(in_cap[name]) - free for name in self.limiting(job.key)}
+            return job.has_slot or all(len(jobs) < self.cap(name) for name, jobs in blockers.items())
+
+        while more := [job for job in self.jobs if job not in free and can_end(job)]:
+            free.update(more)
         return [wait for wait in self.waits if wait.waiter not in free]
