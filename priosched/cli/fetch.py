@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import click
@@ -37,7 +38,15 @@ def _limits(
             limits.setdefault(str(normalize(match[1])), []).append(limit)
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
-    return limits
+    return {host: _with_bursts(its) for host, its in limits.items()}
+
+
+def _with_bursts(limits: list[Limit]) -> list[Limit]:
+    """The limit with the shortest period spaces the requests evenly. The others only bound their number."""
+    shortest = min(limit.per for limit in limits)
+    return [
+        each if each.per == shortest else replace(each, burst=max(1, int(each.rate or 0))) for each in limits
+    ]
 
 
 def _headers(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:

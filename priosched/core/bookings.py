@@ -6,26 +6,28 @@ the first slot that is free from then on. If it cannot start within `margin` sec
 record of it would be wrong, so its permits are refunded and it is queued again.
 
 A slot is kept free for a task while the store is being asked. Otherwise less urgent tasks would always take
-it first. But if the store is slow to answer or has failed, no slot is kept.
+it first. But if the store fails or is slow to answer, the bookings are given up, and the keys that need the
+store are held back. One task at a time then finds out whether it works again.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 from ..policy import Level, Settings
 from ..rules.cost import Cost, negated
 from ..rules.limiter import SharedLimiter
 from ..rules.rate import LONG_AGO
-from ..rules.shared import PUNCTUALITY, Adjustment, Ask, Grant, Refusal, Reply, Request, with_rates
+from ..rules.shared import PUNCTUALITY, Adjustment, Ask, Grant, Margin, Reply, Request, with_rates
 from .heap import Heap, HeapItem, discard
+from .key_queue import KeyQueue
 from .ready_queue import ReadyQueue
-from .task import BOOKING, Task
+from .task import BOOKING, StoreTurn, Task
 
 LONGEST_FAILURE = 60.0  # the seconds for which tasks wait for a store that has failed
-_LEAST_MARGIN, _MOST_MARGIN = 0.02, 5.0  # seconds
 _LEAST_PATIENCE = 0.25  # the seconds after which an unanswered request counts as a failure
 _RETRY_EVERY = 0.25  # seconds
+_FORGET_FAILURE_AFTER = 10.0  # the seconds for which no task has needed the store
 # A task that has missed its turn for want of a slot may book this many seconds ahead, and keeps its slot
 # until then. Otherwise it could miss its turn for ever, behind less urgent tasks that take a long time.
 _INSISTENT_HORIZON = 0.5
@@ -34,14 +36,13 @@ _INSISTENT_HORIZON = 0.5
 class Booking(HeapItem):
     """One task's claim on the shared rates."""
 
-    __slots__ = ("ask", "grant", "is_insistent", "made_at", "margin", "task")
+    __slots__ = ("ask", "grant", "is_insistent", "task", "turn")
 
-    def __init__(self, task: Task, ask: Ask, is_insistent: bool, now: float) -> None:
+    def __init__(self, task: Task, turn: StoreTurn, ask: Ask, is_insistent: bool) -> None:
         self.task: Task | None = task  # None once it has been given up or used
+        self.turn = turn
         self.ask = ask
         self.is_insistent = is_insistent
-        self.made_at = now
-        self.margin = 0.0
         self.grant: Grant | None = None
         self.entry = None
 
@@ -52,53 +53,67 @@ class Bookings:
     def __init__(self, settings: Settings, ready: ReadyQueue) -> None:
         self._settings = settings
         self._ready = ready
-        self.by_task: dict[Task, Booking] = {}  # for BOOKING and ASSIGNED tasks, in the order chosen
+        self._by_task: dict[Task, Booking] = {}  # for BOOKING and ASSIGNED tasks, in the order chosen
         self._unasked: dict[Booking, None] = {}
         self._granted = Heap()  # by the time from which each may start
         self._grant_numbers = itertools.count()
         self._holding: dict[Booking, None] = {}  # those for which a slot is kept
         self._adjustments: list[Adjustment] = []
-        self._margin = _LEAST_MARGIN
+        self._margin = Margin()
         self._request: Request | None = None  # the one that is with the store
         self._asked: list[Booking] = []  # what its asks are for
         self._unanswered_since = math.inf
         self._retry_at = LONG_AGO
-        self._failing_since: float | None = None
+        self.is_failing = False
         self._error: str | None = None
+        self._gives_up_at = math.inf  # when the tasks that need the failing store are to fail
+        self._needed_at = LONG_AGO
 
     def is_needed(self, task: Task) -> bool:
         return any(queue.limiter.rates for queue in task.queue.limiting())
 
     def count_kept_slots(self) -> int:
-        return len(self._holding) if self._failing_since is None else 0
+        return len(self._holding)
 
     def is_idle(self) -> bool:
         """Whether the store has been told of every debt and refund, or cannot be."""
-        return self._failing_since is not None or not (self._adjustments or self._request)
-
-    @property
-    def is_failing(self) -> bool:
-        return self._failing_since is not None
+        return self.is_failing or not (self._adjustments or self._request)
 
     # A task's way through
 
     def begin(self, task: Task, now: float, needs_slot: bool = True) -> None:
-        """Reserve for a QUEUED task that is next, and have the store asked."""
+        """Reserve for a QUEUED task that is next, and have the store asked. If that fails, hold its key back."""
+        levels = with_rates(self._settings.levels(task.key))
+        if self.is_failing:
+            self._note_need(now)
+            if self._request or self._unasked or now < self._retry_at:
+                self._hold(levels[0].key, now + _RETRY_EVERY)
+                return self._ready.keys.reindex(task.queue, now)
         options = task.ensure_options()
-        is_insistent, options.expected_at = now > options.expected_at + PUNCTUALITY, math.inf
-        for queue in task.queue.limiting():
-            assert isinstance(queue.limiter, SharedLimiter)
-            queue.limiter.lead = self._margin / 2
-        horizon = max(self._margin, _INSISTENT_HORIZON * is_insistent)
-        ask = Ask(with_rates(self._settings.levels(options.key)), task.cost, horizon)
-        if self._failing_since is not None and not self.by_task:
-            self._failing_since = now  # nothing has been waiting for the store until now
+        turn = options.store_turn = options.store_turn or StoreTurn()
+        is_insistent, turn.expected_at, turn.charged_at = now > turn.expected_at + PUNCTUALITY, math.inf, now
+        for level in levels:
+            self._limiter(level.key).lead = self._margin.seconds / 2
+        ask = Ask(
+            levels,
+            task.cost,
+            max(self._margin.seconds, _INSISTENT_HORIZON * is_insistent),
+            turn.waiting_since,
+        )
         self._ready.reserve_for_booking(task, now)
-        self.by_task[task] = booking = Booking(task, ask, is_insistent, now)
+        self._by_task[task] = booking = Booking(task, turn, ask, is_insistent)
         self._unasked[booking] = None
-        if needs_slot:
+        if needs_slot and not self.is_failing:
             self._holding[booking] = None
         self._unanswered_since = min(self._unanswered_since, now)
+
+    def _limiter(self, key: Hashable) -> SharedLimiter:
+        queue = self._ready.keys.find(key)
+        assert queue is not None and isinstance(queue.limiter, SharedLimiter)
+        return queue.limiter
+
+    def _hold(self, key: Hashable, until: float) -> None:
+        self._limiter(key).hold_until(until)
 
     def next_due(self, has_free_slot: bool, now: float) -> Task | None:
         """The first granted task whose time has come. This queues again those whose time is over."""
@@ -107,59 +122,63 @@ class Bookings:
             if now <= booking.grant.not_after:
                 return task
             if has_free_slot:
-                self._widen_margin(booking)
+                self._margin.note_missed(booking.grant)
             else:
-                task.ensure_options().expected_at = LONG_AGO
-            self.put_back([task], now)
+                booking.turn.expected_at = LONG_AGO
+            self._put_back([task], now)
         return None
 
     def start_time(self, task: Task) -> float:
-        grant = self.by_task[task].grant
+        grant = self._by_task[task].grant
         return math.inf if grant is None else grant.not_before
 
     def note_assigned(self, task: Task, now: float) -> None:
         """A granted task has been given a slot, and so waits no longer."""
-        self._unlist(self.by_task[task])
+        self._unlist(self._by_task[task])
         self._ready.remove(task, now)
 
     def use(self, task: Task, now: float) -> bool:
         """A thread has come for an ASSIGNED task. False if it has come too late."""
-        if (booking := self.by_task.get(task)) is None:
+        if (booking := self._by_task.get(task)) is None:
+            if task.options is not None:
+                task.options.store_turn = None  # an earlier attempt may have needed the store
             return True
         assert booking.grant is not None
         if now > booking.grant.not_after:
-            self._widen_margin(booking)
+            self._margin.note_missed(booking.grant)
             return False
-        discard(self.by_task, task)
-        booking.task = None
+        discard(self._by_task, task)
+        booking.task, booking.turn.waiting_since = None, math.inf
         return True
 
     def give_up(self, task: Task, now: float) -> None:
         """Refund a task that is not going to start on its booking, if it has one."""
-        if (booking := self.by_task.get(task)) is None:
+        if (booking := self._by_task.get(task)) is None:
             return
-        discard(self.by_task, task)
+        discard(self._by_task, task)
         self._unlist(booking)
         booking.task = None
-        task.queue.adjust(negated(booking.ask.cost), booking.made_at, now)
+        task.queue.adjust(negated(booking.ask.cost), booking.turn.charged_at, now)
         if booking.grant is not None:
             self._refund(booking, booking.grant, now)
 
-    def put_back(self, tasks: Iterable[Task], now: float) -> None:
-        """Queue again those of these tasks that are BOOKING. They are to be given in the order chosen."""
-        for task in reversed([task for task in tasks if task.state is BOOKING]):
-            self.give_up(task, now)
-            task.queue.unreserve(task.cost)
-            self._ready.put(task, now, has_turn=True)
+    def put_back_under(self, queue: KeyQueue | None, now: float) -> None:
+        """Queue again the BOOKING tasks of a key and the keys inside it, or with None all of them."""
+        self._put_back([task for task in self._by_task if queue in (None, *task.queue.path())], now)
+
+    def _put_back(self, tasks: list[Task], now: float) -> None:
+        """The tasks are to be given in the order in which they were chosen."""
+        for task in reversed(tasks):
+            if task.state is BOOKING:
+                self.give_up(task, now)
+                task.queue.unreserve(task.cost)
+                self._ready.put(task, now, has_turn=True)
 
     def _unlist(self, booking: Booking) -> None:
         discard(self._unasked, booking)
         discard(self._holding, booking)
         if booking.entry is not None:
             self._granted.remove(booking)
-
-    def _widen_margin(self, missed: Booking) -> None:
-        self._margin = min(max(self._margin, 2 * missed.margin), _MOST_MARGIN)
 
     def _refund(self, booking: Booking, grant: Grant, now: float) -> None:
         self.adjust(booking.ask.levels, negated(booking.ask.cost), grant.not_before, now)
@@ -178,38 +197,33 @@ class Bookings:
     def take_request(self, asker: str, now: float) -> Request | None:
         if self.request_due_at() > now:
             return None
-        # After a failure, the first request only finds out whether the store is back.
-        self._asked = [] if self._failing_since is not None else list(self._unasked)
-        for booking in self._asked:
-            booking.margin = self._margin
-            discard(self._unasked, booking)
+        self._asked, self._unasked = list(self._unasked), {}
         adjustments, self._adjustments = self._adjustments, []
-        self._request = Request(asker, [booking.ask for booking in self._asked], adjustments, self._margin)
+        self._request = Request(
+            asker, [booking.ask for booking in self._asked], adjustments, self._margin.seconds
+        )
         return self._request
 
     def on_replies(self, replies: list[Reply], seconds_taken: float, now: float) -> None:
-        asked, refused, waiting_keys = self._asked, [], set()
-        self._margin = min(
-            max(3 * seconds_taken, 0.9 * self._margin, _LEAST_MARGIN), 2 * self._margin, _MOST_MARGIN
-        )
-        for booking, reply in zip(asked, replies, strict=True):
+        refused, waiting_keys = [], set()
+        self._margin.note_exchange(seconds_taken)
+        for booking, reply in zip(self._asked, replies, strict=True):
             if isinstance(reply, Grant):
                 self._on_grant(booking, reply, now)
             elif booking.task is not None:
                 refused.append(booking.task)
                 if reply.key not in waiting_keys:
                     waiting_keys.add(reply.key)
-                    self._on_refusal(booking.task, reply)
-        # Tasks that were chosen meanwhile must not overtake a refused one that waits for the same key. After
-        # a failure, all are chosen afresh, since more urgent ones may have come.
-        behind = [
-            booking.task
-            for booking in self._unasked
-            if booking.task
-            and (self.is_failing or any(level.key in waiting_keys for level in booking.ask.levels))
-        ]
-        self._request, self._asked, self._failing_since, self._error = None, [], None, None
-        self.put_back(refused + behind, now)
+                    booking.turn.expected_at = reply.ask_again_at
+                    booking.turn.waiting_since = min(booking.turn.waiting_since, now)
+                    self._hold(reply.key, reply.ask_again_at)
+        # Tasks that were chosen meanwhile must not overtake a refused one that waits for the same key.
+        for booking in self._unasked:
+            if booking.task is not None and any(level.key in waiting_keys for level in booking.ask.levels):
+                refused.append(booking.task)
+        self._request, self._asked = None, []
+        self.is_failing, self._error, self._gives_up_at = False, None, math.inf
+        self._put_back(refused, now)
         self._unanswered_since = now if self._unasked or self._adjustments else math.inf
 
     def _on_grant(self, booking: Booking, grant: Grant, now: float) -> None:
@@ -220,53 +234,56 @@ class Bookings:
         if not booking.is_insistent:
             discard(self._holding, booking)
 
-    def _on_refusal(self, task: Task, refusal: Refusal) -> None:
-        task.ensure_options().expected_at = refusal.ask_again_at
-        queue = self._ready.keys.find(refusal.key)
-        assert queue is not None and isinstance(queue.limiter, SharedLimiter)
-        queue.limiter.hold_until(refusal.ask_again_at)
-
     def on_error(self, error: BaseException, now: float) -> None:
         """The request has failed. It may have been carried out all the same, so its refunds are not repeated."""
         if self._request is not None:
             self._adjustments += [
                 each for each in self._request.adjustments if min(each.change.values()) >= 0
             ]
-        self._unasked.update(dict.fromkeys(booking for booking in self._asked if booking.task is not None))
         self._request, self._asked, self._error = None, [], str(error)
         self._retry_at = now + _RETRY_EVERY
-        if self._failing_since is None:
-            self._failing_since = now
+        self._begin_failing(now)
+
+    def _begin_failing(self, now: float) -> None:
+        self.is_failing, self._unanswered_since = True, math.inf
+        self._put_back([task for task, booking in self._by_task.items() if booking.grant is None], now)
+
+    def _note_need(self, now: float) -> None:
+        if self._gives_up_at == math.inf or now > self._needed_at + _FORGET_FAILURE_AFTER:
+            self._gives_up_at = now + LONGEST_FAILURE
+        self._needed_at = now
 
     # Time
 
     def _overdue_at(self) -> float:
-        if self._failing_since is not None:
-            return self._failing_since + LONGEST_FAILURE if self.by_task else math.inf
-        return self._unanswered_since + max(_LEAST_PATIENCE, 2 * self._margin)
+        return self._unanswered_since + max(_LEAST_PATIENCE, 2 * self._margin.seconds)
 
     def next_wakeup(self, now: float) -> float:
+        at = min(self._overdue_at(), self._gives_up_at)
         if not self._granted.entries:
-            return self._overdue_at()
+            return at
         grant: Grant = self._granted.entries[0][2].grant
-        at = grant.not_before if grant.not_before > now else math.nextafter(grant.not_after, math.inf)
-        return min(at, self._overdue_at())
+        return min(
+            at, grant.not_before if grant.not_before > now else math.nextafter(grant.not_after, math.inf)
+        )
 
     def expire(self, now: float) -> str | None:
         """Notice a store that is not answering. Once the tasks that need it are to fail, this says why."""
-        if self._overdue_at() > now:
+        if self._overdue_at() <= now:
+            self._unanswered_since = math.inf
+            if self._request or self._unasked or self._adjustments:
+                self._begin_failing(now)
+        if self._gives_up_at > now:
             return None
-        if self._failing_since is None:
-            is_waiting = self._request is not None or self.request_due_at() < math.inf
-            self._failing_since, self._unanswered_since = now if is_waiting else None, math.inf
+        self._gives_up_at = math.inf
+        if now > self._needed_at + _FORGET_FAILURE_AFTER:
             return None
-        self._failing_since = now
         return f"the limit_store has failed for {LONGEST_FAILURE:g} s: {self._error or 'it does not answer'}"
 
     def clear(self) -> None:
         """Begin a recovery: forget every booking. Their permits stay spent."""
-        for booking in (*self.by_task.values(), *self._asked):
+        for booking in (*self._by_task.values(), *self._asked):
             booking.task = booking.entry = None
-        for table in (self.by_task, self._unasked, self._holding):
+        for table in (self._by_task, self._unasked, self._holding):
             table.clear()
         self._granted.rebuild([])

@@ -541,9 +541,7 @@ class Dispatcher:
     def _put_back_bookings(self, queue: KeyQueue | None, now: float) -> None:
         """Queue again the BOOKING tasks of a key and the keys inside it, or with None all of them."""
         if self.bookings is not None:
-            self.bookings.put_back(
-                [task for task in self.bookings.by_task if queue in (None, *task.queue.path())], now
-            )
+            self.bookings.put_back_under(queue, now)
 
     def resume(self, key: Hashable, now: float) -> None:
         self._ready.resume(key, now)
@@ -562,11 +560,16 @@ class Dispatcher:
         keys, is_default = changes.get("limits", {}), "default_limit" in changes
         if is_default or not self._keys.apply_limits(keys, now):
             self._keys.apply_all_limits(self._slots.counted_in_caps(), now)
-        # Looking at every waiting task takes time, and a cost of 1 passes any limit that has no unit.
-        new_limits = [limit for key in keys for limit in self._settings.limits_of(key)]
-        new_limits += self._settings.default_limit if is_default else ()
-        if any(limit.rate and (limit.unit or self._has_seen_cost or self.bookings) for limit in new_limits):
-            for task in self._ready.tasks():
+        # A cost of 1 passes any limit that has no unit, so most changes need no look at the waiting tasks.
+        limits = [limit for key in keys for limit in self._settings.limits_of(key)]
+        limits += self._settings.default_limit if is_default else ()
+        if any(limit.rate and (limit.unit or self._has_seen_cost or self.bookings) for limit in limits):
+            queues = filter(None, map(self._keys.find, keys))
+            for task in (
+                self._ready.tasks()
+                if is_default
+                else {task: None for queue in queues for task in queue.waiting_tasks()}
+            ):
                 self._fail_if_objected(task, now)
 
     def end_indefinite_pauses(self, now: float) -> None:

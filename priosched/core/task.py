@@ -91,12 +91,23 @@ class Subscriber:
     _has_listeners: bool  # whether it has been given a callback, or been passed to `wait()`
 
 
+class StoreTurn:
+    """What a task keeps from one booking with the `limit_store` to the next."""
+
+    __slots__ = ("charged_at", "expected_at", "waiting_since")
+
+    def __init__(self) -> None:
+        self.charged_at = math.inf  # when its latest booking was made
+        self.waiting_since = math.inf  # when the store first refused it
+        self.expected_at = math.inf  # when the store expects to be asked for it again
+
+
 class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
-        "attempt_timeout", "cost", "dedupe_key", "delay", "expected_at", "id", "key", "outbox", "priorities",
-        "retry", "retry_counts", "subscribers",
+        "attempt_timeout", "cost", "dedupe_key", "delay", "id", "key", "outbox", "priorities",
+        "retry", "retry_counts", "store_turn", "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -117,7 +128,7 @@ class TaskOptions:
         self.attempt_timeout = attempt_timeout
         self.cost = cost
         self.retry_counts = _NO_RETRIES
-        self.expected_at = math.inf  # when the `limit_store` expects to be asked for this task again
+        self.store_turn: StoreTurn | None = None
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
         self.subscribers: dict[Subscriber, HeapItem | None] | None = None
@@ -195,6 +206,12 @@ class Task(HeapItem):
     @property
     def cost(self) -> Cost:
         return ONE if self.options is None else self.options.cost
+
+    @property
+    def charged_at(self) -> float:
+        """When the permits of the running attempt were spent."""
+        turn = self.options and self.options.store_turn
+        return turn.charged_at if turn else self.started_at
 
     def ensure_options(self) -> TaskOptions:
         if self.options is None:

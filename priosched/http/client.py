@@ -20,7 +20,7 @@ from ..scheduler import Scheduler
 from .adaptive import AdaptiveLimiter
 from .call import READS, Call, Hosts, Unsendable
 from .cookies import NO_COOKIES
-from .domains import Domains, normalize, normalize_limits, refuse_wildcard
+from .domains import Domains, check_scoped_ports, normalize, normalize_limits, refuse_wildcard
 from .environment import Environment
 from .fork import unlock_cookies_in_child
 from .interception import check_session
@@ -316,6 +316,7 @@ class RequestScheduler(Scheduler):
         if "limits" in changes:
             changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)
+        check_scoped_ports({*self._hosts.limiter.limits, *checked.get("limits", ())})
         self._hosts.limiter.configure(changes | {"limits": {}} | checked)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -71,6 +71,21 @@ def refuse_wildcard(name: Hashable) -> None:
             f"{host!r} matches no host, since names have no wildcards: to give several hosts one limit, "
             "send their requests with the same domain=, and name that"
         )
+
+
+def check_scoped_ports(limited: Collection[Hashable]) -> None:
+    """Refuse a limit for `("host:port", scope)` that would take its requests out of their host's limit."""
+    for name in limited:
+        outer = path_of(name)[-1]
+        if (
+            isinstance(outer, str)
+            and outer not in limited
+            and (match := re.fullmatch(r"\[?(.*?)\]?:\d+", outer))
+            and match[1] in limited
+        ):
+            raise ValueError(
+                f"limits names {name!r} with a port and {match[1]!r} without: give both the same host"
+            )
 
 
 def with_scope(domain: Hashable, scope: Hashable) -> Hashable:

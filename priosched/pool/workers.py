@@ -256,7 +256,7 @@ class Worker(SchedulerThread):
         def new_handle(is_signalled: bool) -> CurrentTask:
             options = task.ensure_options()
             earlier = task.fn.earlier_attempts if isinstance(task.fn, Operation) else 0
-            set_cost = partial(pool.dispatcher.set_cost, options.key, Charge(options.cost, task.started_at))
+            set_cost = partial(pool.dispatcher.set_cost, options.key, Charge(options.cost, task.charged_at))
             recharge = partial(pool.monitor.transact_or_defer, set_cost)
             handle = CurrentTask(options.id, options.key, earlier + task.attempts, options.cost, recharge)
             if is_signalled:

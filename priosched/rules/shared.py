@@ -31,6 +31,7 @@ class Ask(NamedTuple):
     levels: Sequence[Level]  # those that have a rate, the innermost first
     cost: Cost
     horizon: float  # how many seconds ahead its start may be booked
+    waiting_since: float = math.inf  # when it was first refused, which keeps its turn if it comes back late
 
 
 class Adjustment(NamedTuple):
@@ -55,6 +56,7 @@ class Grant(NamedTuple):
 
     not_before: float
     not_after: float
+    margin: float  # the one that it was given with
 
 
 class Refusal(NamedTuple):
@@ -74,6 +76,27 @@ class LimitStore(Protocol):
         """Carry out a request in one transaction, and reply to each of its asks. Raises `StoreError`."""
 
     def close(self) -> None: ...
+
+
+class Margin:
+    """How many seconds after its booked time a task may still start.
+
+    Spending is dated that much later in the store, which costs a little of the quota. So the margin is small,
+    and grows only as far as a slow store or a busy process needs.
+    """
+
+    _LEAST, _MOST = 0.02, 5.0
+
+    def __init__(self) -> None:
+        self.seconds = self._LEAST
+
+    def note_exchange(self, seconds_taken: float) -> None:
+        self.seconds = min(
+            max(3 * seconds_taken, 0.9 * self.seconds, self._LEAST), 2 * self.seconds, self._MOST
+        )
+
+    def note_missed(self, grant: Grant) -> None:
+        self.seconds = min(max(self.seconds, 2 * grant.margin), self._MOST)
 
 
 def with_rates(levels: Iterable[Level]) -> list[Level]:
@@ -209,12 +232,12 @@ class Exchange:
             [key_text(level.key), name] for level, its in zip(ask.levels, rates, strict=True) for name in its
         ]
         for depth, level in enumerate(ask.levels):
-            turn_at, name = self._turn_at(self._record(level.key), rates[depth], ask.cost, names)
+            turn_at, name = self._turn_at(self._record(level.key), rates[depth], ask, names)
             if turn_at > self._now + ask.horizon:
                 again_at = min(turn_at - ask.horizon / 2, self._now + LONGEST_WAIT)
                 # It keeps its turn at the inner keys too, or it could starve between two limits.
                 for passed, its_rates in zip(ask.levels[: depth + 1], rates, strict=False):
-                    self._wait(passed.key, its_rates, ask.cost, again_at, [key_text(level.key), name])
+                    self._wait(passed.key, its_rates, ask, again_at, [key_text(level.key), name])
                 return self._refusals.setdefault(level.key, Refusal(level.key, again_at))
         every = [(rate, ask.cost.get(rate.unit, 0)) for its in rates for rate in its.values()]
         at = max([self._now, *(rate.ready_at(amount) for rate, amount in every)])
@@ -222,18 +245,21 @@ class Exchange:
             rate.spend(amount, at, at + self._margin)
         for level in ask.levels:
             self._record(level.key).waiters.pop(self._asker, None)
-        return Grant(at, at + self._margin - self._clock_error)
+        return Grant(at, at + self._margin - self._clock_error, self._margin)
 
     def _turn_at(
-        self, record: _Record, rates: dict[str, Rate], cost: Cost, names: list[list[str]]
+        self, record: _Record, rates: dict[str, Rate], ask: Ask, names: list[list[str]]
     ) -> tuple[float, str]:
         """When the task could start after those that have waited longer, and which rate decides that.
 
         A process that waits for a rate which this task does not have, such as one per day, is not waited for.
         """
-        own = record.waiters.get(self._asker)
-        since = math.inf if own is None else own.since
-        earlier = [each for each in record.waiters.values() if each.since < since and each.waits_for in names]
+        cost, since = ask.cost, self._since(record, ask)
+        earlier = [
+            each
+            for asker, each in record.waiters.items()
+            if each.since < since and asker != self._asker and each.waits_for in names
+        ]
         return max(
             (
                 rate.ready_after(
@@ -244,13 +270,16 @@ class Exchange:
             for name, rate in rates.items()
         )
 
+    def _since(self, record: _Record, ask: Ask) -> float:
+        own = record.waiters.get(self._asker)
+        return min(ask.waiting_since, math.inf if own is None else own.since)
+
     def _wait(
-        self, key: Hashable, rates: dict[str, Rate], cost: Cost, again_at: float, waits_for: list[str]
+        self, key: Hashable, rates: dict[str, Rate], ask: Ask, again_at: float, waits_for: list[str]
     ) -> None:
-        waiters = self._record(key).waiters
-        since = waiters[self._asker].since if self._asker in waiters else self._now
-        needs = {name: cost.get(rate.unit, 0) for name, rate in rates.items()}
-        waiters[self._asker] = _Waiter(since, again_at + self._margin + PUNCTUALITY, needs, waits_for)
+        record, needs = self._record(key), {name: ask.cost.get(rate.unit, 0) for name, rate in rates.items()}
+        since = min(self._since(record, ask), self._now)
+        record.waiters[self._asker] = _Waiter(since, again_at + self._margin + PUNCTUALITY, needs, waits_for)
 
     def on_store_clock(self, at: float) -> float:
         return self._store_time + at - self._now

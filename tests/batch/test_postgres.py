@@ -344,3 +344,15 @@ def test_windows_costs_and_nested_keys_hold_over_three_processes(cluster):
     )
     assert most_in_any_window([(at, batch[id].cost["tokens"]) for id, at in starts.items()], 0.4) <= 120
     assert most_in_any_window([at for id, at in starts.items() if id % 4 == 0], 0.4) <= 2
+
+
+def test_jobs_whose_claim_was_slow_do_not_start_on_their_old_permits(run, store):
+    run(lambda job: None, [])
+    slow_once = """CREATE SEQUENCE commits; CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS
+        $$ BEGIN IF nextval('public.commits') = 1 THEN PERFORM pg_sleep(0.6); END IF; RETURN NULL; END $$;
+        CREATE TRIGGER slow AFTER INSERT ON priosched.spending EXECUTE FUNCTION slow()"""
+    query(store, slow_once, script=True)
+    result = run(
+        lambda job: time.monotonic(), jobs(*range(10), key="k"), limits={"k": Limit(rate=5, burst=5)}
+    )
+    assert most_in_any_window(result.results.values(), 0.8) == 5

@@ -200,3 +200,14 @@ def test_after_a_failure_the_most_urgent_task_goes_first():
     world.is_down = False
     world.run()
     assert [priority for _, _, _, priority, _ in world.starts] == [1] + [0] * 50
+
+
+def test_a_process_that_comes_back_late_has_kept_its_turn():
+    world, limits = World(), [Limit(rate=60, per=60)]
+    for _ in range(2):
+        Process(world, a=limits).add(100)
+    (busy := Process(world, 1, a=limits)).add(100, key=None, takes=0.6)
+    world.run(2)
+    busy.add(priority=1)
+    world.run(30)
+    assert wait_of(world, 1, since=2) < 6

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from priosched import RetryAfter
+from priosched import Limit, RetryAfter
 from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import SubscriberOptions, Task, TaskOptions
@@ -41,6 +41,12 @@ def serve_many_tenants(core, count):
         core.finish(task, None, 0)
 
 
+def configure_many_tenants(core, count):
+    for tenant in range(count):
+        add(core, key=tenant, cost={None: 2})
+        core.configure({"limits": {tenant: (Limit(rate=5),)}}, 0)
+
+
 def lines_run(work, count):
     lines = 0
 
@@ -58,6 +64,8 @@ def lines_run(work, count):
     return lines
 
 
-@pytest.mark.parametrize("work", [refuse_many_keys, lower_many_joiners, serve_many_tenants])
+@pytest.mark.parametrize(
+    "work", [refuse_many_keys, lower_many_joiners, serve_many_tenants, configure_many_tenants]
+)
 def test_ten_times_the_tasks_are_about_ten_times_the_work(work):
     assert lines_run(work, 1000) < 12 * lines_run(work, 100)

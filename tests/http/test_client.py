@@ -264,3 +264,8 @@ def test_a_refusal_pauses_only_its_scope(client, server):
 def test_a_wildcard_is_refused_with_a_pointer_to_domain(client):
     with pytest.raises(ValueError, match="domain="):
         client(limits={"*.example.com": hourly(1)})
+
+
+def test_a_scope_of_a_port_may_not_escape_its_hosts_limit(client):
+    with pytest.raises(ValueError, match="give both the same host"):
+        client(limits={"example.com": hourly(1), ("example.com:8080", "search"): hourly(9)})

@@ -187,3 +187,29 @@ def test_a_lost_connection_is_made_again(make, database):
     others = "datname = current_database() AND pid != pg_backend_pid()"
     assert query(database, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
     assert sched.schedule(int, key="k").result(PATIENCE) == 0
+
+
+def test_a_refund_makes_room_in_the_same_scheduler(make, store):
+    sched = make(1, limits={"k": hourly(1000)}, limit_store=store)
+    futures = [sched.schedule(lambda: current_task().set_cost(10), key="k", cost=600) for _ in range(3)]
+    assert [future.result(PATIENCE) for future in futures] == [None] * 3
+
+
+def test_tasks_fail_when_the_store_can_be_read_but_not_written(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("priosched.core.bookings.LONGEST_FAILURE", 1)
+    sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
+    with closing(sqlite3.connect(tmp_path / "quota.db")) as db:
+        db.execute(
+            "CREATE TRIGGER full BEFORE INSERT ON spending BEGIN SELECT raise(FAIL, 'the disk is full'); END"
+        )
+    assert "the disk is full" in str(sched.schedule(int, key="k").exception(PATIENCE))
+
+
+def test_tasks_that_wait_for_the_store_keep_no_place_in_an_outer_cap(make, tmp_path):
+    sched = make(
+        4, limits={"a": Limit(concurrency=1), ("a", "x"): hourly(9)}, limit_store=tmp_path / "quota.db"
+    )
+    with closing(sqlite3.connect(tmp_path / "quota.db")) as db:
+        db.execute("BEGIN IMMEDIATE")
+        sched.schedule(int, 1, key=("a", "x"))
+        assert sched.schedule(str, key="a").result(PATIENCE) == ""

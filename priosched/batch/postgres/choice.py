@@ -23,8 +23,7 @@ from ...storage.postgres.database import Database
 from ..store import Outcome
 from .batches import BatchRow
 
-_HORIZON = 0.01  # a job is claimed up to so many seconds before its permit is due, which hides the commit
-_MARGIN = 0.03  # the seconds after that within which it is expected to have started
+_ANY_TIME = Grant(LONG_AGO, math.inf, 0)
 
 
 @dataclass
@@ -38,18 +37,21 @@ class Candidate:
     levels: list[Level]
     cost: Cost
     failure: Outcome | None  # if it is to be claimed only in order to be failed
-    start_at: float = LONG_AGO  # on the clock of `time.monotonic`
+    grant: Grant = _ANY_TIME  # on the clock of `time.monotonic`
 
     @property
-    def ask(self) -> Ask:
-        return Ask([] if self.failure else with_rates(self.levels), self.cost, _HORIZON)
+    def rated_levels(self) -> list[Level]:
+        return [] if self.failure else with_rates(self.levels)
+
+    def refund(self) -> Adjustment:
+        return Adjustment(self.rated_levels, negated(self.cost), self.grant.not_before)
 
 
 class Chooser:
     """Serves one `ClaimTransaction`. Call `write` after the other methods."""
 
-    def __init__(self, db: Database, batch: BatchRow, now: float) -> None:
-        self._db, self._batch, self._now = db, batch, now
+    def __init__(self, db: Database, batch: BatchRow, margin: float, now: float) -> None:
+        self._db, self._batch, self._margin, self._now = db, batch, margin, now
         self._limits = batch.config.limits
         self._running = Counter[Hashable]()  # by key; it is known only if a key that is named has a cap
         self._exchange: Exchange | None = None
@@ -60,16 +62,20 @@ class Chooser:
     async def choose(self, most: int) -> list[Candidate]:
         rows = await self._db.queue.candidates(self._batch.number, self._now, most, await self._full_keys())
         candidates = [self._candidate(row) for row in rows]
-        await self._begin_exchange([each.ask for each in candidates if each.ask.levels])
+        await self._begin_exchange([self._ask(each) for each in candidates if each.rated_levels])
         chosen = [each for each in candidates if each.failure or self._admit(each)]
         self.may_have_missed_jobs = len(chosen) < len(rows) == most and bool(chosen or self._waiting_keys)
         return chosen
+
+    def _ask(self, candidate: Candidate) -> Ask:
+        """A job is claimed a little before its permits are due, so that the commit does not lower the rate."""
+        return Ask(candidate.rated_levels, candidate.cost, horizon=self._margin)
 
     async def _begin_exchange(self, items: list[Ask] | list[Adjustment]) -> None:
         if items:
             await self._db.connection.lock(limits.LOCK, self._batch.takeover)
             self._exchange = await limits.begin_exchange(
-                self._db, f"batch {self._batch.number}", _MARGIN, items
+                self._db, f"batch {self._batch.number}", self._margin, items
             )
 
     async def _full_keys(self) -> list[str]:
@@ -98,12 +104,12 @@ class Chooser:
     def _admit(self, candidate: Candidate) -> bool:
         if any(self._running[level.key] >= cap_of(level.limits) for level in candidate.levels):
             return False
-        if self._exchange is not None and (ask := candidate.ask).levels:
-            reply = self._exchange.ask(ask)
+        if self._exchange is not None and candidate.rated_levels:
+            reply = self._exchange.ask(self._ask(candidate))
             if not isinstance(reply, Grant):
                 self._note_refusal(candidate, reply, self._exchange.on_store_clock(reply.ask_again_at))
                 return False
-            candidate.start_at = reply.not_before
+            candidate.grant = reply
         self._running.update(level.key for level in candidate.levels)
         return True
 
@@ -115,9 +121,7 @@ class Chooser:
     def refund(self, candidate: Candidate) -> None:
         """A job that was chosen is not going to start after all."""
         if self._exchange is not None:
-            self._exchange.adjust(
-                Adjustment(candidate.ask.levels, negated(candidate.cost), candidate.start_at)
-            )
+            self._exchange.adjust(candidate.refund())
 
     async def adjust(self, adjustments: list[Adjustment]) -> None:
         """Record the debts and refunds of `set_cost`, in place of choosing jobs."""

@@ -42,14 +42,16 @@ class ClusterClaim(Claim):
         return self.crash_count >= CRASHES_TO_RUN_ALONE and self.outcome is None
 
     def adjustments(self) -> list[Adjustment]:
-        """The debts and refunds that `set_cost` has caused."""
-        ask = self.chosen.ask
-        if self.final_cost is None or not ask.levels:
+        """The refund for a job that has not started, or the debts and refunds that `set_cost` has caused."""
+        chosen = self.chosen
+        if not chosen.rated_levels:
             return []
-        changes = Charge(ask.cost, self.chosen.start_at).replace(
+        if self.final_cost is None:
+            return [] if self.was_started else [chosen.refund()]
+        changes = Charge(chosen.cost, chosen.grant.not_before).replace(
             check_cost(self.final_cost), time.monotonic()
         )
-        return [Adjustment(ask.levels, change, at) for at, change in changes]
+        return [Adjustment(chosen.rated_levels, change, at) for at, change in changes]
 
     def columns(self) -> tuple[object, ...]:
         """Return the values to record: state, value, the three retry counts, and the crash count."""
@@ -66,6 +68,7 @@ class ClaimTransaction:
     db: Database
     process: UUID
     batch: BatchRow
+    margin: float  # the seconds within which a job must start after its permits are due
     now: float  # on the database's clock
     progress: list[BatchProgress] = field(default_factory=list)  # after each outcome that it has recorded
     may_claim_more: bool = False  # whether another transaction could find jobs at once
@@ -108,7 +111,7 @@ class ClaimTransaction:
                 self.progress.append(batch.progress)
         await self._remove(ended)
         if adjustments:
-            chooser = Chooser(self.db, batch, self.now)
+            chooser = Chooser(self.db, batch, self.margin, self.now)
             await chooser.adjust(adjustments)
             await chooser.write()
 
@@ -148,7 +151,7 @@ class ClaimTransaction:
 
     async def claim(self, most: int, running_here: list[ClusterClaim]) -> list[ClusterClaim]:
         """Claim up to `most` jobs. One that comes with an outcome is not to run, but only to be recorded."""
-        chooser = Chooser(self.db, self.batch, self.now)
+        chooser = Chooser(self.db, self.batch, self.margin, self.now)
         chosen = {each.queue_id: each for each in await chooser.choose(most)}
         rows = await self._dequeue(chosen) if chosen else []
         jobs = await self._note_starts(rows, chosen) if rows else {}
@@ -163,7 +166,7 @@ class ClaimTransaction:
                     claim.decision = Decision(Action.RETRY, claim.retry_counts, _WAIT_FOR_OLD_ATTEMPT)
                 is_second_isolated = claim.must_run_alone and any(other.must_run_alone for other in claims)
                 (surplus if claim.decision or is_second_isolated else claims).append(claim)
-        for id in chosen.keys() - {claim.queue_row.id for claim in claims if claim.outcome is None}:
+        for id in chosen.keys() - {claim.queue_row.id for claim in (*claims, *surplus)}:
             chooser.refund(chosen[id])
         await chooser.write()
         self.may_claim_more = chooser.may_have_missed_jobs

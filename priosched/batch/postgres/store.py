@@ -17,6 +17,7 @@ from typing import Any, Self
 import asyncpg
 
 from ...errors import StoreError
+from ...rules.shared import Margin
 from ...scheduler import Scheduler
 from ...storage.postgres import schema
 from ...storage.postgres.address import DRIVER_ERRORS, Address
@@ -63,6 +64,7 @@ class _PostgresStore:
         self._running: set[ClusterClaim] = set()
         self._awaiting_isolation: list[ClusterClaim] = []  # a job that starts when all others here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
+        self._margin = Margin()
         self._heartbeat_at = -math.inf
         self._no_takeover_until = -math.inf
 
@@ -206,7 +208,7 @@ class _PostgresStore:
             self._on_missing_batch()
             return False, math.inf
         config, before, ended = self._config_of(batch), replace(batch), list(self._ended)
-        transaction = ClaimTransaction(db, self._process, batch, now)
+        transaction = ClaimTransaction(db, self._process, batch, self._margin.seconds, now)
         if ended:
             await transaction.record(ended)
         if batch.outstanding:
@@ -216,6 +218,7 @@ class _PostgresStore:
         runs_alone = bool(self._awaiting_isolation) and not busy
         claims: list[ClusterClaim] = []
         wait: float | None = None
+        claiming_began = time.monotonic()
         if runs_alone:
             claims = [
                 claim for claim in self._awaiting_isolation if await transaction.note_start_alone(claim)
@@ -236,6 +239,8 @@ class _PostgresStore:
         await db.connection.execute("COMMIT")
 
         self._batch = batch
+        if claims:
+            self._margin.note_exchange(time.monotonic() - claiming_began)
         del self._ended[: len(ended)]
         if runs_alone:
             self._awaiting_isolation = []
@@ -259,10 +264,17 @@ class _PostgresStore:
             self._awaiting_isolation.append(claim)
         else:
             self._running.add(claim)
-            if claim.chosen.start_at > self._loop.time():
-                self._loop.call_at(claim.chosen.start_at, self._runner.start, claim)
-            else:
-                self._runner.start(claim)
+            self._start_on_time(claim)
+
+    def _start_on_time(self, claim: ClusterClaim) -> None:
+        grant, now = claim.chosen.grant, self._loop.time()
+        if now < grant.not_before:
+            self._loop.call_at(grant.not_before, self._start_on_time, claim)
+        elif now <= grant.not_after or claim.must_run_alone:
+            self._runner.start(claim)
+        else:  # the store's record of its start would be wrong
+            self._margin.note_missed(grant)
+            self._take_back(claim)
 
 
 class CallerStore(_PostgresStore):

@@ -14,7 +14,7 @@ from ..format import FAILED, VERSION, check_version, redact_stored
 T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"prio")
-_BUSY_SECONDS = 300  # another batch in the same file may be taking in a million jobs
+BUSY_SECONDS = 300  # another batch in the same file may be taking in a million jobs
 
 # Names, ids, data, keys and values are JSON text. `run` counts the calls of run_batch, and a job
 # belongs to the latest call that named it.
@@ -59,7 +59,7 @@ def execute(
     db: sqlite3.Connection, sql: str, values: Any = (), stop: Callable[[], bool] = lambda: False
 ) -> sqlite3.Cursor:
     """Run a statement. This waits for a busy file itself, because Ctrl-C cannot interrupt SQLite's wait."""
-    deadline = time.monotonic() + _BUSY_SECONDS
+    deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
             return db.execute(sql, values)
@@ -115,11 +115,11 @@ def check_path(path: str, display_name: str) -> None:
         raise StoreError(f"the folder of {display_name} does not exist")
 
 
-def prepare(db: sqlite3.Connection, path: str) -> None:
+def prepare(db: sqlite3.Connection, path: str, waits: bool = True) -> None:
     """Make a connection durable, begin a transaction, and create the tables or bring them up to date."""
     for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
-        execute(db, f"PRAGMA {setting}")
-    execute(db, "BEGIN IMMEDIATE")
+        execute(db, f"PRAGMA {setting}", stop=lambda: not waits)
+    execute(db, "BEGIN IMMEDIATE", stop=lambda: not waits)
     if not is_store(db, path):
         for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2):
             db.execute(statement)

@@ -8,9 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from typing import TypeVar
 
 from ...rules.shared import Exchange, Reply, Request, keys_in
 from . import file
+
+T = TypeVar("T")
 
 _BUSY_SECONDS = 5
 _BUSY_NAP = 0.0005  # SQLite's own waits soon grow to tens of milliseconds, in which permits would go unused
@@ -41,13 +44,30 @@ if hasattr(os, "register_at_fork"):
 def prepare(location: str) -> Callable[[], "SqliteLimitStore"]:
     """Create the store or check it, and return a function that makes a `LimitStore` for it."""
     path = os.path.realpath(location)
-    with file.as_store_error(location), _in_use:
+    with file.as_store_error(location):
         file.check_path(path, location)
-        with closing(file.connect(path, "mode=rwc")) as db:
-            file.prepare(db, path)
-            db.execute("DELETE FROM spending WHERE expires_at < ?", [time.time()])  # which proves it writable
-            db.execute("COMMIT")
+        _when_not_busy(partial(_create, path), file.BUSY_SECONDS)
     return partial(SqliteLimitStore, path)
+
+
+def _create(path: str) -> None:
+    with closing(file.connect(path, "mode=rwc")) as db:
+        file.prepare(db, path, waits=False)
+        db.execute("DELETE FROM spending WHERE expires_at < ?", [time.time()])  # which proves it writable
+        db.execute("COMMIT")
+
+
+def _when_not_busy(action: Callable[[], T], patience: float) -> T:
+    """Call `action` under `_in_use`, again and again while the file is busy."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            with _in_use:
+                return action()
+        except sqlite3.OperationalError as error:
+            if not file.is_busy(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(_BUSY_NAP)
 
 
 class SqliteLimitStore:
@@ -58,19 +78,14 @@ class SqliteLimitStore:
         self._db: sqlite3.Connection | None = None
 
     def exchange(self, request: Request) -> list[Reply]:
-        deadline = time.monotonic() + _BUSY_SECONDS
-        with file.as_store_error(self._path):
-            while True:
-                with _in_use:
-                    try:
-                        return self._transact(self._db or self._connect(), request)
-                    except Exception as error:
-                        if not file.is_busy(error) or time.monotonic() > deadline:
-                            self.close()
-                            raise
-                        if self._db is not None:
-                            self._db.rollback()
-                time.sleep(_BUSY_NAP)
+        try:
+            with file.as_store_error(self._path):
+                return _when_not_busy(
+                    lambda: self._transact(self._db or self._connect(), request), _BUSY_SECONDS
+                )
+        except Exception:
+            self.close()
+            raise
 
     def _connect(self) -> sqlite3.Connection:
         db = file.connect(self._path, "mode=rw")
