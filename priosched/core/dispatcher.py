@@ -5,7 +5,8 @@
               +----------+---- a retry ------+  |  +-> ABANDONED -> (ended)
               +----------+---- TIMED_OUT <------+
 
-`task.py` explains the states. The dispatcher is not thread-safe, and it reads no clock: the pool calls it
+`task.py` explains the states, and `queueing.py` and `endings.py` have the steps into the queue and out at the
+end. The dispatcher is not thread-safe, and it reads no clock: the pool calls it
 under one lock, with the time as an argument. After any change the pool calls `dispatch`, releases the lock,
 and then carries out the effects that have collected in the `EffectSink`.
 
@@ -19,27 +20,26 @@ from collections.abc import Callable, Container, Hashable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
-from ..errors import Provisional, StoreError, TaskTimeout
-from ..keys import check_storable
+from ..errors import TaskTimeout
 from ..metrics import Metrics
 from ..policy import Operation, Settings
-from ..rules.cost import ONE, Charge, Cost, check_cost_fits
-from ..rules.retry import LONGEST_PAUSE, Action, Decision, refusal
+from ..rules.cost import Charge, Cost
+from ..rules.retry import Action, Decision
 from ..rules.shared import with_rates
 from . import dedupe
 from .bookings import Bookings
 from .counters import Counters
 from .deadlines import Deadlines
 from .effects import EffectSink
-from .key_queue import KeyQueue
+from .endings import GRACE, Endings
 from .nested import NestedWait
+from .queueing import Queueing
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .subscriptions import NewFailure, Subscriptions
 from .task import (
     ABANDONED,
     ASSIGNED,
-    BOOKING,
     CANCELLED,
     DELAYED,
     DONE,
@@ -48,14 +48,11 @@ from .task import (
     ON_A_THREAD,
     RUNNING,
     TIMED_OUT,
-    AttemptState,
     Failure,
     Subscriber,
     Task,
     TaskOptions,
 )
-
-GRACE = 1.0  # the seconds that a signalled attempt has to return
 
 
 class Dispatcher:
@@ -79,9 +76,12 @@ class Dispatcher:
         self._keys = self._ready.keys
         self.bookings = Bookings(settings, self._ready) if settings.shares_rates else None
         self._slots = Slots(settings, self._ready, self.bookings, sink)
-        self._has_seen_key = self._has_seen_cost = False
+        self._endings = Endings(
+            settings, sink, self._deadlines, self._subscriptions, self._dedupe, self._ready, self._slots, self.bookings
+        )  # fmt: skip
+        self._queueing = Queueing(settings, self._ready, self._slots, self.bookings, self._endings)
+        self.objection_to = self._queueing.objection_to
         self._serial = 0
-        self._is_stopped = False  # whether nothing is retried any more
 
     # Questions
 
@@ -111,17 +111,9 @@ class Dispatcher:
 
     def has_unused_limits(self) -> bool:
         """Whether tasks have run, and `limits` cannot have applied to any because none had a key."""
-        return bool(self._settings.limits) and not self._has_seen_key and self._counters.has_run_tasks()
-
-    def objection_to(self, task: Task) -> Exception | None:
-        """Why the task's limits could never let it start, if they could not."""
-        try:
-            check_cost_fits(task.cost, levels := self._settings.levels(task.key))
-            for level in with_rates(levels) if self.bookings else ():
-                check_storable(level.key)
-        except (TypeError, ValueError) as error:
-            return error.with_traceback(None)
-        return None
+        return (
+            bool(self._settings.limits) and not self._queueing.has_seen_key and self._counters.has_run_tasks()
+        )
 
     def has_indefinite_pause(self) -> bool:
         """Whether there is a pause with no end."""
@@ -130,7 +122,7 @@ class Dispatcher:
     def is_stalled(self) -> bool:
         """Whether a pause with no end holds tasks back, and no task or callback is left to resume it."""
         ready = self._ready
-        if self._is_stopped or not ready.has_indefinite_pause() or not self.count_waiting():
+        if self._queueing.is_stopped or not ready.has_indefinite_pause() or not self.count_waiting():
             return False
         return self._slots.are_all_waiting() and ready.indefinite_pause_blocks_tasks()
 
@@ -181,9 +173,8 @@ class Dispatcher:
             if not self._slots.assign_if_free(task):
                 self._ready.put(task, now)
         elif self._subscribe(task, options, now):
-            self._has_seen_cost |= options.cost is not ONE
-            self._set_key(task, options.key)
-            self._enqueue(task, now + options.delay, now)
+            self._queueing.set_key(task, options.key)
+            self._queueing.enqueue(task, now + options.delay, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:
         """Fail a new task that may not be added, if its caller cannot be given the error to raise."""
@@ -208,7 +199,7 @@ class Dispatcher:
         subscriptions.emit("queued", task, now, subscriber, delay=options.delay or None)
         deadline = subscriber._options and subscriber._options.deadline
         if deadline and deadline.entry[0] <= now:  # the caller has waited that long for room
-            subscriptions.settle(task, subscriber, FAILED, self._total_timeout(task, subscriber), now)
+            subscriptions.settle(task, subscriber, FAILED, self._endings.total_timeout(task, subscriber), now)
             return False
         if key is not None and self._dedupe.has_result(key, now):
             self._counters.deduped += 1
@@ -217,33 +208,6 @@ class Dispatcher:
         if key is not None:
             self._dedupe.share(task, [subscriber])
         return True
-
-    def _set_key(self, task: Task, key: Hashable) -> None:
-        task.ensure_options().key, task.queue = key, self._keys.queue_of(key)
-        self._has_seen_key |= key is not None
-
-    def _enqueue(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
-        if self._is_stopped:
-            return self._end(task, CANCELLED, None, now)
-        task.ready_at = ready_at
-        self._ready.put(task, now, has_turn)
-        self._slots.request_deadlock_check()
-        self._fail_if_refused(task, now)
-
-    def _enqueue_again(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
-        """Queue a task that has had a slot. Its key or its limits may have changed since it was accepted."""
-        self._enqueue(task, ready_at, now, has_turn)
-        if task.state is not INACTIVE:
-            self._fail_if_objected(task, now)
-
-    def _fail_if_objected(self, task: Task, now: float) -> None:
-        if (error := self.objection_to(task)) is not None:
-            self._give_up(task, error, now)
-
-    def _fail_if_refused(self, task: Task, now: float) -> None:
-        refused_until = max(queue.refused_until for queue in task.queue.path())
-        if refused_until > now and refused_until > task.ready_at:
-            self._give_up(task, refusal(refused_until, now), now)
 
     # A task starts
 
@@ -275,14 +239,8 @@ class Dispatcher:
     def _drop_late_bookings(self, bookings: Bookings, now: float) -> bool:
         """Queue again the first assigned tasks while their booked time is over. False if no task is left."""
         while self._slots.assigned and not bookings.use(task := self._slots.assigned[0], now):
-            self._unassign([task], now)
+            self._queueing.unassign([task], now)
         return bool(self._slots.assigned)
-
-    def _unassign(self, tasks: list[Task], now: float) -> None:
-        """Queue again tasks that were about to start. They are to be given in the order chosen."""
-        for task in reversed(tasks):
-            self._end_attempt(task, now)
-            self._enqueue_again(task, task.ready_at, now, has_turn=True)
 
     def set_cost(self, key: Hashable, charge: Charge, cost: Cost, now: float) -> None:
         """Replace what an attempt under `key` has been charged."""
@@ -338,128 +296,39 @@ class Dispatcher:
         self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
         if decision is not None and decision.pause is not None:
-            self._pause_key(self._keys.queue_of(decision.paused_key), decision.pause, now)
-        attempt = self._end_attempt(task, now)
+            self._queueing.pause_key(self._keys.queue_of(decision.paused_key), decision.pause, now)
+        attempt = self._endings.end_attempt(task, now)
         if was is ABANDONED:
-            self._end(task, CANCELLED, None, now)
+            self._endings.end(task, CANCELLED, None, now)
         elif was is TIMED_OUT:
             assert attempt is not None
             # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
-            self._enqueue_again(
+            self._queueing.enqueue_again(
                 task, math.inf if attempt.retry_at is None else max(attempt.retry_at, now), now
             )
         elif error is None or decision is None:
-            self._succeed(task, result, now)
+            self._endings.succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
-            self._end(task, CANCELLED, None, now)
+            self._endings.end(task, CANCELLED, None, now)
         elif self._retry_or_end(task, error, decision, now):
             if decision.action is Action.MOVE:
                 self._sink.drop_after_unlock(task.key)
-                self._set_key(task, decision.new_key)
-            self._enqueue_again(task, now + decision.delay, now)
+                self._queueing.set_key(task, decision.new_key)
+            self._queueing.enqueue_again(task, now + decision.delay, now)
         self._keys.reindex(queue, now)
-
-    def _end_attempt(self, task: Task, now: float) -> AttemptState | None:
-        if self.bookings is not None:
-            self.bookings.give_up(task, now)
-        self._slots.vacate(task)
-        attempt, task.attempt = task.attempt, None
-        if attempt is not None:
-            self._deadlines.cancel(attempt.deadline)
-            self._deadlines.cancel(attempt.grace_deadline)
-            self._sink.drop_after_unlock(attempt)
-        return attempt
-
-    def _succeed(self, task: Task, result: object, now: float) -> None:
-        key = task.options and task.options.dedupe_key
-        may_be_kept = key is not None and self._settings.dedupe_ttl > 0
-        if may_be_kept and (not isinstance(task.fn, Operation) or task.fn.cacheable):
-            self._dedupe.keep(key, result, now)
-        self._end(task, DONE, result, now, copy=may_be_kept)
 
     def _retry_or_end(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
         """Count a retry, or else end the task and return False."""
-        if self._is_stopped and decision.action is Action.MOVE:
-            self._end(task, CANCELLED, None, now)
+        if self._queueing.is_stopped and decision.action is Action.MOVE:
+            self._endings.end(task, CANCELLED, None, now)
             return False
-        if self._is_stopped or decision.action is Action.GIVE_UP:
-            self._give_up(task, error, now)
+        if self._queueing.is_stopped or decision.action is Action.GIVE_UP:
+            self._endings.give_up(task, error, now)
             return False
         task.ensure_options().retry_counts = decision.counts
         self._counters.add_retry()
         self._subscriptions.emit("retry", task, now, error=error, delay=decision.pause or decision.delay)
         return True
-
-    def _pause_key(self, queue: KeyQueue, seconds: float, now: float) -> None:
-        """A service has asked for a wait. That also holds back the key's tasks that were about to start."""
-        self._put_back_bookings(queue, now)
-        if seconds <= LONGEST_PAUSE:
-            queue.paused_until = max(queue.paused_until, now + seconds)
-        else:
-            queue.refused_until = max(queue.refused_until, now + seconds)
-            for task in queue.waiting_tasks():
-                self._fail_if_refused(task, now)
-        self._unassign([task for task in self._slots.assigned if queue in task.queue.path()], now)
-        self._keys.reindex(queue, now)
-
-    # A task ends
-
-    def _give_up(self, task: Task, error: BaseException, now: float) -> None:
-        if isinstance(error, Provisional):
-            self._end(task, DONE, error.result, now)
-        else:
-            self._end(task, FAILED, self._subscriptions.failure(task, error), now)
-
-    def _end(self, task: Task, status: int, value: object, now: float, copy: bool = False) -> None:
-        """Give all of a task's subscribers the same outcome, and withdraw the task."""
-        subscribers = task.subscribers()
-        for subscriber in subscribers:
-            self._subscriptions.settle(task, subscriber, status, value, now, copy or len(subscribers) > 1)
-        self._sink.drop_after_unlock(subscribers)
-        self._withdraw(task, now)
-
-    def _unsubscribe(
-        self, task: Task, subscriber: Subscriber, status: int, value: object, now: float
-    ) -> None:
-        """Give one subscriber its outcome. The task goes on if it has another."""
-        self._subscriptions.settle(task, subscriber, status, value, now)
-        self._sink.drop_after_unlock(subscriber)
-        if not task.has_subscribers():
-            self._withdraw(task, now)
-
-    def _withdraw(self, task: Task, now: float) -> None:
-        """Remove a task that has no subscriber left, from whatever state. One that runs is abandoned."""
-        options, state = task.options, task.state
-        if options is not None and options.subscribers is not None:
-            self._dedupe.unshare(options.dedupe_key)
-            options.subscribers = None  # another task may take the key while this one still runs
-        if state in ON_A_THREAD:
-            task.state = ABANDONED
-            self._deadlines.cancel(task.ensure_attempt().deadline)
-            return self._signal(task, now)
-        if state is ASSIGNED:
-            self._end_attempt(task, now)
-            self._keys.reindex(task.queue, now)
-        elif state is not INACTIVE:
-            if state is BOOKING and self.bookings is not None:
-                self.bookings.give_up(task, now)
-                task.queue.unreserve(task.cost)
-            self._ready.remove(task, now)
-            task.state = INACTIVE
-        # A tombstone may keep the task alive, but must not keep the user's objects.
-        self._sink.drop_after_unlock((task.fn, task.args, task.kwargs, task.context, options))
-        task.fn = task.kwargs = task.context = task.options = None
-        task.args = ()
-
-    def _signal(self, task: Task, now: float) -> None:
-        """Ask a task that is on a thread to stop."""
-        attempt = task.ensure_attempt()
-        if attempt.signalled_at is None:
-            if attempt.handle is not None:
-                self._sink.effects().signalled.append(attempt.handle)
-            attempt.signalled_at = now
-        if attempt.grace_deadline is None and task.state is not RUNNING:
-            attempt.grace_deadline = self._deadlines.add(task, attempt.signalled_at + GRACE)
 
     # Time passes
 
@@ -468,7 +337,7 @@ class Dispatcher:
         self._ready.promote_due(now)
         self._dedupe.trim(now)
         if self.bookings is not None and (why := self.bookings.expire(now)) is not None:
-            self._fail_for_want_of_store(self.bookings, why, now)
+            self._queueing.fail_for_want_of_store(self.bookings, why, now)
         timed_out: list[tuple[Task, BaseException]] = []
         while (deadline := self._deadlines.due(now)) is not None:
             subject = deadline.subject
@@ -476,24 +345,16 @@ class Dispatcher:
             if isinstance(subject, Subscriber):
                 task = subject._task
                 assert task is not None
-                self._unsubscribe(task, subject, FAILED, self._total_timeout(task, subject), now)
+                self._endings.unsubscribe(
+                    task, subject, FAILED, self._endings.total_timeout(task, subject), now
+                )
             elif deadline is subject.attempt.grace_deadline:
                 self._slots.note_unresponsive(subject)
             elif subject.state is TIMED_OUT:  # its retry is due, and attempts must not overlap
-                self._give_up(subject, subject.attempt.timeout_error, now)
+                self._endings.give_up(subject, subject.attempt.timeout_error, now)
             else:
                 timed_out.append((subject, self._time_out(subject, now)))
         return timed_out
-
-    def _fail_for_want_of_store(self, bookings: Bookings, why: str, now: float) -> None:
-        for task in self._ready.tasks():
-            if task.state is not DELAYED and bookings.is_needed(task):
-                self._give_up(task, StoreError(why), now)
-
-    def _total_timeout(self, task: Task, subscriber: Subscriber) -> Failure:
-        assert subscriber._options is not None
-        error = TaskTimeout(f"the task passed its total_timeout of {subscriber._options.total_timeout:g} s")
-        return self._subscriptions.failure(task, error)
 
     def _time_out(self, task: Task, now: float) -> BaseException:
         kind = task.fn.timeout_error if isinstance(task.fn, Operation) else TaskTimeout
@@ -503,7 +364,7 @@ class Dispatcher:
         )
         task.ensure_attempt().timeout_error = error
         task.state = TIMED_OUT
-        self._signal(task, now)
+        self._endings.signal(task, now)
         return error
 
     def resolve_timeout(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
@@ -511,7 +372,7 @@ class Dispatcher:
         if task.state not in (TIMED_OUT, DELAYED) or not self._retry_or_end(task, error, decision, now):
             return
         if task.state is DELAYED:
-            self._enqueue(task, now + decision.delay, now)
+            self._queueing.enqueue(task, now + decision.delay, now)
         else:
             attempt = task.ensure_attempt()
             assert attempt.signalled_at is not None
@@ -524,7 +385,7 @@ class Dispatcher:
         task = subscriber._task
         if task is None or (not running_too and task.state in (ASSIGNED, RUNNING)):
             return False
-        self._unsubscribe(task, subscriber, CANCELLED, None, now)
+        self._endings.unsubscribe(task, subscriber, CANCELLED, None, now)
         return True
 
     def reprioritize(self, subscriber: Subscriber, priority: float, now: float) -> bool:
@@ -536,12 +397,7 @@ class Dispatcher:
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         self._ready.pause(key, seconds, now)
-        self._put_back_bookings(None if key is None else self._keys.find(key), now)
-
-    def _put_back_bookings(self, queue: KeyQueue | None, now: float) -> None:
-        """Queue again the BOOKING tasks of a key and the keys inside it, or with None all of them."""
-        if self.bookings is not None:
-            self.bookings.put_back_under(queue, now)
+        self._queueing.put_back_bookings(None if key is None else self._keys.find(key), now)
 
     def resume(self, key: Hashable, now: float) -> None:
         self._ready.resume(key, now)
@@ -550,27 +406,11 @@ class Dispatcher:
         self._dedupe.trim(now)  # a longer `dedupe_ttl` must not revive what has expired
         self._sink.drop_after_unlock(self._settings.retry)
         if changes.get("limits") or "default_limit" in changes:
-            self._put_back_bookings(None, now)
+            self._queueing.put_back_bookings(None, now)
         self._settings.update(changes)
-        self._follow_limits(changes, now)
+        self._queueing.follow_limits(changes, now)
         self._dedupe.trim(now)
         self._slots.request_deadlock_check()
-
-    def _follow_limits(self, changes: Mapping[str, Any], now: float) -> None:
-        keys, is_default = changes.get("limits", {}), "default_limit" in changes
-        if is_default or not self._keys.apply_limits(keys, now):
-            self._keys.apply_all_limits(self._slots.counted_in_caps(), now)
-        # A cost of 1 passes any limit that has no unit, so most changes need no look at the waiting tasks.
-        limits = [limit for key in keys for limit in self._settings.limits_of(key)]
-        limits += self._settings.default_limit if is_default else ()
-        if any(limit.rate and (limit.unit or self._has_seen_cost or self.bookings) for limit in limits):
-            queues = filter(None, map(self._keys.find, keys))
-            for task in (
-                self._ready.tasks()
-                if is_default
-                else {task: None for queue in queues for task in queue.waiting_tasks()}
-            ):
-                self._fail_if_objected(task, now)
 
     def end_indefinite_pauses(self, now: float) -> None:
         self._ready.end_indefinite_pauses(now)
@@ -583,24 +423,24 @@ class Dispatcher:
 
     def stop(self, now: float) -> None:
         """Cancel the tasks that wait, and retry nothing from now on."""
-        self._is_stopped = True
+        self._queueing.is_stopped = True
         self._cancel_all(self._not_started(), now)
 
     def interrupt(self, abandon: bool, now: float) -> None:
         """Start nothing more, and signal the running tasks. With `abandon`, cancel those too."""
-        self._is_stopped = True
+        self._queueing.is_stopped = True
         self.pause(None, None, now)
         for task in list(self._slots.tasks):
             is_expendable = abandon or (isinstance(task.fn, Operation) and task.fn.abandon_on_interrupt)
             if task.state is ASSIGNED or is_expendable:
-                self._end(task, CANCELLED, None, now)
+                self._endings.end(task, CANCELLED, None, now)
             else:
-                self._signal(task, now)
+                self._endings.signal(task, now)
 
     def fail_waiting(self, error: BaseException, now: float) -> None:
         """Fail every task that no thread has taken."""
         for task in [*self._slots.assigned, *self._ready.tasks()]:
-            self._end(task, FAILED, self._subscriptions.failure(task, error), now)
+            self._endings.end(task, FAILED, self._subscriptions.failure(task, error), now)
 
     def fail_awaited(self, error: BaseException, free_threads: int, now: float) -> bool:
         """Fail the awaited, assigned tasks that no free thread will take. Return whether there were any."""
@@ -609,7 +449,7 @@ class Dispatcher:
             [task for task in list(self._slots.assigned)[free_threads:] if task in awaited] if awaited else []
         )
         for task in tasks:
-            self._end(task, FAILED, self._subscriptions.failure(task, error), now)
+            self._endings.end(task, FAILED, self._subscriptions.failure(task, error), now)
         return bool(tasks)
 
     def _not_started(self) -> list[Task]:
@@ -618,7 +458,7 @@ class Dispatcher:
 
     def _cancel_all(self, tasks: list[Task], now: float) -> None:
         for task in reversed(tasks):  # the last entries of a heap are the cheapest to remove
-            self._end(task, CANCELLED, None, now)
+            self._endings.end(task, CANCELLED, None, now)
 
     def recover(self, now: float) -> None:
         """Rebuild every heap, table and count, after a call that was cut short.
@@ -638,7 +478,7 @@ class Dispatcher:
             self._ready.put(task, now)
         self._keys.apply_all_limits(self._slots.counted_in_caps(), now)
         self._dedupe.trim(now)
-        if self._is_stopped:
+        if self._queueing.is_stopped:
             self.stop(now)
 
     def _recover_task(self, task: Task, now: float) -> bool:
@@ -652,7 +492,7 @@ class Dispatcher:
         if task.state in ON_A_THREAD:
             if not subscribers:
                 options.subscribers = None
-                self._withdraw(task, now)
+                self._endings.withdraw(task, now)
             return False
         task.state, task.entry, task.attempt = INACTIVE, None, None
         return bool(subscribers)
