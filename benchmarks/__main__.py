@@ -15,6 +15,7 @@ SUITES = (
     "scaling",
     "policies",
     "quotas",
+    "throttling",
     "transfers",
     "mixed",
     "batches",

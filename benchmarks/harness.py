@@ -20,6 +20,8 @@ class Row:
 class Report:
     rounds: int
     rows: list[Row] = field(default_factory=list)
+    # For each service of the `throttling` suite, each client and each figure: its value in every round.
+    outcomes: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
 
     def compare(
         self,

@@ -29,11 +29,11 @@ class StoreError(Exception):
 class RetryAfter(Exception):
     """Raise this in a task to pause the task's key, and to run the task again after the pause.
 
-    If the task has no key, only the task waits. A task can be run again in this way up to 10 times, and that
-    uses none of its retries.
+    The key then goes on at a rate that the service accepts. If the task has no key, only the task waits. A
+    task can be run again in this way up to 10 times, and that uses none of its retries.
 
     Args:
-        seconds: How long to pause. A negative number counts as 0. If it is over 10 minutes, the key's tasks
+        seconds: How long to pause. A negative number counts as 0. If it is over `max_pause`, the key's tasks
             fail at once with `RetryAfter` instead of waiting, until the time has passed or the key is
             resumed.
         key: The key to pause in place of the task's own, such as an outer key that the task's key is inside.

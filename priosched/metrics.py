@@ -5,6 +5,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
+
+KeyState = Literal["ready", "limited", "paused", "down"]
+KEY_STATES: tuple[KeyState, ...] = ("ready", "limited", "paused", "down")  # from the best to the worst
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +44,15 @@ class KeyMetrics:
         tokens: How many permits the key could spend now, by the strictest of its rates. Rates with a `unit`
             count only if the key has no others, and what other processes have spent is not counted. It is
             None if the key has no rate limit.
+        state: "down" during an outage, "paused" during a pause, "limited" if a task waits for a limit or for
+            the rate that was learned, and otherwise "ready". A key also has the state of a key that it is
+            inside.
     """
 
     size: int
     pending: int
     tokens: float | None
+    state: KeyState = "ready"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,6 +61,7 @@ class Retry:
         jitter: The fraction, from 0 to 1, by which each wait is randomly made longer or shorter.
         on: Which errors are retried: an exception type, a tuple of them, or a function that takes the error
             and returns true to retry. None means any `Exception`.
+        statuses: HTTP statuses that are retried too, beside those that are by default or that `on` selects.
     """
 
     retries: int = 3
@@ -69,6 +70,7 @@ class Retry:
     cap: float = 30.0
     jitter: float = 0.5
     on: type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], object] | None = None
+    statuses: Collection[int] = frozenset()
 
     def __post_init__(self) -> None:
         checks.count("retries", self.retries, least=0)
@@ -76,6 +78,12 @@ class Retry:
         checks.non_negative("cap", self.cap)
         if checks.non_negative("jitter", self.jitter) > 1:
             raise ValueError(f"jitter must be between 0 and 1, not {self.jitter}")
+        if isinstance(self.statuses, (str, bytes)) or not isinstance(self.statuses, Iterable):
+            raise checks.wrong_type("statuses", "a set of HTTP statuses", self.statuses)
+        statuses = frozenset(checks.count("each of statuses", status) for status in self.statuses)
+        if not all(200 <= status < 600 for status in statuses):
+            raise ValueError("each of statuses must be an HTTP status, from 200 to 599")
+        object.__setattr__(self, "statuses", statuses)
         if self.on is not None and not self.has_predicate:
             for kind in self.on if isinstance(self.on, tuple) else (self.on,):
                 if not (isinstance(kind, type) and issubclass(kind, BaseException)):
@@ -129,6 +137,8 @@ class Operation:
         earlier_attempts: How many attempts were already made elsewhere. `current_task().attempt` continues
             from this number.
         abandon_on_interrupt: If true, Ctrl-C cancels the running operation and does not wait for it.
+        is_resumable: If true, and a shutdown prevents a retry, the future is cancelled instead of getting the
+            attempt's error. This is for work that will be taken up again.
     """
 
     timeout_error: type[TaskTimeout] = TaskTimeout
@@ -136,6 +146,7 @@ class Operation:
     failure_is_final = False
     earlier_attempts = 0
     abandon_on_interrupt = False
+    is_resumable = False
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         """Choose the retry policy that applies after a failed attempt.
@@ -205,8 +216,19 @@ class LimitTable:
         return [Level(each, limits) for each in keys if (limits := self.limits_of(each))]
 
 
+MAX_PAUSE, MAX_OUTAGE = 7200.0, 300.0  # the defaults, in seconds
+
+
+@dataclass(kw_only=True)
+class Patience:
+    """How long tasks wait for a service that refuses them or is down. `Scheduler` explains each field."""
+
+    max_pause: float = MAX_PAUSE
+    max_outage: float = MAX_OUTAGE
+
+
 @dataclass
-class Settings(LimitTable):
+class Settings(LimitTable, Patience):
     """A scheduler's settings, after they have been checked. `Scheduler` explains each field."""
 
     concurrency: int
@@ -260,12 +282,18 @@ def _check_limits(name: str, value: object) -> dict[Hashable, Limits | None]:
     return checked
 
 
+def _check_patience(name: str, value: object) -> float:
+    return checks.non_negative(name, min(checks.number(name, value), 1e12))  # infinity is allowed
+
+
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "concurrency": checks.count,
     "limits": _check_limits,
     "default_limit": _check_limit_or_list,
     "retry": check_retry,
     "dedupe_ttl": checks.non_negative,
+    "max_pause": _check_patience,
+    "max_outage": _check_patience,
     "max_size": lambda name, value: None if value is None else checks.count(name, value),
 }
 

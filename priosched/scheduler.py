@@ -17,7 +17,7 @@ from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event
 from .keys import check_key
 from .metrics import Metrics
-from .policy import LimitOrList, Retry, Settings, check_changes, check_retry
+from .policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry, Settings, check_changes, check_retry
 from .pool import process
 from .pool.future import TaskFuture
 from .pool.pool import Pool
@@ -72,6 +72,10 @@ class Scheduler(ThreadPoolExecutor):
         max_abandoned: How many tasks that ignore their cancellation or time limit may give up their slot and
             their place in their key's cap. Such a task does so one second after it is signalled, and a new
             thread replaces its thread. With 0, it keeps both until its function returns.
+        max_pause: The most seconds for which a key waits when its service throttles it. If the service asks
+            for longer, or refuses every attempt for that long, the key's waiting tasks fail.
+        max_outage: The most seconds for which a key's backlog waits when its service is down. After that,
+            each task gets one attempt. With 0, tasks do not wait, and only their own retries apply.
 
     Attributes:
         default_limit_covers_inner_keys: A subclass sets this to have `default_limit` apply to each outermost
@@ -103,6 +107,8 @@ class Scheduler(ThreadPoolExecutor):
         aging: float = 0,
         fair: bool = False,
         max_abandoned: int = 0,
+        max_pause: float = MAX_PAUSE,
+        max_outage: float = MAX_OUTAGE,
     ) -> None:
         if concurrency is not None and max_workers is not None:
             raise TypeError("concurrency and max_workers are two names for one setting: give one")
@@ -136,6 +142,8 @@ class Scheduler(ThreadPoolExecutor):
                 retry=retry,
                 dedupe_ttl=dedupe_ttl,
                 max_size=max_size,
+                max_pause=max_pause,
+                max_outage=max_outage,
             )
         )
         name = thread_name_prefix or f"priosched-{next(_serials)}"
@@ -415,7 +423,7 @@ class Scheduler(ThreadPoolExecutor):
         self._pool.pause(check_key("key", key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        """End a pause, whether `pause` or a `RetryAfter` began it.
+        """End a pause, whether `pause` or the service began it, and forget the key's outage and learned rate.
 
         Args:
             key: The key to resume. None ends the pause of the whole scheduler, and leaves paused keys paused.
@@ -426,9 +434,10 @@ class Scheduler(ThreadPoolExecutor):
         """Change settings while the scheduler runs. The changes also apply to tasks that already wait.
 
         Args:
-            **changes: New values for any of `concurrency`, `limits`, `default_limit`, `retry`, `dedupe_ttl`
-                and `max_size`, which the class docstring explains. `limits` changes only the keys that it
-                names, and a value of None removes that key's limit. Lowering a cap lets running tasks finish.
+            **changes: New values for any of `concurrency`, `limits`, `default_limit`, `retry`, `dedupe_ttl`,
+                `max_size`, `max_pause` and `max_outage`, which the class docstring explains. `limits` changes
+                only the keys that it names, and a value of None removes that key's limit. Lowering a cap lets
+                running tasks finish.
 
         Raises:
             TypeError: A name is not one of those settings, or a value has the wrong type.

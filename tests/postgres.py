@@ -86,13 +86,13 @@ def pgbouncer(url, pool_size):
         user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         with subprocess.Popen([program, "-q", file.name], user=user) as process:
             try:
-                until(lambda: _accepts(port))
+                until(lambda: accepts(port))
                 yield parts._replace(netloc=f"{parts.username}@127.0.0.1:{port}").geturl()
             finally:
                 process.kill()
 
 
-def _accepts(port):
+def accepts(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

@@ -15,6 +15,7 @@ CONNECT to `tunnel_to` and answers plain requests itself.
 import gzip
 import hashlib
 import json
+import math
 import select
 import socket
 import socketserver
@@ -26,6 +27,7 @@ import time
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import formatdate
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 FAULTS = ("reset", "hang", "drip", "drip-headers", "cut", "cut-headers", "unread")
@@ -69,6 +71,25 @@ class Quota:
             return {"status": "429", "h": "Retry-After:1", "wait": "0"}
         self.admitted.append(arrival.time)
         return {}
+
+
+class AnnouncedQuota:
+    """Like GitHub: each account has `count` requests in a window, is told what remains, and gets 403 beyond it."""
+
+    def __init__(self, count, seconds):
+        self.count, self.seconds, self.windows = count, seconds, {}
+
+    def __call__(self, arrival):
+        now, account = time.time(), arrival.headers.get("authorization")
+        reset, used = self.windows.get(account, (0, 0))
+        if now >= reset:
+            reset, used = math.ceil(now) + self.seconds - 1, 0
+        self.windows[account] = reset, used + 1
+        headers = f"X-RateLimit-Limit:{self.count}\nX-RateLimit-Remaining:{max(0, self.count - used - 1)}"
+        plan = {"h": f"{headers}\nX-RateLimit-Reset:{reset}\nDate:{formatdate(now, usegmt=True)}"}
+        return plan | (
+            {"status": 403, "json": {"message": "API rate limit exceeded"}} if used >= self.count else {}
+        )
 
 
 class Handler(socketserver.StreamRequestHandler):
@@ -144,6 +165,8 @@ class Handler(socketserver.StreamRequestHandler):
             status, extra = 401, ['WWW-Authenticate:Digest realm="r", nonce="n", qop="auth"']
         if "json" in plan:
             parts, extra = [json.dumps(plan["json"]).encode()], [*extra, "Content-Type:application/json"]
+        elif "text" in plan:
+            parts = [plan["text"].encode()]
         elif "size" in plan:
             size = int(plan["size"])
             parts = blocks(arrival.path, size)
@@ -207,8 +230,8 @@ class Handler(socketserver.StreamRequestHandler):
 class Server(socketserver.ThreadingTCPServer):
     """`rule(arrival)` may return more of the plan, as if it had been in the query.
 
-    Its `h` may have several lines, and its `json` is a body. It may also return `raw`, the steps of an answer
-    that is written by hand: see `Handler.send_raw`.
+    Its `h` may have several lines, and its `json` or `text` is a body. It may also return `raw`, the steps of
+    an answer that is written by hand: see `Handler.send_raw`.
     """
 
     daemon_threads = True

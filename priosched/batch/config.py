@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import checks
 from ..keys import check_storable, path_of
-from ..policy import LimitTable, Retry, check_changes
+from ..policy import LimitTable, Patience, Retry, check_changes
 from ..rules.cost import check_cost_fits
 from .rows import priority_of, rank_of
 from .spool import JobSpool
@@ -25,6 +25,7 @@ class BatchConfig:
     strict: bool
     retry: Retry
     limits: LimitTable
+    patience: Patience
 
     @classmethod
     def checked(
@@ -35,6 +36,7 @@ class BatchConfig:
         retry: object = 0,
         limits: object = None,
         default_limit: object = None,
+        **patience: float,
     ) -> "BatchConfig":
         check_name(name)
         slots = _check_concurrency(concurrency, strict)
@@ -43,7 +45,14 @@ class BatchConfig:
         for key in by_key:
             check_storable(key)
         table = LimitTable(limits=by_key, default_limit=given["default_limit"])
-        return cls(name, slots, bool(strict), given["retry"] or Retry(0), table)
+        return cls(
+            name,
+            slots,
+            bool(strict),
+            given["retry"] or Retry(0),
+            table,
+            Patience(**check_changes(**patience)),
+        )
 
     def check_tiers(self, ranks: Iterable[float]) -> None:
         for rank in ranks:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from types import CoroutineType
@@ -10,11 +11,12 @@ from typing import Any
 from ..errors import Provisional, Requeue, RetryAfter, well_formed
 from ..events import task_name
 from ..keys import check_storable
-from ..policy import Operation, Retry
+from ..policy import Retry
 from ..pool.current import CurrentTask, current_task
 from ..rules.final import LatestRequest, is_final_failure
 from ..rules.http_errors import answer_in
-from ..rules.retry import Action, decide
+from ..rules.retry import ServiceCall, decide, has_listed_status
+from ..rules.verdict import Kind, Verdict, judge, judge_error, without_effect
 from ..storage.format import DONE, UNSTORABLE, decode, decode_key, encode
 from .conversion import encode_result
 from .rows import error_text
@@ -47,15 +49,15 @@ class HandlerExecutor:
         return self.runner.sched.schedule(call, -claim.row.rank, id=claim.id, key=key, cost=cost)
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
-        """An attempt records its own outcome, so this only deals with jobs that the scheduler has failed."""
+        """An attempt records its own result. Whether a failure is the job's last is known only here."""
         error = future.exception()
-        if error is None or claim.outcome is not None or self.runner.is_stopped:
+        if claim.outcome is not None or (self.runner.store.is_shared and claim.was_started):
             return
         if isinstance(error, RuntimeError) and not claim.was_started:
             # No worker thread could be started, which is not the job's failure and stops the batch.
             raise error
-        # Its key is in too long a pause, or has no room for its cost.
-        self.record(claim, Outcome.of_error(error))
+        if outcome := claim.if_given_up if error is None else Outcome.of_error(error):
+            self.record(claim, outcome)
 
     def note_start(self, claim: Claim) -> None:
         if claim.number not in self._counted_as_started:
@@ -67,17 +69,18 @@ class HandlerExecutor:
         self._counted_as_started.discard(claim.number)
         self.runner.record(claim, outcome)
 
-    def record_result(self, claim: Claim, result: object) -> None:
+    def outcome_of(self, result: object) -> Outcome:
         try:
-            outcome = Outcome(DONE, encode_result(result))
+            return Outcome(DONE, encode_result(result))
         except Exception as error:  # which may also come from the user's own `model_dump`
             advice = f"Its work was done, so it runs again only after: {self._reset_command}"
-            outcome = Outcome(UNSTORABLE, encode(f"its result is not JSON ({error_text(error)}). {advice}"))
-        self.record(claim, outcome)
+            return Outcome(UNSTORABLE, encode(f"its result is not JSON ({error_text(error)}). {advice}"))
 
 
-class _HandlerCall(Operation):
-    """One claim as a task. It records its own outcome, so that this is on disk before the slot is free."""
+class _HandlerCall(ServiceCall):
+    """One claim as a task. It records its own result, so that this is on disk before the slot is free."""
+
+    is_resumable = True
 
     def __init__(self, executor: HandlerExecutor, claim: Claim) -> None:
         self._executor = executor
@@ -91,6 +94,7 @@ class _HandlerCall(Operation):
         return task_name(self._executor.handler)
 
     def __call__(self) -> object:
+        self._claim.if_given_up = None
         row, task = self._executor.runner.begin(self._claim), current_task()
         assert task is not None
         if row is None:
@@ -121,7 +125,7 @@ class _HandlerCall(Operation):
         if task.saw_cancel or (error is not None and task.cancelled):
             self._executor.runner.note_interrupted(self._claim)
         elif error is None:
-            self._executor.record_result(self._claim, result)
+            self._executor.record(self._claim, self._executor.outcome_of(result))
         else:
             self._handle_error(task, well_formed(error))
 
@@ -133,16 +137,21 @@ class _HandlerCall(Operation):
         except TypeError as fault:
             return executor.record(claim, Outcome.of_error(fault))
         self._policy = None if isinstance(error, Requeue) else self._policy_for(error)
-        claim.decision = decision = decide(error, self._policy, claim.retry_counts, task.key)
-        if decision.action is Action.GIVE_UP and isinstance(error, Provisional):
-            executor.record_result(claim, error.result)
-        elif decision.action is Action.GIVE_UP:
-            executor.record(claim, Outcome.of_error(error))
+        claim.if_given_up = (
+            executor.outcome_of(error.result) if isinstance(error, Provisional) else Outcome.of_error(error)
+        )
         if not executor.runner.store.is_shared:
-            # A shared store carries out the decision when it gets the claim back. Otherwise the scheduler
-            # does: it has the same counts and is given the same policy, so it comes to the same decision.
-            claim.retry_counts = decision.counts
-            raise error
+            raise error  # the scheduler decides what follows
+        verdict, max_pause = self.verdict_on(error, self._policy), executor.runner.config.patience.max_pause
+        claim.decision = decide(error, verdict, self._policy, claim.retry_counts, task.key, max_pause)
+
+    def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
+        """A request that its own scheduler has given up is not retried, but still shows that a host is down."""
+        retry = self._executor.runner.config.retry
+        verdict = judge_error(error, retry.statuses, time.time())
+        is_down = verdict is not None and verdict.kind is Kind.UNAVAILABLE and retry.on is None
+        has_effect = (isinstance(error, RetryAfter) and policy) or (retry.retries and (policy or is_down))
+        return verdict if has_effect else without_effect(verdict)
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         return self._policy
@@ -152,7 +161,11 @@ class _HandlerCall(Operation):
         try:
             if policy.on is None:
                 return policy if self._is_retried_by_default(error) else None
-            return policy if isinstance(error, RetryAfter) or policy.selects(error) else None
+            return (
+                policy
+                if isinstance(error, RetryAfter) or has_listed_status(error, policy) or policy.selects(error)
+                else None
+            )
         except BaseException:
             logger.exception("a retry predicate raised")
             return None
@@ -166,5 +179,6 @@ class _HandlerCall(Operation):
             return False
         answer = answer_in(error)
         if answer is not None and 400 <= answer.status < 500:
-            return answer.status in _RETRIED_CLIENT_ERRORS or answer.is_throttling
+            statuses = self._executor.runner.config.retry.statuses
+            return answer.status in _RETRIED_CLIENT_ERRORS or judge(answer, statuses, time.time()) is not None
         return isinstance(error, Exception)

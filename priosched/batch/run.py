@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import checks
 from ..errors import StoreError
-from ..policy import LimitOrList, Retry
+from ..policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry
 from ..rules.redaction import redact
 from ..scheduler import Scheduler
 from ..storage.format import encode
@@ -45,7 +45,7 @@ def _run(
         table = config.limits
         limit_store = location if table.has_rates() else None
         limits = {"limits": table.limits, "default_limit": table.default_limit, "limit_store": limit_store}
-    runner = BatchRunner(store, Scheduler(1, "batch", **limits), reporter)
+    runner = BatchRunner(store, Scheduler(1, "batch", **limits, **vars(config.patience)), reporter)
     shown = "STORE" if store.is_shared else shlex.quote(location)  # a URL may hold a password
     executor = HandlerExecutor(
         runner, handler, f"priosched reset {shown} --name={shlex.quote(config.name)} --failed"
@@ -65,6 +65,8 @@ def run_batch(
     retry: Retry | int | None = 3,
     limits: Mapping[Any, LimitOrList] | None = None,
     default_limit: LimitOrList | None = None,
+    max_pause: float = MAX_PAUSE,
+    max_outage: float = MAX_OUTAGE,
     on_progress: OnProgress | None = None,
 ) -> BatchResult:
     """Call `handler(job)` for each job that has no recorded result yet, the most urgent first.
@@ -84,6 +86,8 @@ def run_batch(
         limits: A `Limit`, or a list of them, for each `Job.key` that it names. Spending is recorded in the
             store, so a resumed batch gets no fresh quota, and all batches in one store share a key's rate.
         default_limit: The same for each key that is not in `limits`. Jobs with no key share one such limit.
+        max_pause: The most seconds for which a key's jobs wait when their service throttles them.
+        max_outage: The most seconds for which a key's jobs wait when their service is down.
         on_progress: It is called with a `BatchProgress` after each job, in order, on a thread of its own.
             Jobs that other processes finish may be reported together.
 
@@ -97,7 +101,9 @@ def run_batch(
     _check_handler(handler)
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
-    config = BatchConfig.checked(name, concurrency, strict, retry, limits, default_limit)
+    config = BatchConfig.checked(
+        name, concurrency, strict, retry, limits, default_limit, max_pause=max_pause, max_outage=max_outage
+    )
     backend, location = _backend_for(store)
     with spool_jobs(jobs) as spool:
         config.check_tiers(spool.ranks)

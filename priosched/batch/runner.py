@@ -1,7 +1,7 @@
 """The runner: it takes claims from any store, runs them on a scheduler, and gives them back."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 from ..errors import StoreError
 from ..events import Event
+from ..keys import path_of
+from ..rules.feedback import RefusedTooLong
 from ..scheduler import Scheduler
-from ..storage.format import UNSTORABLE
+from ..storage.format import UNSTORABLE, decode_key
 from .config import BatchConfig
 from .progress import ProgressReporter
 from .rows import Row
@@ -61,6 +63,7 @@ class BatchRunner:
         self._guard = _StopOnInternalError(self._fail)
         self._fault: StoreError | None = None
         self._interrupted_ids: list[JobId] = []
+        self._refused_keys: dict[Hashable, RefusedTooLong] = {}
 
     def run(self, executor: JobExecutor) -> None:
         """Run jobs until the store has no more, and then shut the scheduler down."""
@@ -100,7 +103,7 @@ class BatchRunner:
         future = None
         with self._guard:
             try:
-                future = self._executor.schedule(claim)
+                future = self._refuse(claim) or self._executor.schedule(claim)
             except RuntimeError as error:
                 if "after shutdown" not in str(error):
                     raise
@@ -109,6 +112,15 @@ class BatchRunner:
             self.store.release(claim)
         else:
             future.add_done_callback(partial(self._finish, claim))
+
+    def _refuse(self, claim: Claim) -> Future[Any] | None:
+        """When a key's waiting tasks have failed, so do the jobs that were still waiting in the store."""
+        for key in path_of(decode_key(claim.key)) if self._refused_keys else ():
+            if key in self._refused_keys:
+                future: Future[Any] = Future()
+                future.set_exception(self._refused_keys[key])
+                return future
+        return None
 
     def add_retry_listener(self, callback: Callable[[Any], object]) -> None:
         def hook(event: Event) -> None:
@@ -155,12 +167,18 @@ class BatchRunner:
         with self._guard:
             if future.cancelled():
                 self.is_stopped = True
-            elif claim.outcome is None and isinstance(error := future.exception(), StoreError):
-                raise error  # the store of the rates has failed, which is not the job's failure
             else:
+                self._check_scheduler_error(claim, future.exception())
                 self._executor.finish(claim, future)
         with self._guard:
             self.store.release(claim)
+
+    def _check_scheduler_error(self, claim: Claim, error: BaseException | None) -> None:
+        """Act on the errors with which the scheduler fails a job that waits, if they concern other jobs too."""
+        if isinstance(error, RefusedTooLong):
+            self._refused_keys[error.key] = error
+        if isinstance(error, StoreError) and Outcome.of_error(error) != claim.if_given_up:
+            raise error  # the store of the rates has failed, which is not the job's failure
 
     def _fail(self, error: Exception) -> None:
         if self._fault is None:

@@ -43,7 +43,9 @@ class Claim:
     was_started: bool = False
     final_cost: CostArgument | None = None  # what the latest attempt was charged in the end
     outcome: Outcome | None = None
-    decision: Decision | None = None  # what follows the latest attempt, if that has failed
+    # These two are set if the latest attempt has failed. The decision is for a shared store to carry out.
+    if_given_up: Outcome | None = None
+    decision: Decision | None = None
 
     @property
     def id(self) -> JobId:

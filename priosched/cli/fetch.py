@@ -16,7 +16,7 @@ from ..batch import BatchProgress
 from ..errors import StoreError
 from ..http.domains import normalize
 from ..observe import Progress, trace
-from ..policy import Limit
+from ..policy import MAX_OUTAGE, MAX_PAUSE, Limit
 from ..scheduler import Scheduler
 
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
@@ -102,6 +102,22 @@ def _check_trace_path(context: click.Context, option: click.Parameter, path: str
     "--timeout", type=_SECONDS, metavar="SECONDS", help="Silence that ends an attempt.  [default: 60]"
 )
 @click.option("--max-time", type=_SECONDS, metavar="SECONDS", help="The longest that one attempt may take.")
+@click.option(
+    "--max-pause",
+    default=MAX_PAUSE,
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    show_default=True,
+    help="The longest wait for a host that throttles.",
+)
+@click.option(
+    "--max-outage",
+    default=MAX_OUTAGE,
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    show_default=True,
+    help="The longest wait for a host that is down.",
+)
 @click.option(
     "-H", "--header", "headers", multiple=True, callback=_headers, help='"Name: value", for every URL.'
 )

@@ -29,3 +29,12 @@ class Deadlines(Heap):
         if deadline is not None and deadline.subject is not None:
             deadline.subject = None
             self.remove(deadline)
+
+    def subjects_until(self, at: float) -> list[Any]:
+        """The subjects of the deadlines up to a time. This looks only at the top of the heap."""
+        entries, subjects, places = self.entries, [], [0]
+        for place in places:
+            if place < len(entries) and entries[place][0] <= at:
+                subjects.append(entries[place][2].subject)
+                places += (2 * place + 1, 2 * place + 2)
+        return subjects

@@ -5,10 +5,10 @@
               +----------+---- a retry ------+  |  +-> ABANDONED -> (ended)
               +----------+---- TIMED_OUT <------+
 
-`task.py` explains the states, and `queueing.py` and `endings.py` have the steps into the queue and out at the
-end. The dispatcher is not thread-safe, and it reads no clock: the pool calls it
-under one lock, with the time as an argument. After any change the pool calls `dispatch`, releases the lock,
-and then carries out the effects that have collected in the `EffectSink`.
+`task.py` explains the states, and `queueing.py`, `reactions.py` and `endings.py` have the steps into the
+queue, after an attempt, and at the end. The dispatcher is not thread-safe, and it reads no clock: the pool
+calls it under one lock, with the time as an argument. After any change the pool calls `dispatch`, releases
+the lock, and then carries out the effects that have collected in the `EffectSink`.
 
 An exception from a signal handler can cut short any call that the main thread makes, which is any but those
 of the workers and the timer. In those calls a task is put in its new place before it is taken from its old
@@ -24,8 +24,10 @@ from ..errors import TaskTimeout
 from ..metrics import Metrics
 from ..policy import Operation, Settings
 from ..rules.cost import Charge, Cost
-from ..rules.retry import Action, Decision
+from ..rules.feedback import Reaction
+from ..rules.retry import Action, Decision, RetryCounts
 from ..rules.shared import with_rates
+from ..rules.verdict import UNKNOWN, Kind
 from . import dedupe
 from .bookings import Bookings
 from .counters import Counters
@@ -34,6 +36,7 @@ from .effects import EffectSink
 from .endings import GRACE, Endings
 from .nested import NestedWait
 from .queueing import Queueing
+from .reactions import Reactions
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .subscriptions import NewFailure, Subscriptions
@@ -53,6 +56,8 @@ from .task import (
     Task,
     TaskOptions,
 )
+
+_CUT_SHORT = Decision(Action.GIVE_UP, RetryCounts(), verdict=UNKNOWN)
 
 
 class Dispatcher:
@@ -80,6 +85,9 @@ class Dispatcher:
             settings, sink, self._deadlines, self._subscriptions, self._dedupe, self._ready, self._slots, self.bookings
         )  # fmt: skip
         self._queueing = Queueing(settings, self._ready, self._slots, self.bookings, self._endings)
+        self._reactions = Reactions(
+            settings, sink, self._deadlines, self._ready, self._slots, self._queueing, self._endings
+        )
         self.objection_to = self._queueing.objection_to
         self._serial = 0
 
@@ -172,9 +180,12 @@ class Dispatcher:
             task.queue = self._ready.keyless
             if not self._slots.assign_if_free(task):
                 self._ready.put(task, now)
-        elif self._subscribe(task, options, now):
+            return
+        (subscriber,) = task.subscribers()
+        if self._subscribe(task, options, now):
             self._queueing.set_key(task, options.key)
             self._queueing.enqueue(task, now + options.delay, now)
+        self._reactions.settle_if_hopeless(subscriber, None, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:
         """Fail a new task that may not be added, if its caller cannot be given the error to raise."""
@@ -295,8 +306,13 @@ class Dispatcher:
     ) -> None:
         self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
-        if decision is not None and decision.pause is not None:
-            self._queueing.pause_key(self._keys.queue_of(decision.paused_key), decision.pause, now)
+        is_throttled = (
+            decision is not None and decision.verdict is not None and decision.verdict.kind is Kind.THROTTLED
+        )
+        reaction = self._reactions.on_attempt_end(
+            task, error, decision if was is RUNNING or is_throttled else _CUT_SHORT, now
+        )
+        decision = reaction.decision
         attempt = self._endings.end_attempt(task, now)
         if was is ABANDONED:
             self._endings.end(task, CANCELLED, None, now)
@@ -310,16 +326,23 @@ class Dispatcher:
             self._endings.succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
             self._endings.end(task, CANCELLED, None, now)
-        elif self._retry_or_end(task, error, decision, now):
+        elif self._retry_or_end(task, error, reaction, now):
             if decision.action is Action.MOVE:
                 self._sink.drop_after_unlock(task.key)
                 self._queueing.set_key(task, decision.new_key)
             self._queueing.enqueue_again(task, now + decision.delay, now)
+            for subscriber in task.subscribers():
+                self._reactions.settle_if_hopeless(subscriber, error if is_throttled else None, now)
         self._keys.reindex(queue, now)
 
-    def _retry_or_end(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
+    def _retry_or_end(self, task: Task, error: BaseException, reaction: Reaction, now: float) -> bool:
         """Count a retry, or else end the task and return False."""
-        if self._queueing.is_stopped and decision.action is Action.MOVE:
+        decision = reaction.decision
+        assert decision is not None
+        is_resumable = (
+            decision.action is Action.RETRY and isinstance(task.fn, Operation) and task.fn.is_resumable
+        )
+        if self._queueing.is_stopped and (decision.action is Action.MOVE or is_resumable):
             self._endings.end(task, CANCELLED, None, now)
             return False
         if self._queueing.is_stopped or decision.action is Action.GIVE_UP:
@@ -327,7 +350,7 @@ class Dispatcher:
             return False
         task.ensure_options().retry_counts = decision.counts
         self._counters.add_retry()
-        self._subscriptions.emit("retry", task, now, error=error, delay=decision.pause or decision.delay)
+        self._subscriptions.emit("retry", task, now, error=error, delay=reaction.pause or decision.delay)
         return True
 
     # Time passes
@@ -369,7 +392,11 @@ class Dispatcher:
 
     def resolve_timeout(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
         """Say what follows an attempt that has timed out. Its function may have returned by now."""
-        if task.state not in (TIMED_OUT, DELAYED) or not self._retry_or_end(task, error, decision, now):
+        if task.state not in (TIMED_OUT, DELAYED):
+            return
+        reaction = self._reactions.on_attempt_end(task, error, decision, now)
+        self._keys.reindex(task.queue, now)
+        if not self._retry_or_end(task, error, reaction, now):
             return
         if task.state is DELAYED:
             self._queueing.enqueue(task, now + decision.delay, now)

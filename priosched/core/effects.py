@@ -18,7 +18,7 @@ class Effects:
         self.deadlocked: list[Any] = []  # nested waits that can never end
         self.copies: list[tuple[Any, Operation, object]] = []  # subscribers who are owed a copy of a result
         self.outboxes: list[MutableSequence[Event]] = []  # those that have new events
-        self.warnings: list[str] = []
+        self.warnings: list[object] = []  # each becomes text when it is logged
         self.garbage: list[object] = []  # perhaps the last references to objects with finalizers
 
 

@@ -57,6 +57,15 @@ class Endings:
         else:
             self.end(task, FAILED, self._subscriptions.failure(task, error), now)
 
+    def give_up_for(self, task: Task, subscriber: Subscriber, error: BaseException, now: float) -> None:
+        """Like `give_up`, for one of the subscribers."""
+        if not isinstance(error, Provisional):
+            return self.unsubscribe(task, subscriber, FAILED, self._subscriptions.failure(task, error), now)
+        self._subscriptions.settle(
+            task, subscriber, DONE, error.result, now, copy=len(task.subscribers()) > 1
+        )
+        self._after_unsubscribing(task, subscriber, now)
+
     def end(self, task: Task, status: int, value: object, now: float, copy: bool = False) -> None:
         """Give all of a task's subscribers the same outcome, and withdraw the task."""
         subscribers = task.subscribers()
@@ -68,6 +77,9 @@ class Endings:
     def unsubscribe(self, task: Task, subscriber: Subscriber, status: int, value: object, now: float) -> None:
         """Give one subscriber its outcome. The task goes on if it has another."""
         self._subscriptions.settle(task, subscriber, status, value, now)
+        self._after_unsubscribing(task, subscriber, now)
+
+    def _after_unsubscribing(self, task: Task, subscriber: Subscriber, now: float) -> None:
         self._sink.drop_after_unlock(subscriber)
         if not task.has_subscribers():
             self.withdraw(task, now)

@@ -1,11 +1,14 @@
 """One key: its waiting tasks, its limiter, its pauses, and its place among the keys."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
 from ..rules.cost import Cost
 from ..rules.limiter import Limiter
 from ..rules.rate import LONG_AGO
+from ..rules.retry import Account
+from ..rules.service import Service
 from .deadlines import Deadline
 from .heap import Heap, HeapItem, TaskHeap
 
@@ -14,9 +17,24 @@ class KeyQueue(HeapItem):
     """A node of the `KeyTree`. Its `entry` is its listing in the heap of the key that it is inside."""
 
     __slots__ = (
-        "best", "booking", "bypasses_limiter", "covers_inner", "delayed", "evicted", "inner", "inner_size",
-        "is_paused_indefinitely", "key", "limiter", "outers", "paused_until", "queued", "ready_inner",
-        "refused_until", "wakeup",
+        "best",
+        "booking",
+        "bypasses_limiter",
+        "covers_inner",
+        "delayed",
+        "evicted",
+        "inner",
+        "inner_size",
+        "is_paused_indefinitely",
+        "key",
+        "limiter",
+        "outers",
+        "paused_until",
+        "probe",
+        "queued",
+        "ready_inner",
+        "service",
+        "wakeup",
     )  # fmt: skip
 
     def __init__(self, key: Hashable, limiter: Limiter, outers: "tuple[KeyQueue, ...]" = ()) -> None:
@@ -39,13 +57,25 @@ class KeyQueue(HeapItem):
         self.wakeup: Deadline | None = None
 
         self.is_paused_indefinitely = False
-        self.paused_until = LONG_AGO
-        self.refused_until = LONG_AGO  # the service has asked for so long a wait that tasks fail instead
+        self.paused_until = LONG_AGO  # by `pause`
+        self.service = Service()
+        self.probe: Any = None  # during an outage, the task that has been put first
 
     @property
     def size(self) -> int:
         """How many tasks wait under this key and the keys inside it."""
         return self.queued.count() + len(self.delayed) + len(self.booking) + self.inner_size
+
+    @property
+    def is_account(self) -> bool:
+        """Whether this is a hidden key, for those tasks of the key around it that use one account."""
+        return type(self.key) is tuple and bool(self.outers) and type(self.key[-1]) is Account
+
+    def open_at(self) -> float:
+        """When its pauses and its service let a task through."""
+        if self.is_paused_indefinitely:
+            return math.inf
+        return max(self.paused_until, self.service.ready_at(self.limiter.running))
 
     def path(self) -> "tuple[KeyQueue, ...]":
         return (self, *self.outers)
@@ -73,6 +103,8 @@ class KeyQueue(HeapItem):
     def reserve(self, cost: Cost, now: float) -> None:
         for queue in self.limiting():
             queue.limiter.reserve(cost, now)
+        for queue in self.path():
+            queue.service.reserve(now)
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
         for queue in self.limiting():
@@ -81,6 +113,8 @@ class KeyQueue(HeapItem):
     def unreserve(self, cost: Cost) -> None:
         for queue in self.limiting():
             queue.limiter.unreserve(cost)
+        for queue in self.path():
+            queue.service.unreserve()
 
     def release(self) -> None:
         for queue in self.limiting():

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ..keys import canonical, path_of
-from ..metrics import KeyMetrics
+from ..metrics import KEY_STATES, KeyMetrics, KeyState
 from ..policy import Settings
 from ..rules.limiter import Limiter, SharedLimiter
 from ..rules.rate import LONG_AGO
@@ -107,9 +107,9 @@ class KeyTree:
         if (entries := queue.ready_inner.entries) and (best is None or entries[0][:2] < position):
             best, position = entries[0][2].best, entries[0][:2]
         queue.best = best
-        if best is None or queue.is_paused_indefinitely:
+        if best is None:
             return None, wake_at
-        at = max(queue.paused_until, queue.limiter.ready_at(best.cost) if queue.covers_inner else LONG_AGO)
+        at = max(queue.open_at(), queue.limiter.ready_at(best.cost) if queue.covers_inner else LONG_AGO)
         if at > now:
             return None, min(at, wake_at)
         if self.turns is not None:
@@ -125,7 +125,7 @@ class KeyTree:
             or queue.size
         ):
             return math.inf
-        return max(queue.limiter.forgettable_at(), queue.paused_until, queue.refused_until)
+        return max(queue.limiter.forgettable_at(), queue.paused_until, queue.service.forgettable_at())
 
     def _forget(self, queue: KeyQueue) -> None:
         if self._queues.get(queue.key) is queue:
@@ -141,7 +141,7 @@ class KeyTree:
         queue = task.queue
         if queue.bypasses_limiter:
             return LONG_AGO
-        times = [math.inf if each.is_paused_indefinitely else each.paused_until for each in queue.path()]
+        times = [each.open_at() for each in queue.path()]
         for limiter, first in self._firsts_in_line(queue):
             times += [limiter.ready_at(task.cost), limiter.ready_at((first or task).cost)]
         return max(times)
@@ -191,9 +191,19 @@ class KeyTree:
 
     def metrics(self, running: Iterable[Task], now: float) -> dict[Hashable, KeyMetrics]:
         pending = Counter(queue for task in running for queue in task.queue.path())
+        states = {queue: _state(queue, now) for queue in self._queues.values()}
+        for queue, state in list(states.items()):
+            if queue.is_account:
+                states[queue.outers[0]] = _worst(state, states[queue.outers[0]])
         return {
-            key: KeyMetrics(queue.size, pending[queue], queue.limiter.permits(now))
+            key: KeyMetrics(
+                queue.size,
+                pending[queue],
+                queue.limiter.permits(now),
+                _worst(*map(states.__getitem__, queue.path())),
+            )
             for key, queue in self._queues.items()
+            if not queue.is_account
         }
 
     # Pauses. One with no end is called indefinite.
@@ -208,7 +218,11 @@ class KeyTree:
         self.reindex(queue, now)
 
     def resume(self, queue: KeyQueue, now: float) -> None:
-        queue.paused_until = queue.refused_until = LONG_AGO
+        queue.paused_until = LONG_AGO
+        queue.service.forget()
+        for account in [inner for inner in queue.inner if inner.is_account]:
+            account.service.forget()
+            self._list(account, now)
         self.end_indefinite_pause(queue, now)
 
     def end_indefinite_pause(self, queue: KeyQueue, now: float) -> None:
@@ -234,3 +248,18 @@ class KeyTree:
         self.paused_indefinitely = {
             queue: None for queue in self._queues.values() if queue.is_paused_indefinitely
         }
+
+
+def _state(queue: KeyQueue, now: float) -> KeyState:
+    if queue.service.is_down:
+        return "down"
+    if queue.is_paused_indefinitely or now < max(
+        queue.paused_until, queue.service.paused_until, queue.service.refused_until
+    ):
+        return "paused"
+    has_candidate = queue.best is not None or bool(queue.queued.entries)
+    return "limited" if has_candidate and queue.entry is None else "ready"
+
+
+def _worst(*states: KeyState) -> KeyState:
+    return max(states, key=KEY_STATES.index)

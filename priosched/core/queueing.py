@@ -7,7 +7,7 @@ from ..errors import StoreError
 from ..keys import check_storable
 from ..policy import Settings
 from ..rules.cost import ONE, check_cost_fits
-from ..rules.retry import LONGEST_PAUSE, refusal
+from ..rules.retry import ServiceCall, refusal
 from ..rules.shared import with_rates
 from .bookings import Bookings
 from .endings import Endings
@@ -48,7 +48,9 @@ class Queueing:
         return None
 
     def set_key(self, task: Task, key: Hashable) -> None:
-        task.ensure_options().key, task.queue = key, self._keys.queue_of(key)
+        account = task.fn.account if isinstance(task.fn, ServiceCall) else None
+        task.ensure_options().key = key
+        task.queue = self._keys.queue_of(key if account is None else (key, account))
         self.has_seen_key |= key is not None
         self._has_seen_cost |= task.cost is not ONE
 
@@ -58,7 +60,7 @@ class Queueing:
         task.ready_at = ready_at
         self._ready.put(task, now, has_turn)
         self._slots.request_deadlock_check()
-        self._fail_if_refused(task, now)
+        self.fail_if_refused(task, now)
 
     def enqueue_again(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
         """Queue a task that has had a slot. Its key or its limits may have changed since it was accepted."""
@@ -70,8 +72,8 @@ class Queueing:
         if (error := self.objection_to(task)) is not None:
             self._endings.give_up(task, error, now)
 
-    def _fail_if_refused(self, task: Task, now: float) -> None:
-        refused_until = max(queue.refused_until for queue in task.queue.path())
+    def fail_if_refused(self, task: Task, now: float) -> None:
+        refused_until = max(queue.service.refused_until for queue in task.queue.path())
         if refused_until > now and refused_until > task.ready_at:
             self._endings.give_up(task, refusal(refused_until, now), now)
 
@@ -106,15 +108,3 @@ class Queueing:
         for task in self._ready.tasks():
             if task.state is not DELAYED and bookings.is_needed(task):
                 self._endings.give_up(task, StoreError(why), now)
-
-    def pause_key(self, queue: KeyQueue, seconds: float, now: float) -> None:
-        """A service has asked for a wait. That also holds back the key's tasks that were about to start."""
-        self.put_back_bookings(queue, now)
-        if seconds <= LONGEST_PAUSE:
-            queue.paused_until = max(queue.paused_until, now + seconds)
-        else:
-            queue.refused_until = max(queue.refused_until, now + seconds)
-            for task in queue.waiting_tasks():
-                self._fail_if_refused(task, now)
-        self.unassign([task for task in self._slots.assigned if queue in task.queue.path()], now)
-        self._keys.reindex(queue, now)

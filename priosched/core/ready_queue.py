@@ -9,6 +9,7 @@ limiter is not told of its tasks, and `peek` checks it separately. That keeps th
 cheap.
 """
 
+import math
 from collections.abc import Hashable
 
 from ..policy import Settings
@@ -37,10 +38,11 @@ class ReadyQueue:
 
     # Tasks
 
-    def put(self, task: Task, now: float, has_turn: bool = False) -> None:
+    def put(self, task: Task, now: float, has_turn: bool = False, is_probe: bool = False) -> None:
         """Make a task DELAYED or QUEUED, by its `ready_at`. A task that waits already is moved.
 
-        With `has_turn`, the task had been chosen to start, and is to be first again among its equals.
+        With `has_turn`, the task had been chosen to start, and is to be first again among its equals. With
+        `is_probe`, it goes before all others, whatever its priority.
         """
         queue, was = task.queue, task.state
         if task.ready_at > now:
@@ -51,7 +53,7 @@ class ReadyQueue:
             aging = self._settings.aging
             # Aging adds the same to every task, so the order by this rank never changes.
             rank = aging * task.scheduled_at - task.priority if aging else -task.priority
-            queue.queued.push(rank, task.serial, task)
+            queue.queued.push(-math.inf if is_probe else rank, task.serial, task)
             task.state = QUEUED
         if was is INACTIVE:
             self.size += 1
@@ -70,7 +72,7 @@ class ReadyQueue:
                 self.keys.turns.add(queue, task.priority, has_turn)
             self.keys.reindex(queue, now)
 
-    def set_priority(self, task: Task, priority: float, now: float) -> None:
+    def set_priority(self, task: Task, priority: float, now: float, is_probe: bool = False) -> None:
         if task.state is not QUEUED:
             task.priority = priority
             return
@@ -79,7 +81,7 @@ class ReadyQueue:
         task.priority = priority
         # Its old heap entry still refers to it. Giving it options makes `finish` clear its arguments.
         task.ensure_options()
-        self.put(task, now)
+        self.put(task, now, is_probe=is_probe)
 
     def remove(self, task: Task, now: float) -> None:
         queue = task.queue

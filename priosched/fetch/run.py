@@ -18,7 +18,17 @@ from ..http import RequestScheduler
 from ..http.body import is_gzip_name
 from ..http.descriptors import downloads_that_fit
 from ..http.domains import Domains, Origin, normalize_limits
-from ..policy import Limit, LimitOrList, Limits, LimitTable, Retry, check_changes, check_retry
+from ..policy import (
+    MAX_OUTAGE,
+    MAX_PAUSE,
+    Limit,
+    LimitOrList,
+    Limits,
+    LimitTable,
+    Retry,
+    check_changes,
+)
+from ..rules.feedback import RefusedTooLong
 from ..scheduler import Scheduler
 from .folder import Folder
 from .headers import HostHeaders
@@ -59,6 +69,8 @@ def fetch(
     retry: Retry | int = 3,
     timeout: float | None = None,
     max_time: float | None = None,
+    max_pause: float = MAX_PAUSE,
+    max_outage: float = MAX_OUTAGE,
     headers: Mapping[str, str] | None = None,
     headers_for: Mapping[str, Mapping[str, str]] | None = None,
     on_progress: OnProgress | None = None,
@@ -82,6 +94,8 @@ def fetch(
         timeout: How many seconds of silence from the server end an attempt. The default is 10 to connect, and
             then 60.
         max_time: How many seconds one attempt may take in all. None means no limit.
+        max_pause: The most seconds for which a host's downloads wait when it throttles them.
+        max_outage: The most seconds for which a host's downloads wait when it is down.
         headers: Headers to send with every URL. If the list has several hosts, only `User-Agent`, `Referer`,
             `Range` and the `Accept` headers are allowed, so that credentials do not reach the wrong host.
         headers_for: Headers for each host that it names. The name "*" means every host.
@@ -115,7 +129,7 @@ def fetch(
     # Run no more downloads than there are file descriptors for. A download that had to wait for a
     # descriptor would use up its `max_time` while it waited.
     concurrency = min(checks.count("concurrency", concurrency), downloads_that_fit())
-    check_retry("retry", retry)
+    settings = check_changes(retry=retry, max_pause=max_pause, max_outage=max_outage)
     wanted = {_job_id(each): each for each in resolve(urls)}
     host_headers.check(each.url for each in wanted.values())
     folder = Folder(out)
@@ -125,8 +139,8 @@ def fetch(
         default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED, on_progress=on_progress,
     ) as batch:  # fmt: skip
         http = RequestScheduler(
-            concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), retry=retry,
-            limit_store=limit_store, max_bytes=_LARGEST_ERROR_PAGE,
+            concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), limit_store=limit_store,
+            max_bytes=_LARGEST_ERROR_PAGE, **settings,
         )  # fmt: skip
         batch.forget(lambda id: not folder.has(id.rpartition(" ")[0]))
         folder.clear_staging()
@@ -173,6 +187,8 @@ def _reason(error: BaseException) -> str:
     response = getattr(error, "response", None)
     if response is not None and response.status_code >= 400:
         return f"HTTP {response.status_code}"
+    if isinstance(error, RefusedTooLong):
+        return str(error)
     if isinstance(error, (RetryAfter, TaskTimeout)):
         return (
             f"the host says to {error}"

@@ -7,11 +7,11 @@ attempt raises, and the scheduler does the waiting without holding a worker.
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from requests import RequestException, Response, TooManyRedirects
+from requests import HTTPError, RequestException, Response, TooManyRedirects
 from requests.exceptions import UnrewindableBodyError
 
 from ..errors import Requeue, RetryAfter
@@ -19,14 +19,16 @@ from ..keys import path_of
 from ..policy import Operation, Retry
 from ..pool.current import CurrentTask, current_task
 from ..rules.final import mark_final
-from ..rules.retry import LONGEST_PAUSE
+from ..rules.headers import announcement
+from ..rules.http_errors import Answer
+from ..rules.retry import ServiceCall, has_listed_status
+from ..rules.verdict import UNKNOWN, Kind, Verdict, judge, judge_error, without_effect
 from . import body
-from .adaptive import AdaptiveLimiter, SendRecord, retry_after
 from .domains import Domains, with_scope
-from .errors import RETRIED_STATUSES, AttemptTimeout, BadStatus, Refused, Throttled, is_transient
+from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_out_of_descriptors, is_transient
 from .links import AcceptedLinks, LinkSource
 from .redirects import next_hop
-from .spec import RequestSpec
+from .spec import RequestSpec, account_of
 from .transfer import Route, Transfer
 
 READS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -35,23 +37,30 @@ _DEFAULT_RETRY = Retry(3)
 _NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hosts:
-    """What one scheduler knows about the hosts that it sends to."""
+    """What one scheduler's requests have in common, and what it knows about the hosts that it sends to."""
 
     domains: Domains
-    limiter: AdaptiveLimiter
     accepted_links: AcceptedLinks
+    retry: Retry | None = None  # the scheduler's setting
 
 
-class Call(Operation):
+class Call(ServiceCall):
     """The task for one request. Hooks find the request's `method` and `url` on it."""
 
     timeout_error = AttemptTimeout
     abandon_on_interrupt = failure_is_final = True
 
     def __init__(
-        self, hosts: Hosts, route: Route, spec: RequestSpec, domain: Hashable, scope: Hashable, to: str | None
+        self,
+        hosts: Hosts,
+        route: Route,
+        spec: RequestSpec,
+        domain: Hashable,
+        scope: Hashable,
+        retry: Retry | None,
+        to: str | None,
     ) -> None:
         self.method, self.url = spec.request.method, spec.request.url
         self._hosts = hosts
@@ -60,7 +69,10 @@ class Call(Operation):
         self._first_origin = spec.origin
         self._domain = domain
         self._scope = scope
+        self._own_retry = retry
         self._to = to
+        self.account = account_of(spec)
+        self._verdict: Verdict | None = None  # on the status of the latest attempt
         self._history: list[Response] = []
         self._transfer: Transfer | None = None  # the latest attempt
         self._has_waited_for_port = False  # whether this hop has waited out a pause of its `host:port`
@@ -74,6 +86,10 @@ class Call(Operation):
 
     def __repr__(self) -> str:
         return f"<{self.__name__}>"
+
+    @property
+    def _retry(self) -> Retry:
+        return self._own_retry or self._hosts.retry or _DEFAULT_RETRY
 
     def key(self) -> Hashable:
         """The key under which the next hop is to wait."""
@@ -89,6 +105,7 @@ class Call(Operation):
         # This is set before the task can be signalled, so that `retry_policy` aborts this attempt and no
         # other.
         self._transfer = transfer = Transfer(self._route, spec, self._history)
+        self._verdict = self.announcement = None
         task = current_task()
         assert task is not None
         self._has_waited_for_port |= task.key == with_scope(spec.origin.with_port, self._scope)
@@ -97,8 +114,12 @@ class Call(Operation):
         try:
             response = self._run(transfer, task)
         except RequestException as error:
-            if transfer.response is not None and (pause := _pause_asked_by(transfer.response)) is not None:
-                raise Refused(transfer.response, pause) from error
+            if (
+                transfer.response is not None
+                and (verdict := self._verdict)
+                and verdict.kind is Kind.THROTTLED
+            ):
+                raise Refused(transfer.response, verdict.seconds or 0) from error
             raise
         return self._conclude(response, transfer)
 
@@ -107,13 +128,12 @@ class Call(Operation):
         download = None if self._to is None else body.Download(self._to, transfer.abort_handle)
         if download is not None:
             task.on_cancel(download.discard)
-        record = self._hosts.limiter.sending(task.key, monotonic())
         try:
             return transfer.run(self._is_body_used, download, self._saves_a_gzip_file())
         finally:
             self._is_body_used |= transfer.may_have_been_sent
             if transfer.response is not None:
-                self._learn_rate(transfer.response, record)
+                self._judge(transfer.response)
             if self._spec.request.method not in READS:
                 self._hosts.domains.note_write(self._spec.origin.host, path_of(task.key)[-1])
 
@@ -123,11 +143,15 @@ class Call(Operation):
         paths = (urlsplit(url or "").path for url in (self.url, self._spec.request.url))
         return any(map(body.is_gzip_name, (self._to, *paths)))
 
-    def _learn_rate(self, response: Response, record: SendRecord) -> None:
-        if response.status_code != 429:
-            self._hosts.limiter.accepted(record, monotonic())
-        elif (pause := _pause_asked_by(response) or 0) <= LONGEST_PAUSE:
-            self._hosts.limiter.refused(record, pause, monotonic())
+    def _judge(self, response: Response) -> None:
+        """Read what the status and the headers say. With no retries, a quota's headers are ignored."""
+        self._hosts.domains.note_answer(self._spec.origin.host)
+        retry, status = self._retry, response.status_code or 0
+        if retry.retries or status != 403:
+            self._verdict = judge(Answer(status, response.headers), retry.statuses, time())
+        is_from_cache = getattr(response, "from_cache", False) or response.headers.get("Age", "0") != "0"
+        if retry.retries and not is_from_cache:
+            self.announcement = announcement(response.headers, time())
 
     def _conclude(self, response: Response, transfer: Transfer) -> Response:
         """Return the caller's response, or raise to have another hop or attempt follow."""
@@ -137,7 +161,8 @@ class Call(Operation):
             response.history = list(self._history)
         if source is not None and spec is not source.spec:
             assert transfer.sent_at is not None
-            if source.needs_renewal(response, transfer.sent_at, spec.origin.host):
+            is_throttled = self._verdict is not None and self._verdict.kind is Kind.THROTTLED
+            if not is_throttled and source.needs_renewal(response, transfer.sent_at, spec.origin.host):
                 del self._history[source.earlier_hops :]
                 self._go_on_with(source.spec)
         if response.is_redirect and response.headers["location"]:
@@ -149,9 +174,9 @@ class Call(Operation):
                     self._follow(response, hop)
                 response = source.refusal  # the link has not changed, so it had not expired
         self.cacheable = self._may_be_kept(response)
-        if (pause := _pause_asked_by(response)) is not None:
-            raise Throttled(response, pause)
-        if response.status_code in RETRIED_STATUSES:
+        if (verdict := self._verdict) is not None and verdict.kind is Kind.THROTTLED:
+            raise Throttled(response, verdict.seconds or 0)
+        if verdict is not None and verdict.kind is not Kind.PERMANENT:
             raise BadStatus(response)
         return response
 
@@ -174,7 +199,7 @@ class Call(Operation):
         self._go_on_with(hop)
 
     def _go_on_with(self, hop: RequestSpec) -> NoReturn:
-        self._spec, self._has_waited_for_port = hop, False
+        self._spec, self._has_waited_for_port, self.account = hop, False, account_of(hop)
         raise Requeue(self.key())
 
     def _may_be_kept(self, response: Response) -> bool:
@@ -191,19 +216,40 @@ class Call(Operation):
         if isinstance(error, AttemptTimeout) and self._transfer is not None:
             # It may still run, and must send nothing once this is decided.
             self._transfer.abort_handle.abort()
-        if not retry.retries or not self._may_send_again():
+        if not retry.retries or not self._may_send_again(error):
             return None
-        if isinstance(error, RetryAfter):
+        if isinstance(error, RetryAfter) or has_listed_status(error, retry):
             return retry
-        return retry if (is_transient(error) if retry.on is None else retry.selects(error)) else None
+        if retry.on is not None:
+            return retry if retry.selects(error) else None
+        # An HTTPError is ours, or comes from a hook's `raise_for_status()`.
+        return retry if (self._verdict if isinstance(error, HTTPError) else is_transient(error)) else None
 
-    def _may_send_again(self) -> bool:
+    def _may_send_again(self, error: BaseException) -> bool:
         transfer, request = self._transfer, self._spec.request
         if transfer is None or not transfer.may_have_been_sent:
             return True
-        was_refused = transfer.response is not None and transfer.response.status_code == 429
+        # A 503 may come from a proxy whose server has carried the request out, so it is no proof of a
+        # refusal.
+        is_503 = transfer.response is not None and transfer.response.status_code == 503
+        is_from_hook = isinstance(error, RetryAfter) and not isinstance(error, Refused)
+        was_refused = is_from_hook or ((self._verdict or UNKNOWN).kind is Kind.THROTTLED and not is_503)
         is_safe = request.method in _IDEMPOTENT or was_refused or "Idempotency-Key" in request.headers
         return is_safe and self._spec.can_rewind
+
+    def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
+        if isinstance(error, RetryAfter) and not isinstance(error, Refused):  # a hook has raised it
+            return judge_error(error, (), time())
+        if self._transfer is not None and self._transfer.response is not None:
+            verdict = self._verdict
+        elif is_transient(error) and not is_out_of_descriptors(error):
+            is_unresolved = (judge_error(error, (), time()) or UNKNOWN).is_unresolved
+            has_answered = self._hosts.domains.has_answered(self._spec.origin.host)
+            verdict = Verdict(Kind.UNAVAILABLE, is_unresolved=is_unresolved and not has_answered)
+        else:
+            verdict = UNKNOWN
+        is_throttled = verdict is not None and verdict.kind is Kind.THROTTLED
+        return verdict if self._retry.retries or is_throttled else without_effect(verdict)
 
     def share(self, result: Response) -> Response:
         return body.clone(result)
@@ -211,14 +257,6 @@ class Call(Operation):
 
 def _forbids_reuse(headers: Mapping[str, Any]) -> bool:
     return bool(_NOT_TO_BE_REUSED.search(str(headers.get("Cache-Control", ""))))
-
-
-def _pause_asked_by(response: Response) -> float | None:
-    """How long this answer asks its host to be left alone, if it does."""
-    if response.status_code not in (429, 503):
-        return None
-    seconds = retry_after(response.headers)
-    return 1.0 if seconds is None and response.status_code == 429 else seconds
 
 
 class Unsendable(Operation):

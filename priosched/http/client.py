@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,6 @@ from ..policy import Retry, check_changes, check_retry
 from ..rules.cost import CostArgument, check_cost
 from ..rules.final import LatestRequest
 from ..scheduler import Scheduler
-from .adaptive import AdaptiveLimiter
 from .call import READS, Call, Hosts, Unsendable
 from .cookies import NO_COOKIES
 from .domains import Domains, check_scoped_ports, normalize, normalize_limits, refuse_wildcard
@@ -65,25 +65,16 @@ class RequestScheduler(Scheduler):
         if session is not None:
             check_session(session)
         most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
-        limits = {name: settings.pop(name, None) for name in ("limits", "default_limit")}
+        configured = {name: settings.pop(name, None) for name in ("limits", "retry")}
         super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)
         self._given_session = session
         self._own_session: Session | None = None
         self._dedupe = dedupe
-        me = weakref.proxy(
-            self
-        )  # a strong reference would keep a dropped scheduler alive until the next collection
-
-        def configure(**changes: Any) -> None:
-            if dropped.alive:
-                Scheduler.configure(me, **changes)
-
         self._transport, self._environment, self._max_bytes = Transport(), Environment(), most
-        limiter = AdaptiveLimiter(configure)
-        dropped = weakref.finalize(self, self._transport.close)
-        dropped.atexit = False
-        self._hosts = Hosts(Domains(limiter.limits), limiter, AcceptedLinks())
-        self.configure(**limits)
+        weakref.finalize(self, self._transport.close).atexit = False
+        self._limited: dict[Hashable, object] = {}
+        self._hosts = Hosts(Domains(self._limited), AcceptedLinks())
+        self.configure(**configured)
         if session is not None:
             unlock_cookies_in_child(session)
 
@@ -183,7 +174,7 @@ class RequestScheduler(Scheduler):
             session.cookies if keeps_cookies else NO_COOKIES,
         )
         route = Route(self._transport, self._environment, session, sender, cookies, self._max_bytes)
-        call = Call(self._hosts, route, spec, domain, scope, to)
+        call = Call(self._hosts, route, spec, domain, scope, options.get("retry"), to)
         key, shared_key = call.key(), None
         if dedupe is None:
             dedupe = self._dedupe or dedupe_key is not None
@@ -316,8 +307,14 @@ class RequestScheduler(Scheduler):
         if "limits" in changes:
             changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)
-        check_scoped_ports({*self._hosts.limiter.limits, *checked.get("limits", ())})
-        self._hosts.limiter.configure(changes | {"limits": {}} | checked)
+        limits = checked.get("limits", {})
+        named = {key: its for key, its in limits.items() if its is not None}
+        check_scoped_ports(named, ChainMap(named, self._limited))
+        self._limited.update(named)
+        for key in limits.keys() - named.keys():
+            self._limited.pop(key, None)
+        self._hosts.retry = checked.get("retry", self._hosts.retry)
+        super().configure(**changes)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait, cancel_futures=cancel_futures)

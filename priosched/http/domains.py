@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -15,7 +15,7 @@ from ..keys import canonical, path_of
 
 _PORTS = {"http": 80, "https": 443}
 _HOSTLIKE = re.compile(r"(?:[a-z][a-z\d+.-]*:)?//|[^/]*[.\[]|[^/]*:\d+(?:/|$)|localhost(?:/|$)")
-_MOST_WRITTEN = 4096
+_MOST_HOSTS = 4096
 
 
 class Origin(NamedTuple):
@@ -73,9 +73,9 @@ def refuse_wildcard(name: Hashable) -> None:
         )
 
 
-def check_scoped_ports(limited: Collection[Hashable]) -> None:
+def check_scoped_ports(names: Iterable[Hashable], limited: Container[Hashable]) -> None:
     """Refuse a limit for `("host:port", scope)` that would take its requests out of their host's limit."""
-    for name in limited:
+    for name in names:
         outer = path_of(name)[-1]
         if (
             isinstance(outer, str)
@@ -108,8 +108,9 @@ def normalize_limits(limits: Any) -> Any:
 class Domains:
     """Chooses each URL's key, and remembers writes, so that dedupe serves no answer from before one."""
 
-    def __init__(self, limited: Mapping[Hashable, object]) -> None:
-        self._limited = limited
+    def __init__(self, limited: Collection[Hashable] = ()) -> None:
+        self.limited = limited  # the names in the scheduler's `limits`
+        self._answered: set[str] = set()
         self._paused: dict[Hashable, float] = {}  # for each paused `host:port`, when the pause ends
         self._clock = itertools.count(1)
         self._writes: dict[Hashable, int] = {}
@@ -122,7 +123,7 @@ class Domains:
         """
         key = with_scope(origin.with_port, scope)
         for name in (origin.with_port, key):
-            if name in self._limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
+            if name in self.limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
                 return key
         return with_scope(origin.host, scope)
 
@@ -134,8 +135,17 @@ class Domains:
     def resume(self, name: Hashable) -> None:
         self._paused.pop(canonical(name), None)
 
+    def note_answer(self, host: str) -> None:
+        if len(self._answered) > _MOST_HOSTS:
+            self._answered = set()
+        self._answered.add(host)
+
+    def has_answered(self, host: str) -> bool:
+        """If it has, its name exists, and a failure to resolve it is an outage and not a mistake."""
+        return host in self._answered
+
     def note_write(self, *names: Hashable) -> None:
-        if len(self._writes) > _MOST_WRITTEN:
+        if len(self._writes) > _MOST_HOSTS:
             self._forgotten = next(self._clock)
             self._writes = {}
         self._writes.update(dict.fromkeys(names, next(self._clock)))

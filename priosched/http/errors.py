@@ -9,7 +9,6 @@ from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 from ..errors import Provisional, RetryAfter, TaskTimeout
 from ..rules.http_errors import causes
 
-RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 _TRANSIENT = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
 _TLS_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
@@ -33,18 +32,21 @@ class BadStatus(requests.HTTPError, Provisional):
 
 
 class Refused(requests.HTTPError, RetryAfter):
-    """An answer that asks for a pause, and that the caller cannot be given, as a hook or its body failed."""
+    """An answer that throttles, and that the caller cannot be given, as a hook or its body failed.
+
+    `seconds` is 0 if the answer does not say how long to wait.
+    """
 
     def __init__(self, response: requests.Response, seconds: float) -> None:
         requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)
         self.seconds = seconds
 
     def __str__(self) -> str:
-        return f"{self.args[0]}, {RetryAfter.__str__(self)}"
+        return f"{self.args[0]}, {RetryAfter.__str__(self)}" if self.seconds else str(self.args[0])
 
 
 class Throttled(Refused, Provisional):
-    """An answer that asks for a pause. If no retry follows, the caller gets the response."""
+    """An answer that throttles. If no retry follows, the caller gets the response."""
 
     def __init__(self, response: requests.Response, seconds: float) -> None:
         super().__init__(response, seconds)
@@ -57,9 +59,7 @@ def is_out_of_descriptors(error: BaseException) -> bool:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether a request is retried after this error when its `Retry` has no `on`."""
-    if isinstance(error, requests.HTTPError):  # ours, or from a hook's raise_for_status()
-        return error.response is not None and error.response.status_code in RETRIED_STATUSES
+    """Whether an error that is not about the status is retried, when the request's `Retry` has no `on`."""
     if is_out_of_descriptors(error):
         return True
     for cause in causes(error, implicit_too=True):

@@ -1,6 +1,7 @@
 """A request as it was at the call: copied, and prepared apart from its auth."""
 
 import copy
+import hashlib
 import io
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_auth_from_url
 
 from .. import checks
+from ..rules.retry import Account
 from .cookies import cookies_for
 from .domains import Origin
 
 DEFAULT_TIMEOUT = (10, 60)
+_ANONYMOUS = Account(b"")
 
 
 @dataclass(slots=True)
@@ -165,3 +168,13 @@ def identity(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hasha
     except TypeError:
         return None
     return key
+
+
+def account_of(spec: RequestSpec) -> Account:
+    """Requests that were given the same credentials use the same quota. The credentials themselves are not kept."""
+    given = (
+        spec.auth
+        if isinstance(spec.auth, tuple)
+        else spec.url_auth or spec.request.headers.get("Authorization")
+    )
+    return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())

@@ -13,8 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..errors import RetryAfter
-from ..events import Event
+from ..metrics import KEY_STATES
 from ..scheduler import Scheduler
 
 _REDRAW_EVERY = 0.2  # seconds between redraws on a terminal
@@ -37,7 +36,8 @@ class Counts(Protocol):
 class Progress:
     """A context manager that shows the progress of a scheduler or of a batch.
 
-    It shows how many tasks are done and have failed, the rate, the time left, and the throttled keys. On a
+    It shows how many tasks are done and have failed, the rate, the time left, and the keys that are down,
+    paused or limited. On a
     terminal the display is live. Anywhere else it prints a line every two seconds. To show a batch, pass this
     object to `run_batch` as `on_progress`.
 
@@ -54,7 +54,6 @@ class Progress:
         self._sched, self._total = sched, total
         self._console = console or Console(stderr=True)
         self._counts: Counts | None = None
-        self._paused: dict[Hashable, float] = {}  # when the pause ends, for each key that got a RetryAfter
         self._history: deque[tuple[float, int]] = deque()
         self._stop = threading.Event()
 
@@ -72,7 +71,6 @@ class Progress:
     def __enter__(self) -> Self:
         self._stop.clear()
         self._before = self._sched.metrics() if self._sched else None
-        self._unsubscribe = self._sched.on("retry", self._on_retry) if self._sched else lambda: None
         self._live = None
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             # Print standard output above the display only if it goes to a terminal. Output that goes to a
@@ -87,48 +85,34 @@ class Progress:
 
     def __exit__(self, *exc_info: object) -> None:
         self._stop.set()
-        self._unsubscribe()
         try:
             self._thread.join()
         finally:
             if self._live is not None:
                 self._live.stop()
 
-    def _on_retry(self, event: Event) -> None:
-        if isinstance(event.error, RetryAfter) and event.key is not None:
-            self._paused[event.key] = event.time + (event.delay or 0)
-
     def _run(self) -> None:
         self._measure()
         while True:
             last = self._stop.wait(_REDRAW_EVERY if self._live else _PLAIN_EVERY)
-            share, figures, throttled = self._measure()
+            share, figures, held_back = self._measure()
             if self._live is None:
-                self._console.out("; ".join(filter(None, (figures, throttled))), highlight=False)
+                self._console.out("; ".join(filter(None, (figures, held_back))), highlight=False)
             else:
-                self._live.update(self._render(share, figures, throttled), refresh=True)
+                self._live.update(self._render(share, figures, held_back), refresh=True)
             if last:
                 return
 
     def _measure(self) -> tuple[float, str, str]:
-        """Return the fraction finished, the counts as text, and the throttled keys as text."""
-        now, total, done, failed, waiting = time.monotonic(), 0, 0, 0, []
+        """Return the fraction finished, the counts as text, and the keys that wait as text."""
+        now, total, done, failed = time.monotonic(), 0, 0, 0
+        waiting: dict[Hashable, str] = {}
         if self._sched is not None and (before := self._before) is not None:
             m = self._sched.metrics()
             done, failed = m.completed - before.completed, m.failed - before.failed
             calls = m.scheduled - before.completed - before.failed - before.cancelled
             total = (self._total or calls) - (m.cancelled - before.cancelled)
-            for key, until in list(self._paused.items()):
-                if until <= now:
-                    del self._paused[key]
-            out_of_tokens = {
-                key for key, state in m.keys.items() if state.tokens is not None and state.tokens < 1
-            }
-            waiting = [
-                key
-                for key, state in m.keys.items()
-                if state.size and (key in out_of_tokens or key in self._paused)
-            ]
+            waiting = {key: its.state for key, its in m.keys.items() if its.size and its.state != "ready"}
         if self._counts is not None:
             total, done, failed = self._counts.total, self._counts.completed, self._counts.failed
 
@@ -145,14 +129,23 @@ class Progress:
         if rate > 0 and total > settled:
             figures += f", {timedelta(seconds=round((total - settled) / rate))} left"
 
-        names = ["".join(filter(str.isprintable, str(key))) for key in waiting[:_MOST_KEYS]]
-        more = f" and {len(waiting) - _MOST_KEYS} more" * (len(waiting) > _MOST_KEYS)
-        return settled / max(total, 1), figures, f"throttled: {', '.join(names)}{more}" * bool(names)
+        return settled / max(total, 1), figures, _describe(waiting)
 
-    def _render(self, share: float, figures: str, throttled: str) -> RenderableType:
+    def _render(self, share: float, figures: str, held_back: str) -> RenderableType:
         line = Table.grid(padding=(0, 1))
         width = max(4, min(40, self._console.width - 58))
         line.add_row(ProgressBar(1, share, width), Text(figures, no_wrap=True, overflow="ellipsis"))
         return (
-            Group(line, Text(throttled, "yellow", no_wrap=True, overflow="ellipsis")) if throttled else line
+            Group(line, Text(held_back, "yellow", no_wrap=True, overflow="ellipsis")) if held_back else line
         )
+
+
+def _describe(states: dict[Hashable, str]) -> str:
+    parts = []
+    for state in reversed(KEY_STATES):
+        if keys := [key for key, its_state in states.items() if its_state == state]:
+            names = ", ".join("".join(filter(str.isprintable, str(key))) for key in keys[:_MOST_KEYS])
+            parts.append(
+                f"{state}: {names}" + f" and {len(keys) - _MOST_KEYS} more" * (len(keys) > _MOST_KEYS)
+            )
+    return "; ".join(parts)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from prometheus_client import Metric, registry
 
-from ..metrics import KeyMetrics
+from ..metrics import KEY_STATES, KeyMetrics
 from ..scheduler import Scheduler
 
 _VALUES = {
@@ -30,8 +30,8 @@ class Collector(registry.Collector):
     Args:
         schedulers: One scheduler, or a mapping from names to schedulers. The name becomes the `scheduler`
             label. A single scheduler is named "default".
-        keys: The keys whose waiting and running tasks are also reported separately. Only these keys become
-            labels, so the number of time series stays fixed.
+        keys: The keys whose state, and whose waiting and running tasks, are also reported separately. Only
+            these keys become labels, so the number of time series stays fixed.
     """
 
     def __init__(
@@ -71,4 +71,13 @@ class Collector(registry.Collector):
                 state = m.keys.get(key, _IDLE)
                 add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", state.size, key=str(key))
                 add("key_tasks_running", "gauge", "Tasks of one key that run.", state.pending, key=str(key))
+                for name in KEY_STATES:
+                    add(
+                        "key_state",
+                        "gauge",
+                        "1 for the state that a key is in.",
+                        state.state == name,
+                        key=str(key),
+                        state=name,
+                    )
         yield from families.values()

@@ -10,11 +10,11 @@ from typing import Any
 from ..core.task import ABANDONED, Task
 from ..errors import Requeue
 from ..policy import Operation, Retry, Settings, check_retry
-from ..rules.retry import Decision, RetryCounts, decide
+from ..rules.retry import Decision, RetryCounts, ServiceCall, decide, has_listed_status
 from .current import current_task
 from .log import log_error
 
-_DEFAULT_RULES = Operation()
+_DEFAULT_RULES = ServiceCall()
 
 
 def execute(task: Task, base: Context | None) -> Any:
@@ -73,11 +73,21 @@ def needs_user_code(task: Task, settings: Settings) -> bool:
 
 def decide_after(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> Decision:
     """Ask the task's retry policy about an error. Without `may_retry`, only decide on the key's pause."""
-    fn, options, policy = task.fn, task.options, None
-    if may_retry and not isinstance(error, Requeue):
+    fn, options, policy, verdict = task.fn, task.options, None, None
+    if not isinstance(error, Requeue):
         try:
-            rules = fn if isinstance(fn, Operation) else _DEFAULT_RULES
-            policy = check_retry("a retry policy", rules.retry_policy(_retry_of(task, settings), error))
+            policy = _policy_for(fn, error, _retry_of(task, settings)) if may_retry else None
         except BaseException as fault:
             log_error("a retry predicate raised", fault)
-    return decide(error, policy, RetryCounts() if options is None else options.retry_counts, task.key)
+        try:
+            verdict = (fn if isinstance(fn, ServiceCall) else _DEFAULT_RULES).verdict_on(error, policy)
+        except Exception as fault:
+            log_error("an error's HTTP status could not be read", fault)
+    counts = RetryCounts() if options is None else options.retry_counts
+    return decide(error, verdict, policy, counts, task.key, settings.max_pause)
+
+
+def _policy_for(fn: object, error: BaseException, retry: Retry | None) -> Retry | None:
+    if isinstance(fn, Operation):
+        return check_retry("a retry policy", fn.retry_policy(retry, error))
+    return retry if has_listed_status(error, retry) else _DEFAULT_RULES.retry_policy(retry, error)

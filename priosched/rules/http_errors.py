@@ -4,26 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 _LONGEST_CHAIN = 20
-_QUOTA_REMAINING = ("x-ratelimit-remaining", "ratelimit-remaining")
-# The error codes that botocore's own retry rules take for throttling.
-_AWS_THROTTLING = frozenset(
-    {
-        "BandwidthLimitExceeded",
-        "EC2ThrottledException",
-        "LimitExceededException",
-        "PriorRequestNotComplete",
-        "ProvisionedThroughputExceededException",
-        "RequestLimitExceeded",
-        "RequestThrottled",
-        "RequestThrottledException",
-        "SlowDown",
-        "ThrottledException",
-        "Throttling",
-        "ThrottlingException",
-        "TooManyRequestsException",
-        "TransactionInProgressException",
-    }
-)
 
 
 class Answer(NamedTuple):
@@ -32,14 +12,6 @@ class Answer(NamedTuple):
     status: int
     headers: Mapping[str, str]  # with names in lower case
     aws_code: str | None = None
-
-    @property
-    def is_throttling(self) -> bool:
-        if self.status == 403 and (
-            "retry-after" in self.headers or any(self.headers.get(name) == "0" for name in _QUOTA_REMAINING)
-        ):
-            return True
-        return self.status == 429 or self.aws_code in _AWS_THROTTLING
 
 
 def causes(error: BaseException, implicit_too: bool = False) -> Iterator[BaseException]:

@@ -1,16 +1,23 @@
-"""What follows a failed attempt. Tasks, requests and batch jobs on either store all use this one decision."""
+"""What follows a failed attempt. Tasks, requests and batch jobs on either store all use this one decision.
+
+It depends on the task alone, and is made outside the scheduler's lock. `feedback.py` then applies it to the
+task's key, and may amend it by what is known of the service.
+"""
 
 import random
+import time
 from collections.abc import Hashable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ..errors import Requeue, RetryAfter
 from ..keys import canonical, path_of
-from ..policy import Retry
+from ..policy import Operation, Retry
+from .headers import Announcement
+from .http_errors import answer_in
+from .verdict import Kind, Verdict, judge_error, without_effect
 
-MOST_RETRY_AFTERS = 10
-LONGEST_PAUSE = 600.0  # if a service asks for a longer one, the key's tasks fail at once
+MOST_REFUSALS = 10  # how often a task runs again after it was throttled
 
 _random = random.SystemRandom()  # it neither disturbs a user's seeded generator nor repeats after a fork
 
@@ -27,49 +34,101 @@ class RetryCounts(NamedTuple):
     """What a task has used so far of its two budgets."""
 
     failures: int = 0
-    retry_afters: int = 0
+    refusals: int = 0
 
 
 class Decision(NamedTuple):
-    """What is to become of a task whose attempt has failed, and of its key."""
+    """What is to become of a task whose attempt has failed, and what its key is to be told."""
 
     action: Action
     counts: RetryCounts  # with this attempt included
     delay: float = 0  # how long the task itself waits before it runs again
-    pause: float | None = None  # how long its key waits, whatever becomes of the task
-    paused_key: Hashable = None  # the key that waits, which is the task's own unless the error names another
     new_key: Hashable = None  # for MOVE
+    verdict: Verdict | None = None
+    paused_key: Hashable = None  # the key that is throttled: the task's own, unless the error names another
+    backoff: Retry = Retry()  # for the length of that key's pause, if the service has not said
+    if_throttled: "Decision | None" = None  # what to do instead, if the failure turns out to be throttling
 
 
-def decide(error: BaseException, policy: Retry | None, counts: RetryCounts, key: Hashable) -> Decision:
+class Account(NamedTuple):
+    """The last part of a hidden key, which holds those tasks of a key that use the same credentials."""
+
+    digest: bytes
+
+
+class ServiceCall(Operation):
+    """An operation that judges its own errors, and may report on its account's quota."""
+
+    account: Account | None = None  # this needs a scheduler whose `default_limit_covers_inner_keys`
+    announcement: Announcement | None = None  # from the latest attempt
+
+    def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
+        """`policy` is what `retry_policy` has returned."""
+        return verdict_for_callable(error, policy)
+
+
+def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict | None:
+    """An SDK's error acts on the task's key only if the task has retries, and its policy selects the error."""
+    verdict = judge_error(error, policy.statuses if policy else (), time.time())
+    return (
+        verdict if isinstance(error, RetryAfter) or (policy and policy.retries) else without_effect(verdict)
+    )
+
+
+def has_listed_status(error: BaseException, retry: Retry | None) -> bool:
+    """Whether `Retry.statuses` selects an error, whatever `Retry.on` says."""
+    if retry is None or not retry.statuses:
+        return False
+    return (answer := answer_in(error)) is not None and answer.status in retry.statuses
+
+
+def decide(
+    error: BaseException,
+    verdict: Verdict | None,
+    policy: Retry | None,
+    counts: RetryCounts,
+    key: Hashable,
+    max_pause: float,
+) -> Decision:
     """Decide what follows an attempt that raised `error`.
 
     Args:
         error: What the attempt raised.
+        verdict: What that says about the service.
         policy: The policy that applies to this error, or None if it is not to be retried.
         counts: What the task had used before this attempt.
         key: The task's key, or None.
+        max_pause: The longest wait that a service may ask for.
     """
     if isinstance(error, Requeue):
         return Decision(Action.MOVE, counts, new_key=error.key)
-    if isinstance(error, RetryAfter):
-        counts = counts._replace(retry_afters=counts.retry_afters + 1)
-        again = (
-            policy is not None and counts.retry_afters <= MOST_RETRY_AFTERS and error.seconds <= LONGEST_PAUSE
+    backoff, asked = policy or Retry(), verdict.seconds if verdict else None
+    if (asked or 0) > max_pause or (verdict and verdict.kind is Kind.PERMANENT):
+        policy = None
+    if verdict and verdict.kind is Kind.THROTTLED:
+        named = error.key if isinstance(error, RetryAfter) else None
+        paused_key = canonical(key if named is None else named)
+        decision = _after_refusal(policy, counts, asked)._replace(
+            verdict=verdict, paused_key=paused_key, backoff=backoff
         )
-        action = Action.RETRY if again else Action.GIVE_UP
-        paused_key = canonical(key if error.key is None else error.key)
-        if paused_key is None:
-            return Decision(action, counts, error.seconds)
-        delay = 0 if paused_key in path_of(key) else error.seconds  # another key's pause would not hold it
-        return Decision(action, counts, delay, error.seconds, paused_key)
+        is_held_by_pause = paused_key is not None and paused_key in path_of(key)
+        return decision._replace(delay=0) if is_held_by_pause else decision
+    if_throttled = _after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
     spent, counts = counts.failures, counts._replace(failures=counts.failures + 1)
     if policy is None or spent >= policy.retries:
+        return Decision(Action.GIVE_UP, counts, verdict=verdict, if_throttled=if_throttled)
+    delay = max(policy.backoff(spent, _random.random()), asked or 0)
+    return Decision(Action.RETRY, counts, delay, verdict=verdict, if_throttled=if_throttled)
+
+
+def _after_refusal(policy: Retry | None, counts: RetryCounts, asked: float | None) -> Decision:
+    spent, counts = counts.refusals, counts._replace(refusals=counts.refusals + 1)
+    if policy is None or spent >= MOST_REFUSALS:
         return Decision(Action.GIVE_UP, counts)
-    return Decision(Action.RETRY, counts, policy.backoff(spent, _random.random()))
+    return Decision(Action.RETRY, counts, policy.backoff(spent, _random.random()) if asked is None else asked)
 
 
 def refusal(refused_until: float, now: float) -> RetryAfter:
-    """The error of a task whose key is in a pause longer than `LONGEST_PAUSE`."""
+    """The error of a task whose key is in a pause longer than `max_pause`."""
     # Rounded, as adding and then subtracting `now` can give a little more than the service asked for.
     return RetryAfter(round(refused_until - now, 6))

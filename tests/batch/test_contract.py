@@ -237,7 +237,7 @@ def test_retry_after_pauses_the_key_and_requeue_changes_it(run):
 
 def test_a_long_retry_after_fails_the_keys_jobs_without_running_them(run):
     ran = []
-    handler = lambda job: (ran.append(job.id), job.key and fail(RetryAfter(3600)))  # noqa: E731
+    handler = lambda job: (ran.append(job.id), job.key and fail(RetryAfter(7201)))  # noqa: E731
     result = failing(run, handler, jobs(*"abc", key="k") + jobs("free"), concurrency=1).result
     assert ran == ["a", "free"] and set(result.errors) == set("abc") and "RetryAfter" in result.errors["c"]
     assert run(lambda job: 1, jobs(*"abc", key="k")).completed == 3

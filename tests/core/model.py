@@ -50,6 +50,7 @@ class Key:
     removed: list = field(default_factory=list)
     held: bool = False
     paused_until: float = -1
+    throttled_until: float = -1
     refused_until: float = -1
 
 
@@ -179,7 +180,7 @@ class Model:
         return len(self.in_cap(name)) < self.cap(name)
 
     def is_paused(self, key):
-        return key.held or key.paused_until > self.now
+        return key.held or max(key.paused_until, key.throttled_until) > self.now
 
     def order(self, job):
         """This sorts the most urgent job first."""
@@ -296,6 +297,7 @@ class Model:
         person.job = job
         if len(job.people) == 1:
             self.enqueue(job)
+        self.settle_hopeless([person])
 
     def take(self):
         job = self.assigned.pop(0)
@@ -314,7 +316,7 @@ class Model:
             rate.spend(change, self.now) if change >= 0 else rate.refund(-change, job.started, self.now)
 
     def pause_for_service(self, name, seconds):
-        key, field = self.key(name), "refused_until" if seconds > 600 else "paused_until"
+        key, field = self.key(name), "refused_until" if seconds > 600 else "throttled_until"
         setattr(key, field, max(getattr(key, field), self.now + seconds))
         for job in self.waiting():
             if name in path(job.key) and key.refused_until > max(self.now, job.due):
@@ -322,6 +324,18 @@ class Model:
         for job in reversed([job for job in self.assigned if name in path(job.key)]):
             self.vacate(job)
             self.enqueue(job, at_front=True)
+        for job in self.waiting():
+            if name in path(job.key):
+                self.settle_hopeless(
+                    [person for person in job.people if person.deadline <= key.throttled_until]
+                )
+
+    def settle_hopeless(self, people):
+        """Fail the people whose time would run out during the pause."""
+        for person in list(people):
+            if person.job and not person.job.has_slot:
+                until = max(self.key(name).throttled_until for name in path(person.job.key))
+                self.settle([person] * (self.now < until >= person.deadline), "error")
 
     def finish(self, job, error, backoff):
         paused = (job.key if error.key is None else error.key) if isinstance(error, RetryAfter) else None
@@ -350,6 +364,7 @@ class Model:
             job.due = self.now + backoff
         if job.people:
             self.enqueue(job)
+            self.settle_hopeless([] if job.timed_out else job.people)
 
     def resolve_timeout(self, job, backoff):
         if backoff is None:
@@ -414,7 +429,7 @@ class Model:
         for name, key in reversed(list(self.keys.items())):
             has_inner = any(name in path(other)[1:] for other in self.keys)
             in_use = name is None or key.held or has_inner or any(job.key == name for job in self.jobs)
-            is_paused = max(key.paused_until, key.refused_until) > self.now
+            is_paused = max(key.paused_until, key.throttled_until, key.refused_until) > self.now
             is_spent = any(
                 rate.log or rate.permits not in (None, rate.limit.burst) for rate in key.rates + key.removed
             )

@@ -15,7 +15,7 @@ from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions
 from priosched.events import EVENTS
 from priosched.policy import Settings
 from priosched.rules.cost import ONE, Charge
-from priosched.rules.retry import decide
+from priosched.rules.retry import decide, verdict_for_callable
 
 from .model import Job, Model, Person, Wait, most, path
 
@@ -52,6 +52,7 @@ class Run:
         self.settings = Settings(
             rng.randint(1, 5), limits=limits, default_limit=self.some_limit(0.3), **order
         )
+        self.settings.max_pause = 600
         self.costliness = rng.choice([0, 0.3, 0.8])
         self.keys = rng.choice([KEYS, KEYS[:5], (None, None, "a", *KEYS[5:8])])
         self.charges = {}  # for the attempts that have not called `set_cost`
@@ -109,7 +110,7 @@ class Run:
     def decision(self, job, error, backoff):
         policy = None if backoff is None else Retry(1000, base=backoff, cap=backoff, jitter=0)
         counts = self.tasks[job].ensure_options().retry_counts
-        return decide(error, policy, counts, job.key)
+        return decide(error, verdict_for_callable(error, policy), policy, counts, job.key, 600)
 
     def do_add(self):
         number, priority = len(self.subscribers), self.rng.choice([0, 0, 1, 5, -2.5])
@@ -209,7 +210,7 @@ class Run:
         for name in names or self.rng.sample(KEYS, 5):
             self.core.resume(name, self.now)
             key = self.model.everything if name is None else self.model.key(name)
-            key.held, key.paused_until, key.refused_until = False, -1, -1
+            key.held, key.paused_until, key.throttled_until, key.refused_until = False, -1, -1, -1
 
     def do_configure(self):
         rng = self.rng
@@ -361,6 +362,7 @@ class Run:
 @pytest.mark.parametrize("first", range(0, 160, 10))
 def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
     monkeypatch.setattr("priosched.rules.limiter.WAKE_UP_ALLOWANCE", 0)
+    monkeypatch.setattr("priosched.rules.pace.Pace.note_refusal", lambda *_: None)  # the model learns no rate
     if first % 20:
         monkeypatch.setattr("priosched.core.heap._SMALLEST_HEAP_WITH_RUNS", 0)
     for seed in range(first, first + 10):

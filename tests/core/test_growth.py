@@ -9,7 +9,7 @@ from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import SubscriberOptions, Task, TaskOptions
 from priosched.policy import Settings
-from priosched.rules.retry import RetryCounts, decide
+from priosched.rules.retry import RetryCounts, decide, verdict_for_callable
 
 from .test_dispatcher import CheckedSubscriber
 
@@ -26,7 +26,12 @@ def refuse_many_keys(core, count):
         add(core, key=key)
     while task := core.take(0, "worker"):
         error = RetryAfter(3600)
-        core.fail(task, error, decide(error, None, RetryCounts(), task.key), 0)
+        core.fail(
+            task,
+            error,
+            decide(error, verdict_for_callable(error, None), None, RetryCounts(), task.key, 600),
+            0,
+        )
 
 
 def lower_many_joiners(core, count):
@@ -55,7 +60,7 @@ def lines_run(work, count):
         lines += 1
         return trace
 
-    core = Dispatcher(Settings(1), EffectSink())
+    core = Dispatcher(Settings(1, max_pause=600), EffectSink())
     sys.settrace(trace)
     try:
         work(core, count)

@@ -143,3 +143,8 @@ def test_a_second_call_gets_no_fresh_quota_and_every_limit_of_a_host_holds(serve
     for count in (2, 3):
         fetch([server.url(f"/{n}") for n in range(count)], tmp_path, limits=limits)
     assert server.log[2].time >= began + 1
+
+
+def test_a_list_waits_out_an_outage(serve, tmp_path):
+    server = serve(rule=lambda arrival: {"status": 502} if arrival.time < server.log[0].time + 1.5 else {})
+    assert fetch([server.url(f"/{n}") for n in range(70)], tmp_path, retry=1).errors == {}

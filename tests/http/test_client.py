@@ -202,16 +202,15 @@ def test_a_forked_child_opens_its_own_connections(server):
     assert run_script(script, server.url()) == ["200", "200"] and server.connections == 2
 
 
-@pytest.mark.parametrize("busy_with", ["configure", "extract_cookies"], ids=["a 429", "cookies"])
-def test_a_child_that_is_forked_while_a_worker_holds_a_lock_can_send(server, busy_with):
+def test_a_child_that_is_forked_while_a_worker_holds_the_cookies_can_send(server):
     script = """
         import warnings; warnings.simplefilter("ignore")
         import requests
         from priosched import RequestScheduler
         busy, go, parent = threading.Event(), threading.Event(), os.getpid()
         def hold(frame, event, arg):
-            if event == "call" and frame.f_code.co_name in ("configure", "make_cookies"):
-                if frame.f_back.f_code.co_name == sys.argv[2] and os.getpid() == parent:
+            if event == "call" and frame.f_code.co_name == "make_cookies":
+                if frame.f_back.f_code.co_name == "extract_cookies" and os.getpid() == parent:
                     busy.set()
                     go.wait()
         threading.setprofile(hold)
@@ -228,7 +227,7 @@ def test_a_child_that_is_forked_while_a_worker_holds_a_lock_can_send(server, bus
         go.set()
     """
     url = server.url(status=429, h=["Retry-After:0", "Set-Cookie:a=1"])
-    assert run_script(script, url, busy_with) == ["429"]
+    assert run_script(script, url) == ["429"]
 
 
 def test_a_huge_concurrency_costs_nothing_until_it_is_used(client, server):
@@ -254,11 +253,9 @@ def test_default_limit_applies_to_a_host_across_its_scopes(client, server):
 def test_a_refusal_pauses_only_its_scope(client, server):
     http = client(1)
     refused = http.get(server.url(status=429, h="Retry-After:500"), scope="search")
-    assert started(http, [refused, http.get(server.url(), scope="search"), http.get(server.url())]) == [
-        False,
-        False,
-        True,
-    ]
+    same_scope = http.get(server.url(), scope="search")
+    assert http.get(server.url()).result(PATIENCE).ok
+    assert not (refused.done() or same_scope.done())
 
 
 def test_a_wildcard_is_refused_with_a_pointer_to_domain(client):

@@ -21,7 +21,7 @@ def test_on_a_terminal_it_fits_and_names_throttled_keys(make, width, monkeypatch
         sched.submit(divmod, 1, 0).exception()
         until(lambda: "2/5 done, 1 failed" in screen.getvalue())
     lines = re.split(r"[\r\n]+", re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", screen.getvalue()).strip())
-    assert lines[-1] == "throttled: [slow], busy" and max(map(len, lines)) <= width
+    assert lines[-1] == "paused: busy; limited: [slow]" and max(map(len, lines)) <= width
     assert width < 80 or re.search(r"/s, 0:00:\d\d left", lines[-2])
 
 

@@ -19,7 +19,8 @@ def test_the_output_parses_and_has_only_the_listed_keys(make, blocked):
     assert values["priosched_key_tasks_waiting", 'a"\n', "busy"] == 3
     assert values["priosched_tasks_finished_total", "done", "failed"] == 1
     assert values["priosched_run_duration_seconds_sum", "done"] == pytest.approx(done.metrics().run_time.max)
-    assert len(values) == 2 * 25 and {family.type for family in families} == {"gauge", "counter", "summary"}
+    assert values["priosched_key_state", 'a"\n', "busy", "ready"] == 1
+    assert len(values) == 2 * 29 and {family.type for family in families} == {"gauge", "counter", "summary"}
 
 
 def test_without_the_extra_the_error_says_what_to_install():

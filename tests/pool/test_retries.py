@@ -65,11 +65,11 @@ def test_retry_after_goes_again_ten_times_and_spends_no_retry(make):
 
 def test_a_long_retry_after_fails_the_keys_tasks_until_resume(blocked, gate):
     sched, never = blocked(), Flaky()
-    futures = [sched.schedule(Flaky(RetryAfter(601)), key="k"), sched.schedule(never, key="k")]
+    futures = [sched.schedule(Flaky(RetryAfter(7201)), key="k"), sched.schedule(never, key="k")]
     gate.open()
     sched.join()
     futures.append(sched.schedule(never, key="k"))
-    assert all(500 < future.exception(0).seconds <= 601 for future in futures) and not never.times
+    assert all(7100 < future.exception(0).seconds <= 7201 for future in futures) and not never.times
     sched.resume(key="k")
     assert sched.schedule(never, key="k").result() == "ok"
 
@@ -123,7 +123,8 @@ def test_a_long_retry_after_is_not_rounded_up_on_a_machine_that_has_just_booted(
         from priosched import RetryAfter
         def refuse():
             raise RetryAfter(601)
-        sched = Scheduler(1)
+        import logging; logging.disable()
+        sched = Scheduler(1, max_pause=600)
         sched.schedule(refuse, key="k").exception()
         say(sched.schedule(int, key="k").exception().seconds <= 601)
     """

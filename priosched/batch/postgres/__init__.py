@@ -1,7 +1,7 @@
 """Batches across machines, on PostgreSQL.
 
-The queue, with its claims, heartbeats and take-overs, is PgQueuer's. Results, strict tiers and rates are
-added here. Start at `store.py`.
+The queue and its heartbeats are PgQueuer's. Results, strict tiers and limits are added here. Start at
+`store.py`.
 """
 
 from .admin import has_batch, reset, status

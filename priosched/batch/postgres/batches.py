@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from ...keys import canonical, path_of
-from ...policy import Limit, Limits, LimitTable, Retry
+from ...policy import Limit, Limits, LimitTable, Patience, Retry
 from ...rules.limiter import cap_of
 from ...storage.format import DONE, PENDING, decode, decode_key, encode
 from ...storage.postgres.database import Database
@@ -88,6 +88,8 @@ def encode_config(config: BatchConfig) -> str:
             else [(repr(rank), n) for rank, n in slots.items()],
             "strict": config.strict,
             "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
+            "statuses": sorted(config.retry.statuses),
+            "patience": asdict(config.patience),
             "selective": config.retry.on is not None,
             "limits": [(encode(key), [*map(asdict, limits)]) for key, limits in config.limits.limits.items()],
             "default_limit": [*map(asdict, config.limits.default_limit)],
@@ -97,17 +99,19 @@ def encode_config(config: BatchConfig) -> str:
 
 @lru_cache(16)
 def _decode_config(text: str) -> BatchConfig:
+    """Format version 1 has no statuses and no patience."""
     stored = decode(text)
     slots = stored["concurrency"]
     return BatchConfig(
         "",
         slots if isinstance(slots, int) else {float(rank): number for rank, number in slots},
         stored["strict"],
-        Retry(**stored["retry"], on=() if stored["selective"] else None),
+        Retry(**stored["retry"], on=() if stored["selective"] else None, statuses=stored.get("statuses", ())),
         LimitTable(
             limits={canonical(decode_key(key)): _decode_limits(limits) for key, limits in stored["limits"]},
             default_limit=_decode_limits(stored["default_limit"]),
         ),
+        Patience(**stored.get("patience", {})),
     )
 
 

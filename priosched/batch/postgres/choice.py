@@ -6,6 +6,7 @@ a job is marked as waiting, so that the next search looks past it.
 """
 
 import math
+import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from ...storage.postgres import limits
 from ...storage.postgres.database import Database
 from ..store import Outcome
 from .batches import BatchRow
+from .services import Services
 
 _ANY_TIME = Grant(LONG_AGO, math.inf, 0)
 
@@ -33,11 +35,12 @@ class Candidate:
     queue_id: int
     entrypoint: str
     key: str
-    picked: int  # how many jobs of its key were running before
     levels: list[Level]
     cost: Cost
     failure: Outcome | None  # if it is to be claimed only in order to be failed
-    grant: Grant = _ANY_TIME  # on the clock of `time.monotonic`
+    # These are on the clock of `time.monotonic`.
+    grant: Grant = _ANY_TIME
+    chosen_at: float = LONG_AGO
 
     @property
     def rated_levels(self) -> list[Level]:
@@ -50,8 +53,9 @@ class Candidate:
 class Chooser:
     """Serves one `ClaimTransaction`. Call `write` after the other methods."""
 
-    def __init__(self, db: Database, batch: BatchRow, margin: float, now: float) -> None:
+    def __init__(self, db: Database, batch: BatchRow, services: Services, margin: float, now: float) -> None:
         self._db, self._batch, self._margin, self._now = db, batch, margin, now
+        self._services = services
         self._limits = batch.config.limits
         self._running = Counter[Hashable]()  # by key; it is known only if a key that is named has a cap
         self._exchange: Exchange | None = None
@@ -60,10 +64,18 @@ class Chooser:
         self.may_have_missed_jobs = False  # whether a search that skips the refused keys could find more
 
     async def choose(self, most: int) -> list[Candidate]:
-        rows = await self._db.queue.candidates(self._batch.number, self._now, most, await self._full_keys())
+        queue, batch, soon = self._db.queue, self._batch, time.monotonic() + self._margin / 2
+        rows = []
+        for key in self._services.keys_to_probe(soon)[:most]:
+            rows += await queue.probe(batch.number, batch.entrypoint(encode(key)), self._now)
+        skipped = [
+            batch.entrypoint(encode(key))
+            for key in (*await self._full_keys(), *self._services.waiting_keys(soon))
+        ]
+        rows += await queue.candidates(batch.number, self._now, most - len(rows), skipped)
         candidates = [self._candidate(row) for row in rows]
         await self._begin_exchange([self._ask(each) for each in candidates if each.rated_levels])
-        chosen = [each for each in candidates if each.failure or self._admit(each)]
+        chosen = [each for each in candidates if each.failure or self._admit(each, soon)]
         self.may_have_missed_jobs = len(chosen) < len(rows) == most and bool(chosen or self._waiting_keys)
         return chosen
 
@@ -78,14 +90,13 @@ class Chooser:
                 self._db, f"batch {self._batch.number}", self._margin, items
             )
 
-    async def _full_keys(self) -> list[str]:
-        """The entrypoints of the named keys whose caps are filled, by their own jobs and those inside them."""
+    async def _full_keys(self) -> list[Hashable]:
+        """The named keys whose caps are filled, by their own jobs and those inside them."""
         caps = {key: cap for key, its in self._limits.limits.items() if (cap := cap_of(its)) < math.inf}
         for key, count in await self._db.queue.count_running(self._batch.number) if caps else ():
             for level in self._limits.levels(decode_key(key)):
                 self._running[level.key] += count
-        full = [key for key, count in self._running.items() if count >= caps.get(key, math.inf)]
-        return [self._batch.entrypoint(encode(key)) for key in full]
+        return [key for key, count in self._running.items() if count >= caps.get(key, math.inf)]
 
     def _candidate(self, row: Any) -> Candidate:
         levels, cost, failure = (
@@ -99,10 +110,14 @@ class Chooser:
             failure = Outcome.of_error(error)
         if row["refused_until"] > self._now:
             failure = Outcome.of_error(refusal(row["refused_until"], self._now))
-        return Candidate(row["id"], row["entrypoint"], row["key"], row["picked"], levels, cost, failure)
+        return Candidate(row["id"], row["entrypoint"], row["key"], levels, cost, failure)
 
-    def _admit(self, candidate: Candidate) -> bool:
-        if any(self._running[level.key] >= cap_of(level.limits) for level in candidate.levels):
+    def _admit(self, candidate: Candidate, soon: float) -> bool:
+        services = self._services.path(decode_key(candidate.key))
+        open_at = max((service.ready_at() for service in services), default=LONG_AGO)
+        if open_at > soon or any(
+            self._running[level.key] >= cap_of(level.limits) for level in candidate.levels
+        ):
             return False
         if self._exchange is not None and candidate.rated_levels:
             reply = self._exchange.ask(self._ask(candidate))
@@ -110,6 +125,10 @@ class Chooser:
                 self._note_refusal(candidate, reply, self._exchange.on_store_clock(reply.ask_again_at))
                 return False
             candidate.grant = reply
+        candidate.grant = candidate.grant._replace(not_before=max(candidate.grant.not_before, open_at))
+        candidate.chosen_at = time.monotonic()
+        for service in services:
+            service.reserve(candidate.chosen_at)
         self._running.update(level.key for level in candidate.levels)
         return True
 

@@ -5,15 +5,15 @@ a time claims jobs or opens a tier.
 """
 
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
 from ...rules.cost import Charge, check_cost
-from ...rules.retry import LONGEST_PAUSE, Action, Decision, RetryCounts
+from ...rules.feedback import Reaction
+from ...rules.retry import Action, Decision, RetryCounts
 from ...rules.shared import Adjustment
-from ...storage.format import DONE, PENDING, encode
+from ...storage.format import DONE, PENDING, decode_key, encode
 from ...storage.postgres.database import Database
 from ...storage.postgres.queue import QueueRow, job_number, owner_of
 from ..rows import Row
@@ -21,6 +21,7 @@ from ..store import Claim, Outcome
 from ..values import BatchProgress
 from .batches import BatchRow, open_tier, upsert_keys
 from .choice import Candidate, Chooser
+from .services import Services
 
 # A job's crash count goes up when it is claimed, and back to 0 when an attempt is recorded. After two crashes
 # the job runs with no other job in its process, to find out whether it is the cause. After three, it fails.
@@ -36,6 +37,8 @@ class ClusterClaim(Claim):
     queue_row: QueueRow
     crash_count: int
     chosen: Candidate
+    has_been_learned_from: bool = False
+    reaction: Reaction | None = None
 
     @property
     def must_run_alone(self) -> bool:
@@ -68,6 +71,7 @@ class ClaimTransaction:
     db: Database
     process: UUID
     batch: BatchRow
+    services: Services
     margin: float  # the seconds within which a job must start after its permits are due
     now: float  # on the database's clock
     progress: list[BatchProgress] = field(default_factory=list)  # after each outcome that it has recorded
@@ -81,6 +85,10 @@ class ClaimTransaction:
         count.
         """
         batch = self.batch
+        for claim in claims:
+            if not claim.has_been_learned_from:  # an earlier transaction may have failed after this step
+                await self._learn_from(claim)
+                claim.has_been_learned_from = True
         values = [(claim.queue_row.id, claim.number, *claim.columns()) for claim in claims]
         still_ours = await self.db.connection.fetch(
             f"""UPDATE jobs SET (state, value, attempts, failures, retry_afters, strikes) =
@@ -98,8 +106,8 @@ class ClaimTransaction:
                 continue
             self._changed_entrypoints.add(claim.queue_row.entrypoint)
             adjustments += claim.adjustments()
-            if claim.decision is not None and claim.decision.pause is not None:
-                await self._pause_key(encode(claim.decision.paused_key), claim.decision.pause)
+            if claim.reaction is not None:
+                await self._pause_key(claim.reaction)
             if claim.outcome is None:
                 await self._put_back(claim)
                 continue
@@ -111,13 +119,32 @@ class ClaimTransaction:
                 self.progress.append(batch.progress)
         await self._remove(ended)
         if adjustments:
-            chooser = Chooser(self.db, batch, self.margin, self.now)
+            chooser = Chooser(self.db, batch, self.services, self.margin, self.now)
             await chooser.adjust(adjustments)
             await chooser.write()
 
-    async def _pause_key(self, key: str, seconds: float) -> None:
-        await upsert_keys(self.db, self.batch, [key])
-        column = "paused_until" if seconds <= LONGEST_PAUSE else "refused_until"
+    async def _learn_from(self, claim: ClusterClaim) -> None:
+        """Tell the key's service how the attempt has ended, and settle what becomes of the job."""
+        key = decode_key(claim.key)
+        if not claim.was_started:
+            for service in self.services.path(key) if claim.chosen.failure is None else ():
+                service.unreserve()
+            return
+        started_at, failures = claim.chosen.chosen_at, claim.retry_counts.failures
+        reaction = await self.services.react(
+            self.db, self.batch, key, claim.number, started_at, failures, claim.decision
+        )
+        if claim.decision is not None and reaction.decision is not None:
+            claim.reaction, claim.decision = reaction, reaction.decision
+            if claim.decision.action is Action.GIVE_UP:
+                claim.outcome = claim.if_given_up
+
+    async def _pause_key(self, reaction: Reaction) -> None:
+        """A key that has been refused for too long stays so, until the next call of `run_batch`."""
+        if reaction.decision is None or (seconds := reaction.refused_for or reaction.pause) is None:
+            return
+        column = "refused_until" if reaction.is_refusing or reaction.refused_for else "paused_until"
+        await upsert_keys(self.db, self.batch, [key := encode(reaction.decision.paused_key)])
         sql = f"UPDATE keys SET {column} = greatest({column}, $2) WHERE entrypoint = $1"
         await self.db.connection.execute(sql, self.batch.entrypoint(key), self.now + seconds)
 
@@ -151,9 +178,9 @@ class ClaimTransaction:
 
     async def claim(self, most: int, running_here: list[ClusterClaim]) -> list[ClusterClaim]:
         """Claim up to `most` jobs. One that comes with an outcome is not to run, but only to be recorded."""
-        chooser = Chooser(self.db, self.batch, self.margin, self.now)
+        chooser = Chooser(self.db, self.batch, self.services, self.margin, self.now)
         chosen = {each.queue_id: each for each in await chooser.choose(most)}
-        rows = await self._dequeue(chosen) if chosen else []
+        rows = await self.db.queue.claim(self.process, list(chosen)) if chosen else []
         jobs = await self._note_starts(rows, chosen) if rows else {}
         own_jobs = {claim.number for claim in running_here}
         claims: list[ClusterClaim] = []
@@ -174,19 +201,6 @@ class ClaimTransaction:
             await self.record(surplus)
         await self._remove([row for row in rows if job_number(row) not in jobs])
         return claims
-
-    async def _dequeue(self, chosen: dict[int, Candidate]) -> list[QueueRow]:
-        """Claim the chosen rows. They are the first of their keys, so it is enough to say how many of each."""
-        caps = Counter({each.entrypoint: each.picked for each in chosen.values()})
-        caps.update(each.entrypoint for each in chosen.values())
-        rows = await self.db.queue.claim(self.process, len(chosen), caps)
-        await self.db.connection.execute(
-            "UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY($1)", list(caps)
-        )
-        for row in rows:
-            if row.id not in chosen:  # it stands in for a row that a heartbeat had locked
-                await self.db.queue.put_back(row, 0, None)
-        return [row for row in rows if row.id in chosen]
 
     async def _note_starts(self, claimed: list[QueueRow], chosen: dict[int, Candidate]) -> dict[int, Any]:
         """Return the rows of `jobs` by number. One is missing if it is no longer in the batch's open tier."""

@@ -32,6 +32,7 @@ from ..values import BatchProgress, BatchResult
 from . import submit
 from .batches import BatchRow, read_result
 from .claims import ClaimTransaction, ClusterClaim
+from .services import Services
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
 _TIME_TO_RECORD = 5  # the seconds for which a stopped process still tries to record what has finished
@@ -65,6 +66,7 @@ class _PostgresStore:
         self._awaiting_isolation: list[ClusterClaim] = []  # a job that starts when all others here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
         self._margin = Margin()
+        self._services = Services()
         self._heartbeat_at = -math.inf
         self._no_takeover_until = -math.inf
 
@@ -208,7 +210,7 @@ class _PostgresStore:
             self._on_missing_batch()
             return False, math.inf
         config, before, ended = self._config_of(batch), replace(batch), list(self._ended)
-        transaction = ClaimTransaction(db, self._process, batch, self._margin.seconds, now)
+        transaction = ClaimTransaction(db, self._process, batch, self._services, self._margin.seconds, now)
         if ended:
             await transaction.record(ended)
         if batch.outstanding:
@@ -248,7 +250,12 @@ class _PostgresStore:
         for claim in claims:
             self._hand_over(claim, runs_alone)
         await self._after_commit(batch, transaction.progress)
-        return bool(ended or claims), math.inf if wait is None else wait - (time.monotonic() - began)
+        self._services.sweep(began)
+        lead = self._margin.seconds / 2
+        next_at = min(
+            math.inf if wait is None else began + wait, self._services.next_ready_at(began + lead) - lead
+        )
+        return bool(ended or claims), next_at - time.monotonic()
 
     def _free_slots(self, batch: BatchRow, config: BatchConfig, busy: list[ClusterClaim]) -> int:
         if not batch.outstanding or batch.stop_reason or self._is_stopping():

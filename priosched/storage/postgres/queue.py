@@ -1,11 +1,11 @@
 """PgQueuer's queue. This is the one file that knows its API and its tables.
 
 The queue has a row for each job of the open tier that has not ended. Each key of each batch is one of
-PgQueuer's entrypoints, so that its concurrency limits serve as our caps. Every method runs in the caller's
-transaction.
+PgQueuer's entrypoints. PgQueuer's own way of claiming knows neither rates nor nested keys, so rows are chosen
+and claimed here. Every method runs in the caller's transaction, which for a claim holds the batch's lock.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, cast
 from uuid import UUID
@@ -14,7 +14,6 @@ from pgqueuer import AsyncpgDriver, Queries
 from pgqueuer.adapters.persistence import qb
 from pgqueuer.domain.settings import DBSettings, Durability
 from pgqueuer.models import Job as QueueRow
-from pgqueuer.queries import EntrypointExecutionParameter
 
 from .connection import Connection
 
@@ -52,12 +51,20 @@ WHERE entrypoint = ANY($2::text[] || ARRAY(
 # A key in a pause that is too long counts as ready too, because its jobs are claimed in order to be failed.
 _KEY_IS_READY = """batch = $1 AND (refused_until > $2 OR greatest(token_at, paused_until) <= $2
     AND NOT outers && ARRAY(SELECT entrypoint FROM keys WHERE batch = $1 AND paused_until > $2))"""
-# The n most urgent jobs are among the n keys whose first jobs are the most urgent.
-_CANDIDATES = f"""
-SELECT id, entrypoint, key, picked,
+_CANDIDATE_COLUMNS = """id, entrypoint, key,
     (SELECT cost FROM jobs WHERE number = encode(payload, 'escape')::bigint),
     greatest(refused_until, (SELECT max(refused_until) FROM keys WHERE entrypoint = ANY(first.outers)))
-        AS refused_until
+        AS refused_until"""
+_UNDER = "queue JOIN keys USING (entrypoint) WHERE batch = $1 AND $2 = ANY(outers || entrypoint)"
+_PROBE = f"""
+SELECT {_CANDIDATE_COLUMNS} FROM (
+    SELECT * FROM {_UNDER} AND status = 'queued' AND execute_after < now() AND paused_until <= $3
+    ORDER BY attempts, random() LIMIT 1
+) AS first
+"""
+# The n most urgent jobs are among the n keys whose first jobs are the most urgent.
+_CANDIDATES = f"""
+SELECT {_CANDIDATE_COLUMNS}
 FROM (
     SELECT * FROM (
         SELECT * FROM keys WHERE {_KEY_IS_READY} AND head_id IS NOT NULL AND picked < coalesce(cap, picked + 1)
@@ -77,7 +84,15 @@ WHERE status = 'picked' AND heartbeat < now() - $3::interval AND id != ALL($4)
     AND EXISTS (SELECT FROM keys WHERE entrypoint = queue.entrypoint AND {_KEY_IS_READY})
 RETURNING entrypoint
 """
-_NEVER_STALE = timedelta(days=10_000)
+_CLAIM = """
+WITH claimed AS (
+    UPDATE queue SET status = 'picked', updated = now(), heartbeat = now(), queue_manager_id = $1
+    WHERE id = ANY($2) RETURNING *
+), changed AS (
+    UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY(ARRAY(SELECT entrypoint FROM claimed))
+)
+SELECT * FROM claimed ORDER BY priority DESC, id
+"""
 
 
 def job_number(row: QueueRow) -> int:
@@ -142,10 +157,19 @@ class Queue:
         """The `most` most urgent rows whose keys are ready, and are not inside the entrypoints in `full`."""
         return await self._sql.fetch(_CANDIDATES, batch, now, most, full)
 
-    async def claim(self, owner: UUID, most: int, caps: Mapping[str, int]) -> list[QueueRow]:
-        """Claim the most urgent rows of these entrypoints, until each has as many claimed as `caps` says."""
-        limits: Any = {entrypoint: EntrypointExecutionParameter(cap) for entrypoint, cap in caps.items()}
-        return await self._queries.dequeue(most, limits, cast(Any, owner), None, _NEVER_STALE)
+    async def probe(self, batch: int, entrypoint: str, now: float) -> Any:
+        """Like `candidates`, but one row at random, among those under a key that have had the fewest attempts."""
+        return await self._sql.fetch(_PROBE, batch, entrypoint, now)
+
+    async def count_under(self, batch: int, entrypoint: str, most: int | None) -> int:
+        """How many rows a key and the keys inside it have, up to `most`."""
+        count: int = await self._sql.fetchval(
+            f"SELECT count(*) FROM (SELECT FROM {_UNDER} LIMIT $3) AS rows", batch, entrypoint, most
+        )
+        return count
+
+    async def claim(self, owner: UUID, ids: list[int]) -> list[QueueRow]:
+        return [QueueRow.model_validate(dict(row)) for row in await self._sql.fetch(_CLAIM, owner, ids)]
 
     async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.update_heartbeat([row.id for row in rows])

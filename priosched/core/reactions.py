@@ -1,0 +1,159 @@
+"""Carrying out what `rules/feedback.py` concludes from each attempt: pauses, failures, probes and warnings."""
+
+from ..errors import Provisional, RetryAfter, TaskTimeout
+from ..policy import Settings
+from ..rules.feedback import Attempt, Notice, Reaction, RefusedTooLong, react
+from ..rules.retry import Decision, ServiceCall
+from ..rules.verdict import Kind
+from .deadlines import Deadlines
+from .effects import EffectSink
+from .endings import Endings
+from .key_queue import KeyQueue
+from .queueing import Queueing
+from .ready_queue import ReadyQueue
+from .slots import Slots
+from .task import DELAYED, QUEUED, Subscriber, Task
+
+_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over the range from 0 to 1
+
+
+class Reactions:
+    """Tells a key's `Service` how each attempt has ended, and acts on the key's other tasks."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        sink: EffectSink,
+        deadlines: Deadlines,
+        ready: ReadyQueue,
+        slots: Slots,
+        queueing: Queueing,
+        endings: Endings,
+    ) -> None:
+        self._settings = settings
+        self._sink = sink
+        self._deadlines = deadlines
+        self._ready = ready
+        self._keys = ready.keys
+        self._slots = slots
+        self._queueing = queueing
+        self._endings = endings
+        self._probe_position = 0.0
+        self._has_warned_of_no_key = False
+
+    def on_attempt_end(
+        self, task: Task, error: BaseException | None, decision: Decision | None, now: float
+    ) -> Reaction:
+        """`error` and `decision` are None after a success. The task must still keep its key in use."""
+        queue, verdict = task.queue, decision and decision.verdict
+        throttled = self._throttled_queue(task, decision)
+        if throttled is self._ready.keyless:
+            if verdict and verdict.kind is Kind.THROTTLED and not isinstance(error, RetryAfter):
+                self._warn_of_no_key()
+            return Reaction(decision)
+        path = [throttled] if queue is self._ready.keyless else queue.path()
+        announcement = task.fn.announcement if isinstance(task.fn, ServiceCall) else None
+        failures = task.ensure_options().retry_counts.failures
+        attempt = Attempt(task.serial, task.scheduled_at, task.started_at, failures, announcement)
+        services, outermost = [each.service for each in path], path[-1]
+        reaction = react(
+            services,
+            throttled.service,
+            attempt,
+            decision,
+            self._settings,
+            lambda: self._count_unfinished(outermost),
+            now,
+        )
+        self._warn(reaction.pause_warning, throttled)
+        self._warn(reaction.outage_warning, outermost)
+        if reaction.pause is not None or reaction.refused_for is not None:
+            self._hold_back(throttled, reaction, now)
+        if reaction.needs_probe or (outermost.probe is not None and not outermost.service.is_down):
+            self._choose_probe(outermost, now)
+        return reaction
+
+    def _throttled_queue(self, task: Task, decision: Decision | None) -> KeyQueue:
+        if decision is None or decision.paused_key is None:
+            return task.queue
+        is_about_account = (
+            task.queue.is_account and decision.verdict is not None and decision.verdict.is_about_account
+        )
+        return task.queue if is_about_account else self._keys.queue_of(decision.paused_key)
+
+    def _count_unfinished(self, queue: KeyQueue) -> int:
+        return queue.size + sum(queue in task.queue.path() for task in self._slots.tasks)
+
+    def _warn(self, template: str | None, queue: KeyQueue) -> None:
+        if template is not None:
+            self._sink.effects().warnings.append(
+                Notice(template, (queue.outers[0] if queue.is_account else queue).key, queue.size)
+            )
+
+    def _warn_of_no_key(self) -> None:
+        if not self._has_warned_of_no_key:
+            self._has_warned_of_no_key = True
+            self._sink.effects().warnings.append(
+                "a service has throttled a task that has no key, so only that task waits. "
+                "Give its tasks a key, and they will pause and slow down together."
+            )
+
+    def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
+        """A pause also holds back the key's tasks that were about to start."""
+        self._queueing.put_back_bookings(queue, now)
+        if reaction.is_refusing:
+            for task in queue.waiting_tasks():
+                self._queueing.fail_if_refused(task, now)
+        self._queueing.unassign([task for task in self._slots.assigned if queue in task.queue.path()], now)
+        if reaction.refused_for is not None:
+            key = (queue.outers[0] if queue.is_account else queue).key
+            for task in queue.waiting_tasks():
+                self._endings.give_up(task, RefusedTooLong(reaction.refused_for, key=key), now)
+        for subject in self._deadlines.subjects_until(queue.service.paused_until):
+            if (
+                isinstance(subject, Subscriber)
+                and subject._task is not None
+                and queue in subject._task.queue.path()
+            ):
+                self.settle_if_hopeless(subject, None, now)
+        self._keys.reindex(queue, now)
+
+    def settle_if_hopeless(self, subscriber: Subscriber, error: BaseException | None, now: float) -> None:
+        """Settle a caller whose `total_timeout` would end before the pause of its waiting task does.
+
+        `error` is that of the attempt which has just failed, if one has.
+        """
+        task, deadline = subscriber._task, subscriber._options and subscriber._options.deadline
+        if task is None or not deadline or task.state not in (QUEUED, DELAYED):
+            return
+        paused_until = max(queue.service.paused_until for queue in task.queue.path())
+        if now < paused_until >= deadline.entry[0]:
+            if not isinstance(error, Provisional):
+                cause, error = (
+                    error,
+                    TaskTimeout(
+                        f"the task's key pauses for {paused_until - now:,.1f} s, which is past its total_timeout"
+                    ),
+                )
+                error.__cause__ = cause
+            self._endings.give_up_for(task, subscriber, error, now)
+
+    def _choose_probe(self, queue: KeyQueue, now: float) -> None:
+        """Put a task first that has had the fewest attempts, each time from another part of the backlog.
+
+        The most urgent task would use up its retries, and a run of broken tasks would keep the key down.
+        """
+        earlier, queue.probe = queue.probe, None
+        if earlier is not None and earlier.state is QUEUED:
+            self._ready.set_priority(earlier, earlier.priority, now)
+        tasks = (
+            [task for each in queue.with_all_inner() for task in each.queued.items()]
+            if queue.service.is_down
+            else []
+        )
+        if tasks:
+            fewest = min(task.attempts for task in tasks)
+            tasks = [task for task in tasks if task.attempts == fewest]
+            self._probe_position = (self._probe_position + _GOLDEN_RATIO) % 1
+            queue.probe = probe = tasks[int(self._probe_position * len(tasks))]
+            self._ready.set_priority(probe, probe.priority, now, is_probe=True)

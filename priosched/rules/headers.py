@@ -1,0 +1,97 @@
+"""What a service's headers say about when to come back, and about how much of its quota remains.
+
+The names of the headers must be in lower case, unless the mapping ignores case. `wall_time` is the time since
+the epoch, which serves only if the answer has no `Date`. A header that is malformed is ignored.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
+
+Headers = Mapping[str, str]
+
+_LONGEST = 1e9  # seconds; a number above this is a time since the epoch
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
+_UNITS = {"h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6, "ns": 1e-9}
+_DURATION = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
+# Each header that says how many requests remain, with those that may say when the quota is reset.
+_QUOTAS = {
+    "x-ratelimit-remaining": ("x-ratelimit-reset-after", "x-ratelimit-reset"),
+    "x-rate-limit-remaining": ("x-rate-limit-reset",),
+    "ratelimit-remaining": ("ratelimit-reset",),
+    "x-ratelimit-remaining-requests": ("x-ratelimit-reset-requests",),
+    "anthropic-ratelimit-requests-remaining": ("anthropic-ratelimit-requests-reset",),
+}
+_MOST_CHARACTERS = 500
+
+
+class Announcement(NamedTuple):
+    """How many more requests a service will accept."""
+
+    remaining: int
+    reset_in: float | None  # seconds
+
+
+def _text(headers: Headers, name: str) -> str:
+    return str(headers.get(name, ""))[:_MOST_CHARACTERS].strip()
+
+
+def _number(text: str) -> float | None:
+    return float(text) if re.fullmatch(_NUMBER, text) else None
+
+
+def _date(text: str) -> float | None:
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        with suppress(ValueError, OverflowError):
+            date = parse(text)
+            return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    return None
+
+
+def _until(at: float | None, headers: Headers, wall_time: float) -> float | None:
+    """The seconds until a time on the server's clock. `Date` is rounded down, so this is never too short."""
+    return None if at is None else min(max(0.0, at - (_date(_text(headers, "date")) or wall_time)), _LONGEST)
+
+
+def retry_after(headers: Headers, wall_time: float) -> float | None:
+    if (milliseconds := _number(_text(headers, "retry-after-ms"))) is not None:
+        return min(milliseconds / 1000, _LONGEST)
+    if (seconds := _number(text := _text(headers, "retry-after"))) is not None:
+        return min(seconds, _LONGEST)
+    return _until(_date(text), headers, wall_time) if text else None
+
+
+def _reset_in(text: str, headers: Headers, wall_time: float) -> float | None:
+    """A reset may be seconds from now, seconds or milliseconds since the epoch, a duration such as 6m0s, or a date."""
+    if (number := _number(text)) is not None:
+        if number < _LONGEST:
+            return number
+        return _until(number if number < 1000 * _LONGEST else number / 1000, headers, wall_time)
+    if text and not _DURATION.sub("", text):
+        return min(sum(float(amount) * _UNITS[unit] for amount, unit in _DURATION.findall(text)), _LONGEST)
+    return _until(_date(text), headers, wall_time)
+
+
+def _quotas(headers: Headers) -> Iterator[tuple[str, str]]:
+    """The text of what remains, and that of the reset, for each quota."""
+    for name, resets in _QUOTAS.items():
+        if name in headers:
+            yield _text(headers, name), next((_text(headers, each) for each in resets if each in headers), "")
+    text = _text(headers, "ratelimit")
+    # The later IETF drafts list policies such as `"day";r=50;t=30`. Draft 7 has `remaining=50, reset=5`.
+    for policy in [text] if "remaining=" in text else filter(None, text.split(",")):
+        fields = dict(re.findall(rf"\b([a-z]+)=({_NUMBER})", policy))
+        yield fields.get("r", fields.get("remaining", "")), fields.get("t", fields.get("reset", ""))
+
+
+def announcement(headers: Headers, wall_time: float) -> Announcement | None:
+    """The quota of which the least remains."""
+    found = [
+        Announcement(int(min(remaining, _LONGEST)), _reset_in(reset, headers, wall_time))
+        for text, reset in _quotas(headers)
+        if (remaining := _number(text)) is not None
+    ]
+    return min(found, key=lambda each: (each.remaining, -(each.reset_in or 0)), default=None)

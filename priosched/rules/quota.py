@@ -1,0 +1,30 @@
+"""Keeping within a quota that a service announces in its answers."""
+
+import math
+
+from .rate import LONG_AGO
+
+
+class Quota:
+    """How many more requests one account may start before the reset."""
+
+    def __init__(self) -> None:
+        self.remaining = 0  # by the latest answer; it does not count the requests in flight
+        self.reset_at = LONG_AGO
+        self._heard_at = LONG_AGO
+        self._largest = 1  # at least so many requests are allowed after a reset
+
+    def note(self, remaining: int, reset_at: float, started_at: float, now: float) -> None:
+        """Answers arrive out of order. One that may be older than the last counts only if it leaves less."""
+        self._largest = max(self._largest, remaining + 1)
+        if started_at >= self._heard_at or self.reset_at <= now or remaining < self.remaining:
+            self.remaining, self.reset_at, self._heard_at = remaining, reset_at, now
+
+    def note_unanswered(self) -> None:
+        """A request has failed with no answer, and the service may have counted it."""
+        self.remaining -= 1
+
+    def ready_at(self, in_flight: int) -> float:
+        if in_flight < self.remaining:
+            return LONG_AGO
+        return self.reset_at if in_flight < self._largest else math.inf

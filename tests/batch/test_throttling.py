@@ -1,0 +1,70 @@
+"""A batch rides out throttling and outages as a scheduler does, on any store."""
+
+from collections import Counter
+
+import requests
+
+from priosched import Job, Retry, current_task
+
+from ..server import Quota
+from .test_contract import failing, jobs
+
+
+def getter(server):
+    return lambda job: requests.get(server.url(f"/{job.id}")).raise_for_status()
+
+
+def test_an_unknown_limit_is_learned_and_spends_no_retry(run, serve):
+    server = serve(rule=Quota(30))
+    assert run(getter(server), jobs(*range(70), key="api"), retry=1).completed == 70
+    assert sum(arrival.status == 429 for arrival in server.log) <= 20
+
+
+def test_the_jobs_wait_out_an_outage_and_other_keys_go_on(run, serve, caplog):
+    server = serve(rule=lambda arrival: {"status": 502} if arrival.time < server.log[0].time + 1.5 else {})
+    batch = [*(Job(n, priority=1, key=("api", n % 3)) for n in range(70)), Job("other", key="other")]
+    result = run(lambda job: job.key == "other" or getter(server)(job), batch, strict=False, retry=1)
+    assert result.order.index("other") < 40
+    assert sum(arrival.status == 502 for arrival in server.log) <= 35
+    assert [message.split()[2] for message in caplog.messages] == ["down;", "back"]
+
+
+def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
+    server = serve(rule=lambda arrival: {"status": 502} if int(arrival.path[1:]) < 15 else {})
+    result = failing(run, getter(server), jobs(*range(80), key="api"), retry=1, concurrency=2).result
+    assert set(result.errors) == set(range(15))
+
+
+def test_after_max_outage_each_job_gets_one_attempt(run):
+    ran = Counter()
+
+    def handler(job):
+        ran[job.id] += 1
+        raise ConnectionRefusedError
+
+    result = failing(run, handler, jobs(*range(80), key="api"), retry=3, max_outage=2).result
+    assert len(result.errors) == len(ran) == 80
+    assert ran.total() < 120
+
+
+def test_after_max_pause_all_of_the_keys_jobs_fail(run, serve, monkeypatch):
+    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
+    server = serve(rule=lambda _: {"status": 429})
+    result = failing(
+        run,
+        getter(server),
+        jobs(*range(200), key="api"),
+        retry=Retry(base=0.05),
+        max_pause=0.3,
+        concurrency=2,
+    ).result
+    assert len(result.errors) == 200
+    assert len(server.log) < 12
+
+
+def test_statuses_adds_to_what_is_retried(run, server):
+    def handler(job):
+        requests.get(server.url(status=423, times=1)).raise_for_status()
+        return current_task().attempt
+
+    assert run(handler, jobs("a"), retry=Retry(base=0, statuses={423})).results == {"a": 2}

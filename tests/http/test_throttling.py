@@ -1,0 +1,198 @@
+import signal
+import socket
+from concurrent.futures import wait
+
+import pytest
+import requests
+
+from priosched import Retry, RetryAfter, TaskTimeout
+
+from ..server import AnnouncedQuota, Quota
+from ..support import PATIENCE, Child, until
+
+
+@pytest.mark.parametrize(
+    ("plan", "pause"),
+    [
+        ({"status": 429, "h": "Retry-After:0.3"}, 0.3),
+        ({"status": 503, "h": "Retry-After:0.3"}, 0.3),
+        ({"status": 429}, 0.5),
+    ],
+)
+def test_a_refusal_pauses_its_host(http, server, plan, pause):
+    assert http.get(server.url(**plan), retry=0).result().status_code == plan["status"]
+    assert http.get(server.url()).result().ok
+    assert len(server.log) == 2 and server.log[1].time - server.log[0].time >= pause
+
+
+def test_a_paused_host_holds_no_worker(client, server, serve):
+    http = client(1)
+    held = http.get(server.url(status=429, h="Retry-After:500"))
+    assert http.get(serve("127.0.0.2").url()).result(PATIENCE).ok and not held.done()
+
+
+def test_a_request_that_may_not_wait_or_go_again_gets_the_response(http, server):
+    assert http.get(server.url(status=503, h="Retry-After:0")).result().status_code == 503
+    assert len(server.log) == 11
+    assert http.get(server.url(status=429, h="Retry-After:7201")).result(PATIENCE).status_code == 429
+    assert isinstance(http.get(server.url()).exception(0), RetryAfter)
+    http.resume(key=server.host)
+    assert http.get(server.url()).result(PATIENCE).ok
+
+
+def test_a_host_with_a_quota_is_learned(client, serve):
+    server, http = serve(rule=Quota(40)), client(16)
+    assert all(
+        future.result().ok for future in [http.get(server.url(f"/{n}", wait=0.05)) for n in range(120)]
+    )
+    until(lambda: not http.pending)
+    assert sum(arrival.status == 429 for arrival in server.log) <= 25
+
+
+def many(http, server, count, **options):
+    return [http.get(server.url(f"/{n}"), **options) for n in range(count)]
+
+
+def statuses(futures):
+    return [future.result(PATIENCE).status_code for future in futures]
+
+
+@pytest.mark.parametrize(
+    ("plan", "options", "sent"),
+    [
+        *[({"status": status}, {}, 2) for status in (520, 524, 529)],
+        ({"status": 525}, {}, 1),
+        ({"status": 503, "h": "x-should-retry:false"}, {}, 1),
+        ({"status": 409, "h": "Stripe-Should-Retry:true"}, {}, 2),
+        ({"status": 409}, {}, 1),
+        ({"status": 409}, {"retry": Retry(base=0, statuses={409, 423})}, 2),
+        ({"status": 202}, {"retry": Retry(base=0, statuses=[202], on=KeyError)}, 2),
+        ({"status": 403}, {}, 1),
+        ({"status": 403, "h": "Retry-After:0.01"}, {}, 2),
+    ],
+)
+def test_which_answers_are_retried(http, server, plan, options, sent):
+    http.get(server.url(times=1, **plan), **options).result(PATIENCE)
+    assert len(server.log) == sent
+
+
+@pytest.mark.parametrize(("status", "sent"), [(429, 2), (529, 2), (403, 2), (503, 1), (502, 1)])
+def test_a_post_goes_again_only_after_a_clear_refusal(http, server, status, sent):
+    http.post(server.url(times=1, status=status, h="Retry-After:0.01")).result(PATIENCE)
+    assert len(server.log) == sent
+
+
+def test_a_hook_may_report_throttling_in_the_body_of_a_200(http, server):
+    def hook(response, **_):
+        if len(server.log) == 1:
+            raise RetryAfter(0.2)
+
+    assert http.post(server.url(), hooks={"response": hook}).result(PATIENCE).ok
+    assert server.log[1].time - server.log[0].time >= 0.2
+
+
+def test_an_announced_quota_is_not_exceeded(client, serve):
+    server = serve(rule=AnnouncedQuota(20, seconds=1))
+    assert statuses(many(client(8), server, 50)) == [200] * 50
+    assert len(server.log) == 50
+
+
+@pytest.mark.parametrize(("settings", "quota"), [({"retry": 0}, 60), ({"max_pause": 30}, 60)])
+def test_quota_headers_are_not_waited_for_without_retries_or_beyond_max_pause(client, serve, settings, quota):
+    server = serve(rule=AnnouncedQuota(2, seconds=quota))
+    assert statuses(many(client(1, **settings), server, 3)) == [200, 200, 403]
+
+
+@pytest.mark.parametrize("spent_elsewhere", [False, True], ids=["by its headers", "by a 403"])
+def test_an_account_with_no_quota_left_holds_back_no_other(client, serve, spent_elsewhere):
+    server, http, first = (
+        serve(rule=AnnouncedQuota(1, seconds=600)),
+        client(1),
+        {"Authorization": "token first"},
+    )
+    (requests.get if spent_elsewhere else lambda url, **options: http.get(url, **options).result())(
+        server.url(), headers=first
+    )
+    held = http.get(server.url("/held"), headers=first, priority=1)
+    others = [http.get(server.url(), headers={"Authorization": "token second"}), http.get(server.url())]
+    assert statuses(others) == [200, 200]
+    assert not held.done()
+    assert {key: its.state for key, its in http.metrics().keys.items()} == {server.host: "paused"}
+
+
+def test_a_backlog_waits_out_an_outage(client, serve, caplog):
+    is_down = True
+    server, http = serve(rule=lambda _: {"status": 502} if is_down else {}), client(8, retry=1)
+    http.pause()
+    futures = [*many(http, server, 60), *(http.post(server.url()) for _ in range(5))]
+    http.resume()
+    until(lambda: "is down" in caplog.text)
+    assert http.metrics().keys[server.host].state == "down"
+    is_down = False
+    assert statuses(futures[:60]) == [200] * 60
+    assert len(server.log) < 65 + 25
+
+
+def test_a_host_that_is_dead_for_good_gives_each_request_an_attempt(client):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        http = client(8, retry=3, max_outage=3)
+        http.pause()
+        futures = [http.get(f"http://127.0.0.1:{unused.getsockname()[1]}/{n}") for n in range(100)]
+        http.resume()
+        assert {type(future.exception(PATIENCE)) for future in futures} == {requests.ConnectionError}
+    assert http.metrics().retried < 40
+
+
+def test_a_few_requests_to_a_host_that_is_down_fail_by_their_retries_alone(http, serve, caplog):
+    server = serve(rule=lambda _: {"status": 503})
+    assert statuses(many(http, server, 20)) == [503] * 20
+    assert (len(server.log), caplog.text) == (80, "")
+
+
+def test_a_host_that_always_refuses_is_given_up_after_max_pause(client, serve):
+    server, http = serve(rule=lambda _: {"status": 429}), client(4, retry=Retry(base=0.05), max_pause=0.3)
+    http.pause()
+    futures = many(http, server, 100)
+    http.resume()
+    assert not wait(futures, PATIENCE).not_done
+    assert "refused every attempt" in str(futures[-1].exception())
+    assert len(server.log) < 20
+
+
+def paused_for_an_hour(http, server, **options):
+    future = http.get(server.url(status=429, h="Retry-After:3600", times=1), **options)
+    until(lambda: server.log and http.metrics().keys[server.host].state == "paused")
+    return future
+
+
+def test_cancel_and_resume_work_during_a_long_pause(http, server):
+    refused, waiting = paused_for_an_hour(http, server), http.get(server.url("/other"))
+    assert http.cancel(waiting)
+    http.resume(key=server.host)
+    assert refused.result(PATIENCE).ok
+
+
+def test_a_request_whose_time_would_end_in_the_pause_settles_at_once(client, server):
+    http = client(1)
+    http.pause()
+    refused = http.get(server.url(status=429, h="Retry-After:3600"), total_timeout=600)
+    earlier, patient = (http.get(server.url(f"/{seconds}"), total_timeout=seconds) for seconds in (600, 4000))
+    http.resume()
+    assert refused.result(PATIENCE).status_code == 429
+    assert isinstance(earlier.exception(PATIENCE), TaskTimeout)
+    assert isinstance(http.get(server.url("/later"), total_timeout=600).exception(0), TaskTimeout)
+    assert not patient.done()
+
+
+def test_ctrl_c_ends_a_long_pause(server):
+    script = """
+        from priosched import RequestScheduler
+        with RequestScheduler(2) as http:
+            http.on("retry", lambda event: say("paused"))
+            http.get(sys.argv[1])
+    """
+    (child := Child(script, server.url(status=429, h="Retry-After:3600"))).expect("paused")
+    child.send_signal(signal.SIGINT)
+    child.finish()
+    assert "KeyboardInterrupt" in child.errors

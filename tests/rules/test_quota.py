@@ -1,0 +1,20 @@
+import math
+
+from priosched.rules.quota import Quota
+
+
+def test_requests_in_flight_count_against_what_remains():
+    (quota := Quota()).note(3, reset_at=60, started_at=0, now=1)
+    assert [quota.ready_at(in_flight) for in_flight in (2, 3, 4)] == [-math.inf, 60, math.inf]
+
+
+def test_an_answer_that_was_overtaken_does_not_raise_what_remains():
+    (quota := Quota()).note(3, reset_at=60, started_at=0, now=1)
+    quota.note(9, reset_at=60, started_at=0.5, now=2)
+    assert quota.remaining == 3
+
+
+def test_a_later_answer_shows_that_the_quota_has_refilled():
+    (quota := Quota()).note(3, reset_at=60, started_at=0, now=1)
+    quota.note(9, reset_at=61, started_at=1.5, now=2)
+    assert quota.remaining == 9
