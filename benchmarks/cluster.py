@@ -85,6 +85,6 @@ def run(report: Report) -> None:
     with Postgres() as server:
         url = server.url
         peer = {"bare PgQueuer": partial(bare, url)}
-        report.compare("no-op jobs, 4 keys capped at 4", "a second", partial(ours, url), peer, at_least=0.5)
+        report.compare("no-op jobs, 4 keys capped at 4", "a second", partial(ours, url), peer, at_least=0.8)
         one = {"one process": partial(spread, url, 1)}
         report.compare("100 ms jobs on 4 processes", "a second", partial(spread, url, 4), one, at_least=3.5)

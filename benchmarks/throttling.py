@@ -4,6 +4,7 @@ import logging
 import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -74,21 +75,33 @@ class Outage:
         return {"status": 502} if 0.5 <= arrival.time - self.first < 12.5 else {"wait": 0.05}
 
 
-class Bucket:
-    """Admits `rate` requests a second, and as many at once, and answers them in 50 ms."""
+class Window:
+    """Admits 20 requests in any second, and answers them in 50 ms. A refusal says exactly how long to wait."""
 
-    def __init__(self, rate: int, refusal: dict[str, Any] | None = None) -> None:
-        self.rate, self.refusal, self.full_at = rate, refusal, 0.0
+    def __init__(self) -> None:
+        self.admitted: deque[float] = deque(maxlen=20)
 
     def __call__(self, arrival: Arrival) -> dict[str, Any]:
-        if (seconds := self.full_at - arrival.time - 1 + 1 / self.rate) > 0:
-            return self.refusal or {
-                "status": 429,
-                "h": f"retry-after-ms:{math.ceil(seconds * 1000)}",
-                "json": {},
-            }
-        self.full_at = max(self.full_at, arrival.time) + 1 / self.rate
+        if (
+            len(self.admitted) == self.admitted.maxlen
+            and (seconds := self.admitted[0] + 1 - arrival.time) > 0
+        ):
+            return {"status": 429, "h": f"retry-after-ms:{math.ceil(seconds * 1000)}", "json": {}}
+        self.admitted.append(arrival.time)
         return {"wait": 0.05, "json": {}}
+
+
+class Bucket:
+    """Admits 100 requests a second, and as many at once, and answers them in 50 ms. It refuses as S3 does."""
+
+    def __init__(self) -> None:
+        self.full_at = 0.0
+
+    def __call__(self, arrival: Arrival) -> dict[str, Any]:
+        if self.full_at - arrival.time > 0.99:
+            return SLOW_DOWN
+        self.full_at = max(self.full_at, arrival.time) + 0.01
+        return {"wait": 0.05, "text": ""}
 
 
 def against(rule: Callable[[], Any], count: int, client: Client) -> Figures:
@@ -132,14 +145,14 @@ CASES: dict[str, tuple[Callable[[Client], Figures], Client, Client, str, Figures
         {"lost": 0, "seconds": 25},
     ),
     "the openai SDK": (
-        partial(against, partial(Bucket, 20), 200),
+        partial(against, Window, 200),
         partial(our_callables, with_openai),
         partial(own_retries, with_openai, max_retries=2),
         "its own retries",
         {"lost": 0, "refused": 60, "seconds": 13},
     ),
     "boto3 and SlowDown": (
-        partial(against, partial(Bucket, 100, SLOW_DOWN), 800),
+        partial(against, Bucket, 800),
         partial(our_callables, with_boto3),
         partial(own_retries, with_boto3, retries={"mode": "adaptive"}),
         "its adaptive mode",

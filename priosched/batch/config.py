@@ -1,17 +1,17 @@
 """How a batch is to run."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import checks
 from ..keys import check_storable, path_of
 from ..policy import LimitTable, Patience, Retry, check_changes
-from ..rules.cost import check_cost_fits
+from ..rules.cost import Cost, check_cost_fits
 from .rows import priority_of, rank_of
 from .spool import JobSpool
-from .values import priority_number
+from .values import JobId, priority_number
 
 logger = logging.getLogger("priosched")
 
@@ -26,6 +26,9 @@ class BatchConfig:
     retry: Retry
     limits: LimitTable
     patience: Patience
+    attempt_timeout: float | None = None
+    handler_name: str | None = None  # for a worker to compare with its own
+    load_results: bool = True  # this is not stored
 
     @classmethod
     def checked(
@@ -36,6 +39,9 @@ class BatchConfig:
         retry: object = 0,
         limits: object = None,
         default_limit: object = None,
+        attempt_timeout: float | None = None,
+        handler_name: str | None = None,
+        load_results: bool = True,
         **patience: float,
     ) -> "BatchConfig":
         check_name(name)
@@ -52,6 +58,9 @@ class BatchConfig:
             given["retry"] or Retry(0),
             table,
             Patience(**check_changes(**patience)),
+            checks.time_limit("attempt_timeout", attempt_timeout),
+            handler_name,
+            bool(load_results),
         )
 
     def check_tiers(self, ranks: Iterable[float]) -> None:
@@ -67,14 +76,17 @@ class BatchConfig:
         for id, key, cost in jobs.keys_and_costs():
             for each in path_of(key):
                 unused.pop(each, None)
-            try:
-                check_cost_fits(cost, self.limits.levels(key))
-            except ValueError as error:
-                raise ValueError(f"job {id!r}: {error}") from None
+            self.check_cost(id, key, cost)
         for key in unused if jobs.count else ():
             logger.warning(
                 "batch %r: no job has the key %r, so its limit applies to none of them", self.name, key
             )
+
+    def check_cost(self, id: JobId, key: Hashable, cost: Cost) -> None:
+        try:
+            check_cost_fits(cost, self.limits.levels(key))
+        except ValueError as error:
+            raise ValueError(f"job {id!r}: {error}") from None
 
     def slots(self, rank: float | None) -> int:
         """How many jobs of this tier may run at once. The rank is None if the batch is not strict."""

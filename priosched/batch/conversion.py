@@ -13,6 +13,9 @@ from uuid import UUID
 
 from ..storage.format import encode
 
+MOST_LEVELS = 200  # far enough below Python's recursion limit that any caller can decode it
+MOST_BYTES = 100_000_000
+
 _SCALARS = (str, int, float, type(None))
 
 
@@ -52,21 +55,31 @@ def _refuse(value: object) -> Any:
     raise TypeError(f"JSON has no type for a value of type {type(value).__name__}")
 
 
-def _plain(value: Any, convert: Callable[[Any], Any]) -> Any:
+def _plain(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:
     """The value in JSON's own types. `convert` is called for each part that has another type."""
     if isinstance(value, _SCALARS):
         return value
-    if isinstance(value, (list, tuple)):
-        return [_plain(item, convert) for item in value]
+    if not isinstance(value, (list, tuple, dict)):
+        return _plain(convert(value), convert, depth)
+    if depth >= MOST_LEVELS:
+        raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep, or contains itself")
     if not isinstance(value, dict):
-        return _plain(convert(value), convert)
+        return [_plain(item, convert, depth + 1) for item in value]
     members = {}
     for key, item in value.items():
         name = key if type(key) is str else _member_name(_plain(key, convert))
         if name in members:
             raise ValueError(f"two keys of one dict would both become {name!r}")
-        members[name] = _plain(item, convert)
+        members[name] = _plain(item, convert, depth + 1)
     return members
+
+
+def _within_size(text: str) -> str:
+    if len(text) > MOST_BYTES:
+        raise ValueError(
+            f"it has {len(text):,} bytes as JSON, and the most is {MOST_BYTES:,}: save it to a file instead"
+        )
+    return text
 
 
 def _member_name(key: object) -> str:
@@ -77,8 +90,8 @@ def _member_name(key: object) -> str:
 
 def encode_data(data: object) -> str:
     """A job's data must be JSON as it is, because the handler gets it back as JSON decodes it."""
-    return encode(_plain(data, _refuse))
+    return _within_size(encode(_plain(data, _refuse)))
 
 
 def encode_result(result: object) -> str:
-    return "null" if result is None else encode(_plain(result, _convert))
+    return "null" if result is None else _within_size(encode(_plain(result, _convert)))

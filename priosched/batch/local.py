@@ -6,15 +6,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
+from ..events import Event
 from ..policy import LimitOrList
 from ..scheduler import Scheduler
 from ..storage.format import DONE, FAILED, encode
 from .config import BatchConfig
+from .outcome import Outcome
 from .progress import OnProgress, ProgressReporter
 from .runner import BatchRunner
 from .spool import spool_jobs
 from .sqlite import SqliteStore
-from .store import Claim, Outcome
+from .store import Claim
 from .values import BatchProgress, BatchResult, Job
 
 __all__ = ["LocalBatch", "LocalWork", "OnProgress", "open_local_batch"]
@@ -52,7 +54,7 @@ class LocalBatch:
         self._reporter.report_now(progress := self._store.stored_progress())
         return progress
 
-    def run(self, sched: Scheduler, work: LocalWork) -> BatchResult:
+    def run(self, sched: Scheduler, work: LocalWork) -> BatchResult[None]:
         """Run the jobs that have not succeeded, and then shut `sched` down."""
         with self._reporter:
             runner = BatchRunner(self._store, sched, self._reporter)
@@ -65,11 +67,21 @@ class _LocalExecutor:
 
     def __init__(self, runner: BatchRunner, work: LocalWork) -> None:
         self._runner, self._work = runner, work
+        self._claims: dict[Hashable, Claim] = {}
+        runner.sched.on("sent", self._on_attempt)
+        runner.sched.on("retry", self._on_attempt)
+
+    def _on_attempt(self, event: Event) -> None:
+        """Let `priosched status` see what is running."""
+        if (claim := self._claims.get(event.id)) is not None:
+            (self._runner.begin if event.name == "sent" else self._runner.store.end_attempt)(claim)
 
     def schedule(self, claim: Claim) -> Future[Any]:
+        self._claims[claim.id] = claim
         return self._work.schedule(claim.id, claim.number)
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
+        del self._claims[claim.id]
         record_success = partial(self._runner.record, claim, Outcome(DONE, "null"))
         if (failure := self._work.finish(claim.id, claim.number, future, record_success)) is not None:
             self._runner.record(claim, Outcome(FAILED, encode(failure)))
@@ -89,11 +101,15 @@ def open_local_batch(
 ) -> Iterator[LocalBatch]:
     """Enter `jobs` in the store at `path`, as a batch that is not strict.
 
+    A crash is never held against a job, since the jobs run none of the user's code.
+
     About `window` jobs are on the scheduler at once. The limits are those that the scheduler applies, and
     serve here only to give each key enough of that window.
     """
-    config = BatchConfig.checked(name, concurrency, False, limits=limits, default_limit=default_limit)
+    config = BatchConfig.checked(
+        name, concurrency, False, limits=limits, default_limit=default_limit, load_results=False
+    )
     with ExitStack() as stack:
         with spool_jobs(jobs) as spool:
-            store = stack.enter_context(SqliteStore(path, config, spool, window))
+            store = stack.enter_context(SqliteStore(path, config, spool, window, counts_crashes=False))
         yield LocalBatch(store, on_progress)

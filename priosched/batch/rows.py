@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from ..errors import StoreError
 from ..rules.cost import as_argument, check_cost
-from ..rules.redaction import redact
 from ..storage.format import DONE, FAILED, decode, decode_key, encode, redact_stored
 from .conversion import encode_data
-from .values import TIER_NAMES, BatchResult, BatchStatus, Job, JobId, TierStatus, priority_number
+from .values import TIER_NAMES, BatchResult, BatchStatus, FailedJob, Job, JobId, TierStatus, priority_number
 
 
 class Row(NamedTuple):
@@ -56,14 +55,22 @@ def check_same_data(id: str, recorded: str, given: str) -> None:
         )
 
 
-def error_text(error: BaseException) -> str:
+def decode_result(id: str, value: str | None) -> Any:
     try:
-        return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
-    except Exception:
-        return type(error).__name__
+        return decode(value or "null")
+    except RecursionError:  # format version 1 had no limit on the nesting
+        raise StoreError(
+            f"the result of job {decode(id)!r} is nested too deeply to be read here: reset that job"
+        ) from None
 
 
-def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]) -> BatchResult:
+def failed_job(id: str, error: str, traceback: str | None, attempts: int | None) -> FailedJob:
+    return FailedJob(decode(id), decode(redact_stored(error)), traceback and decode(traceback), attempts)
+
+
+def result_of(
+    outcomes: Iterable[tuple[str, int | None, int | None, str | None]], load_results: bool
+) -> BatchResult[Any]:
     """Build a result from each job's id, state, start number and value, given in start order."""
     order: list[JobId] = []
     skipped: list[JobId] = []
@@ -73,12 +80,17 @@ def result_of(outcomes: Iterable[tuple[str, int | None, int | None, str | None]]
         if started is not None:
             order.append(id)
         if state:
-            values[DONE if state == DONE else FAILED][id] = decode(value or "null")
+            values[DONE if state == DONE else FAILED][id] = decode_result(text, value)
         else:
             skipped.append(id)
     completed, failed = len(values[DONE]), len(values[FAILED])
     return BatchResult(
-        completed + failed + len(skipped), completed, order, values[DONE], values[FAILED], skipped
+        completed + failed + len(skipped),
+        completed,
+        order,
+        values[DONE] if load_results else None,
+        values[FAILED],
+        skipped,
     )
 
 

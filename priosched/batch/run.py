@@ -4,30 +4,28 @@ import inspect
 import logging
 import shlex
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal, overload
 
 from .. import checks
-from ..errors import StoreError
+from ..events import task_name
 from ..policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry
 from ..rules.redaction import redact
 from ..scheduler import Scheduler
-from ..storage.format import encode
 from ..storage.location import Location, backend_for, is_postgres
-from .config import BatchConfig, check_name
-from .handler import Handler, HandlerExecutor
+from .attempt import Handler
+from .config import BatchConfig
+from .handler import MOST_HANGING, HandlerExecutor
 from .progress import OnProgress, ProgressReporter
 from .runner import BatchRunner
 from .spool import spool_jobs
-from .store import Backend, Store
-from .values import BatchError, BatchResult, BatchStatus, Job, JobId, check_id
+from .store import Store
+from .stored import backend_of
+from .values import BatchError, BatchResult, Job, JobId
 
 logger = logging.getLogger("priosched")
-
-
-def _backend_for(store: Location) -> tuple[Backend, str]:
-    return backend_for("store", store, "priosched.batch")
 
 
 def _check_handler(handler: Handler) -> None:
@@ -35,6 +33,10 @@ def _check_handler(handler: Handler) -> None:
         raise checks.not_callable("handler", handler)
     if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
         raise TypeError("handler must return its result: the body of a generator would never run")
+
+
+def _name_of(handler: Callable[..., object]) -> str:
+    return _name_of(handler.func) if isinstance(handler, partial) else task_name(handler)
 
 
 def _run(
@@ -45,13 +47,55 @@ def _run(
         table = config.limits
         limit_store = location if table.has_rates() else None
         limits = {"limits": table.limits, "default_limit": table.default_limit, "limit_store": limit_store}
-    runner = BatchRunner(store, Scheduler(1, "batch", **limits, **vars(config.patience)), reporter)
+    runner = BatchRunner(
+        store, Scheduler(1, "batch", max_abandoned=MOST_HANGING, **limits, **vars(config.patience)), reporter
+    )
     shown = "STORE" if store.is_shared else shlex.quote(location)  # a URL may hold a password
     executor = HandlerExecutor(
         runner, handler, f"priosched reset {shown} --name={shlex.quote(config.name)} --failed"
     )
     runner.run(executor)
     return executor
+
+
+@overload
+def run_batch(
+    handler: Handler,
+    jobs: Iterable[Job],
+    *,
+    store: Location,
+    name: str,
+    concurrency: int | Mapping[Any, int] = 8,
+    strict: bool = True,
+    retry: Retry | int | None = 3,
+    limits: Mapping[Any, LimitOrList] | None = None,
+    default_limit: LimitOrList | None = None,
+    max_pause: float = MAX_PAUSE,
+    max_outage: float = MAX_OUTAGE,
+    attempt_timeout: float | None = None,
+    load_results: Literal[True] = True,
+    on_progress: OnProgress | None = None,
+) -> BatchResult: ...
+
+
+@overload
+def run_batch(
+    handler: Handler,
+    jobs: Iterable[Job],
+    *,
+    store: Location,
+    name: str,
+    concurrency: int | Mapping[Any, int] = 8,
+    strict: bool = True,
+    retry: Retry | int | None = 3,
+    limits: Mapping[Any, LimitOrList] | None = None,
+    default_limit: LimitOrList | None = None,
+    max_pause: float = MAX_PAUSE,
+    max_outage: float = MAX_OUTAGE,
+    attempt_timeout: float | None = None,
+    load_results: bool,
+    on_progress: OnProgress | None = None,
+) -> BatchResult[dict[JobId, Any] | None]: ...
 
 
 def run_batch(
@@ -67,8 +111,10 @@ def run_batch(
     default_limit: LimitOrList | None = None,
     max_pause: float = MAX_PAUSE,
     max_outage: float = MAX_OUTAGE,
+    attempt_timeout: float | None = None,
+    load_results: bool = True,
     on_progress: OnProgress | None = None,
-) -> BatchResult:
+) -> BatchResult[Any]:
     """Call `handler(job)` for each job that has no recorded result yet, the most urgent first.
 
     Each result is recorded as it comes. So after a crash, the same call runs only what is left.
@@ -88,6 +134,10 @@ def run_batch(
         default_limit: The same for each key that is not in `limits`. Jobs with no key share one such limit.
         max_pause: The most seconds for which a key's jobs wait when their service throttles them.
         max_outage: The most seconds for which a key's jobs wait when their service is down.
+        attempt_timeout: How many seconds one attempt may take. It is then signalled, and has failed. If it
+            has not returned a second later, it is left behind and not retried in this call.
+        load_results: Whether to read all the results into memory at the end. With False, the returned
+            `results` is None, and `open_batch(store, name).results()` gives them one at a time.
         on_progress: It is called with a `BatchProgress` after each job, in order, on a thread of its own.
             Jobs that other processes finish may be reported together.
 
@@ -102,9 +152,19 @@ def run_batch(
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
     config = BatchConfig.checked(
-        name, concurrency, strict, retry, limits, default_limit, max_pause=max_pause, max_outage=max_outage
+        name,
+        concurrency,
+        strict,
+        retry,
+        limits,
+        default_limit,
+        attempt_timeout,
+        _name_of(handler),
+        load_results,
+        max_pause=max_pause,
+        max_outage=max_outage,
     )
-    backend, location = _backend_for(store)
+    backend, location = backend_of(store)
     with spool_jobs(jobs) as spool:
         config.check_tiers(spool.ranks)
         config.check_limits(spool)
@@ -134,6 +194,7 @@ def run_worker(
     name: str,
     concurrency: int | None = None,
     stop: threading.Event | None = None,
+    any_handler: bool = False,
 ) -> None:
     """Work on a batch in a PostgreSQL store whenever it has jobs, which another process supplies.
 
@@ -144,70 +205,17 @@ def run_worker(
         concurrency: How many jobs run at once in this process. By default, it is the batch's own.
         stop: When this is set, the running jobs finish and the call returns. Without it, the call never
             returns.
+        any_handler: Whether to work on the batch even if it was submitted with a function of another name.
 
     Raises:
-        StoreError: The store has failed, or the batch has a `Retry(on=...)`, which a worker cannot know.
+        StoreError: The store has failed, the batch was submitted with another handler, or it has a
+            `Retry(on=...)`, which a worker cannot know.
     """
     _check_handler(handler)
     config = BatchConfig.checked(name, 1 if concurrency is None else concurrency, strict=True)
     backend, location = backend_for("store", store, "priosched.batch")
     if not is_postgres(location):
         raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
-    with backend.WorkerStore(location, name, concurrency, stop or threading.Event()) as opened:
+    handler_name = None if any_handler else _name_of(handler)
+    with backend.WorkerStore(location, name, concurrency, handler_name, stop or threading.Event()) as opened:
         _run(opened, location, config, handler, ProgressReporter(None))
-
-
-def batch_status(store: Location) -> list[BatchStatus]:
-    """Return the counts and errors of every batch in a store. This works while they run, and never writes.
-
-    Args:
-        store: The path of the SQLite file, or the `postgresql://` URL.
-
-    Raises:
-        StoreError: The store cannot be read.
-    """
-    backend, location = _backend_for(store)
-    return backend.status(location)
-
-
-class StoredBatch:
-    """One batch in a store, as `open_batch` returns it. It holds no file or connection between calls.
-
-    Args:
-        store: The path of the SQLite file, or the `postgresql://` URL.
-        name: The batch's name.
-    """
-
-    def __init__(self, store: Location, name: str) -> None:
-        check_name(name)
-        self.name = name
-        self._backend, self._location = _backend_for(store)
-        if not self._backend.has_batch(self._location, name):
-            raise StoreError(f"the store has no batch named {name!r}")
-
-    def reset(self, ids: Iterable[JobId]) -> None:
-        """Forget the outcomes of some jobs, so that the next call of `run_batch` runs them.
-
-        Args:
-            ids: The ids of the jobs, which may have completed or failed.
-
-        Raises:
-            KeyError: The batch has no job with one of these ids. Nothing is reset.
-            StoreError: The batch is running.
-        """
-        if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
-            raise checks.wrong_type("ids", "a list of job ids", ids)
-        self._backend.reset(self._location, self.name, [encode(check_id(id)) for id in ids])
-
-
-def open_batch(store: Location, name: str) -> StoredBatch:
-    """Open a batch that `run_batch` has recorded, without running it.
-
-    Args:
-        store: The path of the SQLite file, or the `postgresql://` URL.
-        name: The batch's name.
-
-    Raises:
-        StoreError: The store cannot be read, or has no such batch.
-    """
-    return StoredBatch(store, name)

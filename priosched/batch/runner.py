@@ -12,12 +12,13 @@ from ..events import Event
 from ..keys import path_of
 from ..rules.feedback import RefusedTooLong
 from ..scheduler import Scheduler
-from ..storage.format import UNSTORABLE, decode_key
+from ..storage.format import decode_key
 from .config import BatchConfig
+from .outcome import Outcome
 from .progress import ProgressReporter
 from .rows import Row
 from .stopping import stopping_on_error
-from .store import Claim, Outcome, Store
+from .store import Claim, Store
 from .values import BatchProgress, JobId
 
 logger = logging.getLogger("priosched")
@@ -62,7 +63,7 @@ class BatchRunner:
         self._slots = 0
         self._guard = _StopOnInternalError(self._fail)
         self._fault: StoreError | None = None
-        self._interrupted_ids: list[JobId] = []
+        self._interrupted_ids: dict[JobId, None] = {}
         self._refused_keys: dict[Hashable, RefusedTooLong] = {}
 
     def run(self, executor: JobExecutor) -> None:
@@ -146,14 +147,14 @@ class BatchRunner:
         with self._guard:
             if not self.is_stopped:
                 row = self.store.begin(claim)
-                claim.was_started = True
+                claim.attempts += 1
                 return row
         return None
 
     def record(self, claim: Claim, outcome: Outcome) -> bool:
         """Store a job's outcome. False if the store has failed, which stops the batch."""
         with self._guard:
-            if outcome.state == UNSTORABLE and not self.store.is_shared:
+            if outcome.stops_batch and not self.store.is_shared:
                 self.stop()  # a shared store itself stops handing out jobs, to every process
             self.store.record(claim, outcome)
             claim.outcome = outcome
@@ -161,7 +162,11 @@ class BatchRunner:
         return False
 
     def note_interrupted(self, claim: Claim) -> None:
-        self._interrupted_ids.append(claim.id)
+        self._interrupted_ids[claim.id] = None
+
+    def note_timed_out(self, claim: Claim) -> None:
+        """The signal that this job may have seen was not the signal to stop."""
+        self._interrupted_ids.pop(claim.id, None)
 
     def _finish(self, claim: Claim, future: Future[Any]) -> None:
         with self._guard:
@@ -177,8 +182,8 @@ class BatchRunner:
         """Act on the errors with which the scheduler fails a job that waits, if they concern other jobs too."""
         if isinstance(error, RefusedTooLong):
             self._refused_keys[error.key] = error
-        if isinstance(error, StoreError) and Outcome.of_error(error) != claim.if_given_up:
-            raise error  # the store of the rates has failed, which is not the job's failure
+        if isinstance(error, StoreError) and error.__traceback__ is None:
+            raise error  # no job has raised it: the store of the rates has failed
 
     def _fail(self, error: Exception) -> None:
         if self._fault is None:

@@ -9,26 +9,16 @@ every store.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from ..rules.cost import CostArgument
 from ..rules.retry import Decision, RetryCounts
-from ..storage.format import FAILED, UNSTORABLE, decode, encode
+from ..storage.format import decode
 from .config import BatchConfig
-from .rows import Row, error_text
+from .outcome import Outcome
+from .rows import Row
 from .spool import JobSpool
-from .values import BatchProgress, BatchResult, BatchStatus, JobId
-
-
-class Outcome(NamedTuple):
-    """How a job has ended."""
-
-    state: int
-    value: str  # the result or the error's text, as JSON
-
-    @classmethod
-    def of_error(cls, error: BaseException) -> "Outcome":
-        return cls(FAILED, encode(error_text(error)))
+from .values import BatchProgress, BatchResult, BatchStatus, FailedJob, JobId, RunningJob
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +30,7 @@ class Claim:
     key: str  # as JSON; it is the row's, unless `Requeue` has changed it
     earlier_attempts: int = 0
     retry_counts: RetryCounts = RetryCounts()  # noqa: RUF009 (it is immutable)
-    was_started: bool = False
+    attempts: int = 0  # in this process
     final_cost: CostArgument | None = None  # what the latest attempt was charged in the end
     outcome: Outcome | None = None
     # These two are set if the latest attempt has failed. The decision is for a shared store to carry out.
@@ -53,11 +43,18 @@ class Claim:
         return id
 
     @property
+    def was_started(self) -> bool:
+        return self.attempts > 0
+
+    @property
     def stop_reason(self) -> str | None:
         """Why the batch must start no more jobs, if this job's outcome means that."""
-        if self.outcome is None or self.outcome.state != UNSTORABLE:
+        if self.outcome is None or not self.outcome.stops_batch:
             return None
         return f"job {self.id!r}: {decode(self.outcome.value)}"
+
+
+PAGE_ROWS, PAGE_BYTES = 2000, 8_000_000  # a page of results ends at either
 
 
 class Runner(Protocol):
@@ -102,6 +99,9 @@ class Store(AbstractContextManager["Store"], Protocol):
     def begin(self, claim: Claim) -> Row:
         """Note that an attempt is starting, and return the job's row with its data."""
 
+    def end_attempt(self, claim: Claim) -> None:
+        """Note that the job is not running any more. This may be called twice."""
+
     def record(self, claim: Claim, outcome: Outcome) -> None:
         """Store an outcome, now or after `release`. No other job starts in the slot until it is on disk."""
 
@@ -114,7 +114,7 @@ class StoreWithResult(Store, Protocol):
 
     def __enter__(self) -> Self: ...
 
-    def read(self) -> tuple[BatchResult, str | None]:
+    def read(self) -> tuple[BatchResult[Any], str | None]:
         """After `serve`: the batch's result, and the `stop_reason` that has ended it early, if one has."""
 
 
@@ -126,6 +126,18 @@ class Backend(Protocol):
     def status(self, location: str) -> list[BatchStatus]: ...
 
     def has_batch(self, location: str, name: str) -> bool: ...
+
+    def results(self, location: str, name: str, after: int) -> list[tuple[int, str, str]]:
+        """The number, id and result of the next completed jobs. There are so few that they fit in memory."""
+
+    def result(self, location: str, name: str, id: str) -> str | None: ...
+
+    def failures(self, location: str, name: str, after: int) -> list[tuple[int, FailedJob]]:
+        """The next failed jobs, each with its number."""
+
+    def running(self, location: str, name: str) -> list[RunningJob]: ...
+
+    def delete(self, location: str, name: str) -> None: ...
 
     def reset(self, location: str, name: str, ids: list[str]) -> None:
         """Forget the outcomes of the jobs that have these ids, which are JSON text: all of them, or none."""

@@ -1,8 +1,8 @@
 """The public data types of a batch: its jobs, results, progress, status and errors."""
 
 from collections.abc import Hashable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .. import checks
 from ..keys import check_storable
@@ -12,6 +12,13 @@ TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
 TIER_NAMES: dict[float, str] = {number: name for name, number in TIERS.items()}
 
 JobId = str | int
+
+if TYPE_CHECKING:  # a default for a type variable needs Python 3.13
+    from typing_extensions import TypeVar as TypeVarWithDefault
+
+    Results = TypeVarWithDefault("Results", default=dict[JobId, Any])
+else:
+    Results = TypeVar("Results")
 
 
 def priority_number(name: str, priority: object) -> float:
@@ -62,15 +69,15 @@ class Job:
 
 
 @dataclass(frozen=True)
-class BatchResult:
+class BatchResult(Generic[Results]):
     """The outcome of the jobs given to one `run_batch` call, including what earlier calls recorded for them.
 
     Attributes:
-        total: How many jobs the call was given.
+        total: How many jobs the call was given, together with those that jobs have added.
         completed: How many of them have succeeded.
         order: The ids of the jobs that have started, in the order in which they first started, over all
             calls.
-        results: The result of each job that succeeded, by id.
+        results: The result of each job that succeeded, by id. It is None with `load_results=False`.
         errors: The error message of each job that failed, by id.
         skipped: The ids of the jobs that have neither succeeded nor failed.
         started: How many jobs this call started in this process.
@@ -79,7 +86,7 @@ class BatchResult:
     total: int
     completed: int
     order: list[JobId]
-    results: dict[JobId, Any]
+    results: Results
     errors: dict[JobId, str]
     skipped: list[JobId]
     started: int = 0
@@ -117,6 +124,39 @@ class TierStatus:
     remaining: int
 
 
+@dataclass(frozen=True, slots=True)
+class FailedJob:
+    """A job that has failed, as `StoredBatch.failures` reports it.
+
+    Attributes:
+        id: The job's id.
+        error: The type and the text of its last error.
+        traceback: Where that error was raised, or where a job that passed its time limit was at that moment.
+            It is None if that is not known.
+        attempts: How many attempts the job had in the call in which it failed, or None if that is not known.
+    """
+
+    id: JobId
+    error: str
+    traceback: str | None
+    attempts: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class RunningJob:
+    """A job that is running, as `StoredBatch.running` reports it.
+
+    Attributes:
+        id: The job's id.
+        seconds: For how long its present attempt has been running.
+        worker: The host and the process that run it, as "host:pid".
+    """
+
+    id: JobId
+    seconds: float
+    worker: str
+
+
 @dataclass(frozen=True)
 class BatchStatus:
     """The state of one batch in a store, as `batch_status` reports it.
@@ -125,11 +165,13 @@ class BatchStatus:
         name: The batch's name.
         tiers: The job counts for each priority, the most urgent first.
         errors: The error message of each job that failed, by id.
+        running: The jobs that are running, the longest first.
     """
 
     name: str
     tiers: list[TierStatus]
     errors: dict[JobId, str]
+    running: list[RunningJob] = field(default_factory=list)
 
 
 class BatchError(Exception):
@@ -140,7 +182,7 @@ class BatchError(Exception):
         result: The outcome of all the jobs, including those that succeeded. It is kept as `result`.
     """
 
-    def __init__(self, message: str, result: BatchResult) -> None:
+    def __init__(self, message: str, result: BatchResult[Any]) -> None:
         super().__init__(message, result)
         self.result = result
 

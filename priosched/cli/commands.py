@@ -4,8 +4,8 @@ import click
 
 from .demo import demo
 from .fetch import fetch
-from .reset import reset
 from .status import status
+from .stored import delete, failures, reset, results
 from .worker import worker
 
 
@@ -15,5 +15,5 @@ def priosched() -> None:
     """A priority scheduler for blocking Python code."""
 
 
-for command in (demo, fetch, reset, status, worker):
+for command in (delete, demo, failures, fetch, reset, results, status, worker):
     priosched.add_command(command)

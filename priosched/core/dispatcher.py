@@ -25,9 +25,9 @@ from ..metrics import Metrics
 from ..policy import Operation, Settings
 from ..rules.cost import Charge, Cost
 from ..rules.feedback import Reaction
-from ..rules.retry import Action, Decision, RetryCounts
+from ..rules.retry import CUT_SHORT, Action, Decision
 from ..rules.shared import with_rates
-from ..rules.verdict import UNKNOWN, Kind
+from ..rules.verdict import Kind
 from . import dedupe
 from .bookings import Bookings
 from .counters import Counters
@@ -56,8 +56,6 @@ from .task import (
     Task,
     TaskOptions,
 )
-
-_CUT_SHORT = Decision(Action.GIVE_UP, RetryCounts(), verdict=UNKNOWN)
 
 
 class Dispatcher:
@@ -310,7 +308,7 @@ class Dispatcher:
             decision is not None and decision.verdict is not None and decision.verdict.kind is Kind.THROTTLED
         )
         reaction = self._reactions.on_attempt_end(
-            task, error, decision if was is RUNNING or is_throttled else _CUT_SHORT, now
+            task, error, decision if was is RUNNING or is_throttled else CUT_SHORT, now
         )
         decision = reaction.decision
         attempt = self._endings.end_attempt(task, now)

@@ -59,7 +59,7 @@ class KeyQueue(HeapItem):
         self.is_paused_indefinitely = False
         self.paused_until = LONG_AGO  # by `pause`
         self.service = Service()
-        self.probe: Any = None  # during an outage, the task that has been put first
+        self.probe: Any = None  # the task that has been put first, to find out whether the service is back
 
     @property
     def size(self) -> int:

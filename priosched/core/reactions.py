@@ -69,8 +69,12 @@ class Reactions:
         self._warn(reaction.outage_warning, outermost)
         if reaction.pause is not None or reaction.refused_for is not None:
             self._hold_back(throttled, reaction, now)
-        if reaction.needs_probe or (outermost.probe is not None and not outermost.service.is_down):
-            self._choose_probe(outermost, now)
+        for each, is_asked in (
+            (outermost, reaction.probes_outermost),
+            (throttled, reaction.probes_throttled),
+        ):
+            if is_asked or (each.probe is not None and not each.service.needs_probes(now)):
+                self._choose_probe(each, now)
         return reaction
 
     def _throttled_queue(self, task: Task, decision: Decision | None) -> KeyQueue:
@@ -141,14 +145,15 @@ class Reactions:
     def _choose_probe(self, queue: KeyQueue, now: float) -> None:
         """Put a task first that has had the fewest attempts, each time from another part of the backlog.
 
-        The most urgent task would use up its retries, and a run of broken tasks would keep the key down.
+        The most urgent task would use up its retries, and a run of broken tasks would keep the key down or
+        paused.
         """
         earlier, queue.probe = queue.probe, None
         if earlier is not None and earlier.state is QUEUED:
             self._ready.set_priority(earlier, earlier.priority, now)
         tasks = (
             [task for each in queue.with_all_inner() for task in each.queued.items()]
-            if queue.service.is_down
+            if queue.service.needs_probes(now)
             else []
         )
         if tasks:

@@ -15,6 +15,11 @@ from . import names
 from .items import Wanted
 
 
+def store_of(folder: str | os.PathLike[str]) -> str:
+    """The path of the store in which an output folder's downloads are recorded."""
+    return os.path.join(folder, names.STATE, "jobs.db")
+
+
 class Folder:
     """The output folder of a `fetch` call, with its job store, staging folder and failure report."""
 
@@ -23,7 +28,7 @@ class Folder:
         state = self.root / names.STATE
         # Only the owner may read this folder, because its files can hold URLs that contain access tokens.
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.store = str(state / "jobs.db")
+        self.store = store_of(self.root)
         self.staging = state / "incoming"
         self._reports = state / "reports"  # holds the digest of the last failure report written
 

@@ -59,9 +59,10 @@ class Reaction:
     pause: float | None = None  # how long it waits from now
     is_refusing: bool = False  # whether that is so long that its tasks fail instead
     refused_for: float | None = None  # if set, its waiting tasks are to fail with `RefusedTooLong`
+    probes_throttled: bool = False  # whether a task from anywhere in its backlog is to go next
     pause_warning: str | None = None  # the template of a `Notice`
     # These are about the outermost key.
-    needs_probe: bool = False  # whether a task from anywhere in its backlog is to go next
+    probes_outermost: bool = False
     outage_warning: str | None = None
 
 
@@ -93,13 +94,13 @@ def react(
     if decision is None or verdict is None or verdict.kind not in (Kind.UNAVAILABLE, Kind.UNKNOWN):
         _on_answer(reaction, outermost, attempt, now)
         if decision is not None and verdict is not None and verdict.kind is Kind.THROTTLED:
-            _on_refusal(reaction, throttled, attempt, decision, verdict, patience, now)
+            _on_refusal(reaction, throttled, attempt, decision, verdict, patience, count_unfinished, now)
         else:
             for service in path:
                 service.note_accepted(attempt.started_at)
             outermost.retries_succeed |= decision is None and attempt.earlier_failures > 0
     else:
-        reaction.needs_probe = outermost.outage is not None and outermost.outage.end_probe(
+        reaction.probes_outermost = outermost.outage is not None and outermost.outage.end_probe(
             attempt.started_at, now
         )
         if verdict.kind is Kind.UNAVAILABLE and patience.max_outage:
@@ -136,23 +137,38 @@ def _on_refusal(
     decision: Decision,
     verdict: Verdict,
     patience: Patience,
+    count_unfinished: Callable[[], int],
     now: float,
 ) -> None:
+    if (
+        verdict.seconds is None
+        and decision.if_alone is not None
+        and service.pace.takes_refusals_for_random(now)
+    ):
+        service.pace.note_refusal(attempt.started_at, decision.backoff.base, now)
+        reaction.decision = decision.if_alone
+        return
     seconds = service.pause_length(verdict.seconds, decision.backoff, attempt.started_at, now)
     if verdict.seconds is not None and seconds > patience.max_pause:
         if service.refused_until <= now:
             reaction.pause_warning = f"{{key}} asks for a wait of {seconds:,.0f} s, which is over max_pause; {{waiting}} waiting tasks fail"
         service.refused_until = max(service.refused_until, now + seconds)
         reaction.pause, reaction.is_refusing = seconds, True
-    elif now > service.refused_since and now - service.refused_since >= patience.max_pause:
+    elif service.has_refused_for(patience.max_pause):
         reaction.refused_for, reaction.decision = (
-            now - service.refused_since,
+            service.refused_for,
             decision._replace(action=Action.GIVE_UP),
         )
         reaction.pause_warning = f"{{key}} has refused everything for {reaction.refused_for:,.0f} s; {{waiting}} waiting tasks fail"
         service.forget()
     else:
         _pause(reaction, service, min(seconds, patience.max_pause), now)
+        if decision.counts.refusals > 1 and count_unfinished() > 1:
+            # It may be this task that the service objects to, so the others get some time without it.
+            reaction.decision = decision._replace(
+                delay=max(decision.delay, min(2 * seconds, patience.max_pause))
+            )
+        reaction.probes_throttled = service.needs_probes(now)
         if not verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
             service.pace.note_refusal(attempt.started_at, seconds, now)
 
@@ -176,7 +192,7 @@ def _on_unavailable(
     count_unfinished: Callable[[], int],
     now: float,
 ) -> None:
-    if service.outage is None or service.outage.is_stale(now):
+    if service.outage is None or service.outage.is_stale(attempt.started_at):
         service.outage = Outage(service.false_alarms)
     outage = service.outage
     outage.note_failure(attempt.task, attempt.scheduled_at, not attempt.earlier_failures, now)
@@ -185,23 +201,19 @@ def _on_unavailable(
         outage.declare(now)
         outage.may_be_throttling = verdict.may_be_throttling
         outage.slowing_has_not_helped = service.pace.has_not_helped(now) and not service.retries_succeed
-        reaction.needs_probe = True
+        reaction.probes_outermost = True
         plan = f"wait for up to {seconds:,.0f} s, and then get" if seconds else "get"
         reaction.outage_warning = f"{{key}} is down; {{waiting}} tasks {plan} one attempt each"
     if service.is_down:
         outage.set_patience(seconds)
     if outage.has_given_up(now):
-        reaction.decision, reaction.needs_probe = decision._replace(action=Action.GIVE_UP), False
-    elif decision.if_throttled is not None and not service.is_down:
+        reaction.decision, reaction.probes_outermost = decision._replace(action=Action.GIVE_UP), False
+    elif decision.if_alone is not None and not service.is_down:
         # A task that fails twice is in danger, so from then on we find out whether slowing down helps.
         if service.pace.is_slowed or (attempt.earlier_failures and count_unfinished() >= BACKLOG):
             service.pace.note_refusal(attempt.started_at, 0, now)
-        if (
-            service.pace.is_slowed
-            and service.retries_succeed
-            and decision.if_throttled.action is Action.RETRY
-        ):
-            reaction.decision = decision.if_throttled
+        if service.pace.is_slowed and service.retries_succeed and decision.if_alone.action is Action.RETRY:
+            reaction.decision = decision.if_alone
 
 
 def _patience_with(service: Service, outage: Outage, verdict: Verdict, max_outage: float) -> float:
@@ -219,10 +231,10 @@ def _follow_quota(
     patience: Patience,
     now: float,
 ) -> None:
-    remaining, reset_in = attempt.announcement or (0, None)
+    remaining, reset_in, after_reset = attempt.announcement or Announcement(0, None)
     if reset_in is not None and 0 < reset_in <= patience.max_pause:
         quota = service.quota = service.quota or Quota()
-        quota.note(remaining, now + reset_in, attempt.started_at, now)
+        quota.note(remaining, now + reset_in, attempt.started_at, now, after_reset)
         if verdict is not None and verdict.kind is Kind.THROTTLED:
             # `Retry-After` outranks the reset, which for some services is only when the quota is full again.
             quota.reset_at = min(quota.reset_at, now + (reaction.pause or 0))

@@ -4,6 +4,7 @@ The names of the headers must be in lower case, unless the mapping ignores case.
 the epoch, which serves only if the answer has no `Date`. A header that is malformed is ignored.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -33,6 +34,7 @@ class Announcement(NamedTuple):
 
     remaining: int
     reset_in: float | None  # seconds
+    after_reset: float = math.inf  # what remains of the service's other quotas, which last longer
 
 
 def _text(headers: Headers, name: str) -> str:
@@ -94,4 +96,8 @@ def announcement(headers: Headers, wall_time: float) -> Announcement | None:
         for text, reset in _quotas(headers)
         if (remaining := _number(text)) is not None
     ]
-    return min(found, key=lambda each: (each.remaining, -(each.reset_in or 0)), default=None)
+    if not found:
+        return None
+    first = min(found, key=lambda each: (each.remaining, -(each.reset_in or 0)))
+    longer = [each.remaining for each in found if (each.reset_in or 0) > (first.reset_in or 0)]
+    return first._replace(after_reset=min(longer, default=math.inf))

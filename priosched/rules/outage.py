@@ -10,7 +10,7 @@ BACKLOG = 50  # with fewer unfinished tasks, failing quickly serves the caller b
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 4.0  # the seconds between two probes
 _LONGEST_PROBE = 65.0  # a probe that hangs for longer than this no longer holds up the next
 BRIEF = 5.0  # an outage that ends within so many seconds may have been a false alarm
-_STALE = 120.0  # failures that are so many seconds apart are not in a row
+_STALE = 120.0  # an attempt that starts so many seconds after the last failure begins a new run
 
 
 class Outage:
@@ -33,8 +33,8 @@ class Outage:
         self._wait = _FIRST_WAIT
         self._probed_at = self._next_probe_at = LONG_AGO
 
-    def is_stale(self, now: float) -> bool:
-        return now > self._last_failure_at + _STALE
+    def is_stale(self, next_start: float) -> bool:
+        return next_start > self._last_failure_at + _STALE
 
     def note_failure(self, task: int, scheduled_at: float, is_fresh: bool, now: float) -> None:
         self.has_fresh_failure |= is_fresh

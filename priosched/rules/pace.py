@@ -124,6 +124,9 @@ class Pace:
         """Go back to full speed, because the failures have nothing to do with the rate."""
         self.rate, self._ignores_until = math.inf, now + IDLE
 
+    def takes_refusals_for_random(self, now: float) -> bool:
+        return now < self._ignores_until and self._in_a_row < _NOT_BY_CHANCE
+
     def has_not_helped(self, now: float) -> bool:
         """Whether failures have gone on although the key was slowed."""
         return now < self._ignores_until or (self.is_slowed and self._accepted <= 1 and now > self._since + 1)
@@ -138,7 +141,7 @@ class Pace:
     def note_refusal(self, started_at: float, pause: float, now: float) -> None:
         """Call this after `note_not_accepted`. `pause` is how long the key now waits."""
         self._in_a_row += pause > 0  # failures that pause nothing are left to the rule for outages
-        if now < self._ignores_until and self._in_a_row < _NOT_BY_CHANCE:
+        if self.takes_refusals_for_random(now):
             return
         if not self.is_slowed:
             return self.restart(pause, now)

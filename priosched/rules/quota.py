@@ -13,12 +13,16 @@ class Quota:
         self.reset_at = LONG_AGO
         self._heard_at = LONG_AGO
         self._largest = 1  # at least so many requests are allowed after a reset
+        self._after_reset = math.inf  # unless another quota allows fewer
 
-    def note(self, remaining: int, reset_at: float, started_at: float, now: float) -> None:
+    def note(
+        self, remaining: int, reset_at: float, started_at: float, now: float, after_reset: float = math.inf
+    ) -> None:
         """Answers arrive out of order. One that may be older than the last counts only if it leaves less."""
         self._largest = max(self._largest, remaining + 1)
         if started_at >= self._heard_at or self.reset_at <= now or remaining < self.remaining:
             self.remaining, self.reset_at, self._heard_at = remaining, reset_at, now
+            self._after_reset = max(after_reset, 1)
 
     def note_unanswered(self) -> None:
         """A request has failed with no answer, and the service may have counted it."""
@@ -27,4 +31,4 @@ class Quota:
     def ready_at(self, in_flight: int) -> float:
         if in_flight < self.remaining:
             return LONG_AGO
-        return self.reset_at if in_flight < self._largest else math.inf
+        return self.reset_at if in_flight < min(self._largest, self._after_reset) else math.inf

@@ -15,7 +15,7 @@ from ..keys import canonical, path_of
 from ..policy import Operation, Retry
 from .headers import Announcement
 from .http_errors import answer_in
-from .verdict import Kind, Verdict, judge_error, without_effect
+from .verdict import UNKNOWN, Kind, Verdict, judge_error, without_effect
 
 MOST_REFUSALS = 10  # how often a task runs again after it was throttled
 
@@ -47,7 +47,12 @@ class Decision(NamedTuple):
     verdict: Verdict | None = None
     paused_key: Hashable = None  # the key that is throttled: the task's own, unless the error names another
     backoff: Retry = Retry()  # for the length of that key's pause, if the service has not said
-    if_throttled: "Decision | None" = None  # what to do instead, if the failure turns out to be throttling
+    # What to do instead, if the failure turns out to be throttling for which only this task need wait.
+    if_alone: "Decision | None" = None
+
+
+# For an attempt that was signalled to stop.
+CUT_SHORT = Decision(Action.GIVE_UP, RetryCounts(), verdict=UNKNOWN)
 
 
 class Account(NamedTuple):
@@ -112,13 +117,13 @@ def decide(
             verdict=verdict, paused_key=paused_key, backoff=backoff
         )
         is_held_by_pause = paused_key is not None and paused_key in path_of(key)
-        return decision._replace(delay=0) if is_held_by_pause else decision
-    if_throttled = _after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
+        return decision._replace(delay=0, if_alone=decision) if is_held_by_pause else decision
+    if_alone = _after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
     spent, counts = counts.failures, counts._replace(failures=counts.failures + 1)
     if policy is None or spent >= policy.retries:
-        return Decision(Action.GIVE_UP, counts, verdict=verdict, if_throttled=if_throttled)
+        return Decision(Action.GIVE_UP, counts, verdict=verdict, if_alone=if_alone)
     delay = max(policy.backoff(spent, _random.random()), asked or 0)
-    return Decision(Action.RETRY, counts, delay, verdict=verdict, if_throttled=if_throttled)
+    return Decision(Action.RETRY, counts, delay, verdict=verdict, if_alone=if_alone)
 
 
 def _after_refusal(policy: Retry | None, counts: RetryCounts, asked: float | None) -> Decision:

@@ -1,6 +1,8 @@
 """What the format of every store has in common. Values are JSON text, and never pickle."""
 
 import json
+import os
+import socket
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,9 +11,13 @@ from ..rules.redaction import redact
 
 VERSION = 2
 
-# A job's state. The next call runs a FAILED job again. An UNSTORABLE job has failed because its result is
-# not JSON; its work was done, so it runs again only after a reset.
-PENDING, DONE, FAILED, UNSTORABLE = range(4)
+# A job's state. The next call runs a FAILED job again. A job that NEEDS_RESET has failed in a way that makes
+# another run harmful: its work was done and its result is not JSON, or it kills its process.
+PENDING, DONE, FAILED, NEEDS_RESET = range(4)
+
+# A job that another job has added stands behind those of the call's list: its position is this plus its
+# number.
+ADDED_POSITION = 1 << 40
 
 encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _scan = json.JSONDecoder().raw_decode
@@ -36,6 +42,18 @@ def check_version(store: str, found: int) -> None:
         )
 
 
+def older_process_error(store: str) -> StoreError:
+    return StoreError(
+        f"{store} has to be moved to a newer format, and an older priosched is still working on it: "
+        "let that finish or stop it, and upgrade it too"
+    )
+
+
 def redact_stored(error: str) -> str:
     """Redact a stored error, since format version 1 kept the queries and passwords of URLs."""
     return encode(redact(decode(error)))
+
+
+def worker_name() -> str:
+    """What a store shows as the process that runs a job."""
+    return f"{socket.gethostname()}:{os.getpid()}"

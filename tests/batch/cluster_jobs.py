@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+from priosched import Job, add_jobs
+
 
 def note(*words):
     descriptor = os.open(os.environ["JOB_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -20,5 +22,6 @@ def handler(job):
         time.sleep(0.01)
     if data.get("deadly"):
         os.kill(os.getpid(), signal.SIGKILL)
+    add_jobs(Job(id, {"sleep": 0.3}) for id in data.get("adds", ()))
     note("end", job.id)
     return os.getpid()

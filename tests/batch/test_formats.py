@@ -3,11 +3,14 @@
 import shutil
 from pathlib import Path
 
-from priosched import Job, TierStatus, batch_status
+import pytest
+
+from priosched import Job, Scheduler, StoreError, TierStatus, batch_status, open_batch
 from priosched.fetch import Item, fetch
 
 from ..postgres import query
 from ..server import content
+from ..support import Child
 from .test_sqlite import sql
 
 
@@ -57,3 +60,46 @@ def test_a_version_1_fetch_folder_opens_whole(tmp_path):
         content("/named", 10),
         content("/report.pdf", 10),
     ]
+
+
+def test_a_version_1_store_is_read_without_being_written(store):
+    load_version_1(store)
+    before = store.read_bytes() if isinstance(store, Path) else [(1,)]
+    batch = open_batch(store, "v1")
+    assert (dict(batch.results()), batch.result(7), batch.running()) == (
+        {"done": {"n": [1]}, 7: None},
+        None,
+        [],
+    )
+    assert [(job.id, job.error, job.traceback) for job in batch.failures()] == [
+        ("failed", "OSError: é", None)
+    ]
+    assert before == (
+        store.read_bytes() if isinstance(store, Path) else query(store, "SELECT * FROM priosched.format")
+    )
+
+
+# What a process of format version 1 does for as long as it works on a store.
+AS_VERSION_1 = """
+    import asyncio, asyncpg, fcntl
+    async def connect():
+        connection = await asyncpg.connect(sys.argv[1])
+        await connection.execute("SET application_name = priosched")
+        return connection
+    if "://" in sys.argv[1]:
+        connection = asyncio.new_event_loop().run_until_complete(connect())
+    else:
+        fcntl.flock(file := open(sys.argv[1] + "-lock-0123456789abcdef", "w"), fcntl.LOCK_EX)
+    say("working")
+    sys.stdin.read()
+"""
+
+
+def test_a_store_is_not_migrated_while_an_older_process_works_on_it(run, store):
+    load_version_1(store)
+    (older := Child(AS_VERSION_1, store)).expect("working")
+    for write in (lambda: run(lambda job: 1, [Job("a")]), lambda: Scheduler(limit_store=store)):
+        with pytest.raises(StoreError, match="an older priosched is still working on it"):
+            write()
+    older.finish()
+    assert run(lambda job: 1, [Job("a")]).completed == 1

@@ -2,15 +2,28 @@
 
 import itertools
 import json
+import re
 import signal
+import threading
 import time
 import traceback
 from collections import Counter
+from urllib.parse import urlsplit
 
 import pytest
 from click.testing import CliRunner
 
-from priosched import BatchError, Job, Limit, Retry, StoreError, batch_status, run_batch, run_worker
+from priosched import (
+    BatchError,
+    Job,
+    Limit,
+    Retry,
+    StoreError,
+    batch_status,
+    open_batch,
+    run_batch,
+    run_worker,
+)
 from priosched.cli.commands import priosched
 
 from ..postgres import PASSWORD, new_database, query
@@ -107,7 +120,8 @@ def test_tiers_caps_and_rates_hold_over_all_processes(cluster):
     )
     for worker in workers:
         worker.terminate()
-        assert (worker.finish(), worker.returncode, worker.errors) == ([], 0, "")
+        assert (worker.finish(), worker.returncode) == ([], 0)
+        assert "has joined the batch 'test'" in worker.errors.splitlines()[-1]
 
 
 def test_priority_holds_across_keys_and_processes(cluster, run):
@@ -204,6 +218,9 @@ def test_a_restart_of_the_server_loses_nothing_and_ends_no_worker(own_postgres, 
             own_postgres.start()
             assert len(cluster.result(script)) == 150 and len(cluster.events("start")) <= 150 + 6
             assert all(worker.poll() is None for worker in workers)
+            workers[0].terminate()
+            workers[0].finish()
+            assert re.search("trying again until it is back.*connected again", workers[0].errors, re.S)
         finally:
             for child in cluster.children:
                 child.kill()
@@ -356,3 +373,47 @@ def test_jobs_whose_claim_was_slow_do_not_start_on_their_old_permits(run, store)
         lambda job: time.monotonic(), jobs(*range(10), key="k"), limits={"k": Limit(rate=5, burst=5)}
     )
     assert most_in_any_window(result.results.values(), 0.8) == 5
+
+
+def test_a_worker_with_another_handler_is_refused_unless_that_is_meant(run, store):
+    def send(job):
+        return 1
+
+    run(send, jobs("a"))
+    with pytest.raises(StoreError, match=r"handler send, and this worker has never.*--any-handler"):
+        run_worker(never, store=store, name="test")
+    threading.Timer(0.5, (stop := threading.Event()).set).start()
+    assert run_worker(never, store=store, name="test", stop=stop, any_handler=True) is None
+
+
+def test_workers_run_the_jobs_that_jobs_add_and_are_shown_as_running(cluster):
+    (worker,) = cluster.workers(1)
+    script = cluster.submit(
+        [Job("parent", {"adds": [f"child {n}" for n in range(6)]} | cluster.waiting)], concurrency=3
+    )
+    until(lambda: cluster.events("start"))
+    (first,) = open_batch(cluster.url, "test").running()
+    assert (first.id, first.worker.rpartition(":")[2]) == ("parent", str(cluster.events("start")[0][1]))
+    cluster.go.touch()
+    assert set(cluster.result(script).values()) == {script.pid, worker.pid}
+
+
+def test_a_missing_privilege_is_named(run, store):
+    role = urlsplit(store).path[1:]
+    query(
+        store,
+        f"CREATE ROLE {role} LOGIN PASSWORD 'secret'; GRANT CREATE ON DATABASE {role} TO {role}",
+        script=True,
+    )
+    query(store, f"REVOKE TEMPORARY ON DATABASE {role} FROM PUBLIC")
+    with pytest.raises(StoreError, match="needs the privileges CREATE and TEMPORARY"):
+        run(never, jobs("a"), store=re.sub("//.*@", f"//{role}:secret@", store))
+
+
+def test_a_statement_timeout_is_not_taken_for_an_outage(run, store):
+    run(never, [])
+    slow = """CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_sleep(9); END $$;
+        CREATE TRIGGER slow AFTER UPDATE OF started ON priosched.jobs EXECUTE FUNCTION slow()"""
+    query(store, slow, script=True)
+    with pytest.raises(StoreError, match="statement_timeout"):
+        run(never, jobs("a"), store=f"{store}?statement_timeout=300")

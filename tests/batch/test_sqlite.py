@@ -13,7 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from priosched import BatchError, Job, Limit, Retry, StoreError, batch_status, run_batch
+from priosched import (
+    BatchError,
+    Job,
+    Limit,
+    Retry,
+    StoreError,
+    add_jobs,
+    batch_status,
+    current_task,
+    run_batch,
+)
 from priosched.batch.sqlite.tables import BatchTables
 
 from ..support import PATIENCE, Child, run_script, until
@@ -68,12 +78,12 @@ def test_a_batch_runs_once_at_a_time_and_others_share_its_file(run, path, gate, 
     for lock in path.parent.glob("*-lock-*"):
         lock.read_bytes()  # as a backup would
     (path.parent / "alias?#").symlink_to(path)
-    before = path.read_bytes(), batch_status(path)
+    before = path.read_bytes(), batch_status(path)[0].tiers
     with pytest.raises(StoreError, match="'test' is already running"):
         run(never, jobs("a", "b"), store=path.parent / "alias?#")
     child = Child("run_batch(print, [], store=sys.argv[1], name='test')", path)
     assert child.finish() == [] and "already running" in child.errors
-    assert (path.read_bytes(), batch_status(path)) == before
+    assert (path.read_bytes(), batch_status(path)[0].tiers) == before
     assert run(lambda job: 1, jobs("a"), name="other").completed == 1
     gate.open()
     assert running.result().completed == 1 and sorted(os.listdir(path.parent)) == ["alias?#", "jobs.db"]
@@ -300,3 +310,29 @@ def test_ctrl_c_is_heard_while_another_writer_holds_the_file(run, path):
 def test_a_generator_is_no_handler(run):
     with pytest.raises(TypeError, match="generator"):
         run(lambda job: (yield), jobs("a"))
+
+
+def test_a_sqlite_that_is_too_old_is_named(run, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 22, 0))
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.24 or later"):
+        run(never, jobs("a"))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_jobs_that_add_more_than_the_window_holds_run_each_job_once(run, monkeypatch, seed):
+    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 10)
+    monkeypatch.setattr("priosched.batch.sqlite.prefetch._PAGE", 7)
+    ran = Counter()
+
+    def some_job(id):
+        rng = random.Random(f"{seed} {id}")
+        return Job(id, priority=rng.randrange(5), key=rng.randrange([1, 3, 50, 500][seed % 4]))
+
+    def handler(job):
+        ran[job.id] += 1
+        if job.id % 7 == 0 and current_task().attempt == 1:
+            raise OSError
+        add_jobs(some_job(id) for id in range(job.id * 9, job.id * 9 + 12) if id < 600)
+
+    assert run(handler, [some_job(0)], strict=seed < 4).completed == 600
+    assert ran == {id: 2 if id % 7 == 0 else 1 for id in range(600)}

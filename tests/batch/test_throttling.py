@@ -68,3 +68,11 @@ def test_statuses_adds_to_what_is_retried(run, server):
         return current_task().attempt
 
     assert run(handler, jobs("a"), retry=Retry(base=0, statuses={423})).results == {"a": 2}
+
+
+def test_a_job_that_is_always_refused_fails_alone(run, serve):
+    server = serve(
+        rule=lambda arrival: {"status": 429, "h": "retry-after-ms:50"} if arrival.path == "/0" else {}
+    )
+    result = failing(run, getter(server), jobs(*range(8), key="api"), max_pause=0.1, concurrency=1).result
+    assert set(result.errors) == {0}

@@ -74,7 +74,7 @@ def circle():
     return items
 
 
-UNSTORABLE = {
+NEEDS_RESET = {
     "object": object,
     "bytes": lambda: [b"x"],
     "nan": lambda: float("nan"),
@@ -86,9 +86,9 @@ UNSTORABLE = {
 }
 
 
-@pytest.mark.parametrize("kind", UNSTORABLE)
+@pytest.mark.parametrize("kind", NEEDS_RESET)
 def test_a_result_that_is_not_json_fails_its_job_and_stops_new_starts(run, kind):
-    handler = lambda job: UNSTORABLE[kind]() if job.id == "b" else 1  # noqa: E731
+    handler = lambda job: NEEDS_RESET[kind]() if job.id == "b" else 1  # noqa: E731
     error = failing(run, handler, jobs(*"abc"), concurrency=1, retry=0)
     assert "job 'b': its result is not JSON" in str(error) and "priosched reset" in str(error)
     assert (error.result.results, list(error.result.errors), error.result.skipped) == ({"a": 1}, ["b"], ["c"])

@@ -1,12 +1,14 @@
 import json
+import signal
 
 import pytest
 from click.testing import CliRunner
 
 from priosched import BatchError, Job, run_batch
 from priosched.cli.commands import priosched
+from priosched.fetch import Item, fetch
 
-from ..support import fail
+from ..support import Child, fail, until
 
 
 def status(*args):
@@ -45,3 +47,26 @@ def test_status_works_while_the_batch_runs(tmp_path):
 def test_a_missing_store_is_an_error_and_is_not_created(tmp_path):
     result = status(tmp_path / "typo.db")
     assert result.exit_code == 1 and "no such file" in result.output and not list(tmp_path.iterdir())
+
+
+def test_status_takes_a_fetch_folder_and_shows_its_transfers(serve, tmp_path, make, gate):
+    server = serve(rule=lambda arrival: {"raw": [gate, b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"]})
+    running = make(1).submit(fetch, [Item(server.url(), path="report.pdf")], tmp_path)
+    gate.reached()
+    assert json.loads(status(tmp_path, "--json").output)[0]["running"][0]["id"].startswith("report.pdf ")
+    gate.open()
+    running.result()
+    assert json.loads(status(tmp_path, "--json").output)[0]["done"] == 1
+
+
+def test_watch_goes_on_until_ctrl_c(tmp_path):
+    run_batch(lambda job: 1, [Job("a")], store=tmp_path / "jobs.db", name="first")
+    child = Child(
+        "from priosched.cli import main; main()", "status", tmp_path / "jobs.db", "--watch", "--json"
+    )
+    assert len(json.loads(child.stdout.readline())) == 1
+    run_batch(lambda job: 1, [Job("a")], store=tmp_path / "jobs.db", name="second")
+    until(lambda: len(json.loads(child.stdout.readline())) == 2)
+    child.send_signal(signal.SIGINT)
+    child.finish()
+    assert (child.returncode, child.errors) == (0, "")

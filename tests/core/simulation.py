@@ -83,7 +83,7 @@ class Simulation:
         self.now, self.events, self.numbers = 0.0, [], itertools.count()
         # The log has each arrival's time, task and error.
         self.log, self.warnings, self.subscribers = [], [], []
-        self.key = key
+        self.key, self.refusal_latency = key, 0.002
         self.add(count)
 
     def add(self, count):
@@ -100,7 +100,7 @@ class Simulation:
     def arrive(self, task):
         error = self.service(self.now, task.args[0])
         self.log.append((self.now, task.args[0], error))
-        self.after(self.latency if error is None else 0.002, self.answer, task, error)
+        self.after(self.latency if error is None else self.refusal_latency, self.answer, task, error)
 
     def answer(self, task, error):
         if error is None:

@@ -362,7 +362,10 @@ class Run:
 @pytest.mark.parametrize("first", range(0, 160, 10))
 def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
     monkeypatch.setattr("priosched.rules.limiter.WAKE_UP_ALLOWANCE", 0)
-    monkeypatch.setattr("priosched.rules.pace.Pace.note_refusal", lambda *_: None)  # the model learns no rate
+    # The model learns nothing from refusals. `test_reactions.py` covers that.
+    monkeypatch.setattr("priosched.rules.pace.Pace.note_refusal", lambda *_: None)
+    monkeypatch.setattr("priosched.rules.service.Service.needs_probes", lambda *_: False)
+    monkeypatch.setattr("priosched.core.reactions.Reactions._count_unfinished", lambda *_: 1)
     if first % 20:
         monkeypatch.setattr("priosched.core.heap._SMALLEST_HEAP_WITH_RUNS", 0)
     for seed in range(first, first + 10):

@@ -36,7 +36,7 @@ def gaps(times):
             pytest.param(lambda n=n: sliding_window(n, 1, "whole"), n * 50, 49, 25, id=f"{n} a second")
             for n in (1, 10, 100)
         ],
-        pytest.param(lambda: sliding_window(100, 60), 1000, 541, 80, id="a minute's window with no advice"),
+        pytest.param(lambda: sliding_window(100, 60), 1000, 541, 100, id="a minute's window with no advice"),
         pytest.param(lambda: fixed_window(1000, 3600, "whole"), 2200, 7200, 20, id="an hour's window"),
     ],
 )
@@ -197,3 +197,36 @@ def test_resume_ends_the_wait_at_once(service):
     run.now = 5
     run.core.resume("k", run.now)
     assert run.run().now < 10
+
+
+@pytest.mark.parametrize(
+    ("count", "error", "seconds"),
+    [
+        (1, HttpError(429, {"retry-after": "3600"}), 7300),
+        (8, HttpError(503, {"retry-after": "120"}), 88 * 120),
+        (25, HttpError(429), 400),
+    ],
+)
+def test_tasks_that_are_always_refused_do_not_fail_the_healthy_ones(count, error, seconds):
+    run = Simulation(lambda now, number: error if number < count else None, 1000).run()
+    assert run.lost == count
+    assert max(at for at, _, its_error in run.log if its_error is None) < seconds
+
+
+def test_time_in_which_nothing_was_tried_does_not_count_towards_max_pause():
+    run = Simulation(down(end=7310, error=HttpError(429, {"retry-after": "1"})), 200).run(until=3)
+    run.core.pause("k", 7300, run.now)
+    assert run.run().lost == 0
+
+
+def test_attempts_that_take_minutes_to_fail_make_one_outage():
+    run = Simulation(down(), 200)
+    run.refusal_latency = 600
+    assert len(run.run().warnings) == 1
+
+
+@pytest.mark.parametrize("share", [0.01, 0.05])
+def test_refusals_at_random_stop_pausing_the_key(share):
+    run = Simulation(at_random(share, 529), 4000).run()
+    assert run.lost == 0
+    assert run.now < 3 * 12.5

@@ -1,5 +1,6 @@
 import math
 
+from priosched.rules.headers import announcement
 from priosched.rules.quota import Quota
 
 
@@ -18,3 +19,10 @@ def test_a_later_answer_shows_that_the_quota_has_refilled():
     (quota := Quota()).note(3, reset_at=60, started_at=0, now=1)
     quota.note(9, reset_at=61, started_at=1.5, now=2)
     assert quota.remaining == 9
+
+
+def test_after_a_reset_no_more_start_than_a_longer_quota_allows():
+    remaining, reset_in, after_reset = announcement({"ratelimit": '"second";r=0;t=1, "hour";r=2;t=3000'}, 0)
+    (quota := Quota()).note(9, reset_at=1, started_at=0, now=0)
+    quota.note(remaining, reset_in, started_at=0, now=0, after_reset=after_reset)
+    assert [quota.ready_at(in_flight) for in_flight in (1, 2)] == [1, math.inf]

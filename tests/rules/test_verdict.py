@@ -55,7 +55,7 @@ def test_retry_after_is_seconds_or_a_date_on_the_servers_clock(text, seconds):
     ],
 )
 def test_every_form_of_quota_header_is_read(headers, expected):
-    assert announcement(headers | DATE, wall_time=0) == expected
+    assert (found[:2] if (found := announcement(headers | DATE, wall_time=0)) else None) == expected
 
 
 USED_UP = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"}

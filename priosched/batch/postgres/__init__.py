@@ -4,9 +4,20 @@ The queue and its heartbeats are PgQueuer's. Results, strict tiers and limits ar
 `store.py`.
 """
 
-from .admin import has_batch, reset, status
+from .admin import delete, failures, has_batch, reset, result, results, running, status
 from .store import CallerStore, WorkerStore
 
 open_store = CallerStore
 
-__all__ = ["WorkerStore", "has_batch", "open_store", "reset", "status"]
+__all__ = [
+    "WorkerStore",
+    "delete",
+    "failures",
+    "has_batch",
+    "open_store",
+    "reset",
+    "result",
+    "results",
+    "running",
+    "status",
+]

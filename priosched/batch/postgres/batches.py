@@ -90,6 +90,8 @@ def encode_config(config: BatchConfig) -> str:
             "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
             "statuses": sorted(config.retry.statuses),
             "patience": asdict(config.patience),
+            "attempt_timeout": config.attempt_timeout,
+            "handler": config.handler_name,
             "selective": config.retry.on is not None,
             "limits": [(encode(key), [*map(asdict, limits)]) for key, limits in config.limits.limits.items()],
             "default_limit": [*map(asdict, config.limits.default_limit)],
@@ -99,7 +101,7 @@ def encode_config(config: BatchConfig) -> str:
 
 @lru_cache(16)
 def _decode_config(text: str) -> BatchConfig:
-    """Format version 1 has no statuses and no patience."""
+    """Format version 1 lacks the fields that are read with `get`."""
     stored = decode(text)
     slots = stored["concurrency"]
     return BatchConfig(
@@ -112,6 +114,8 @@ def _decode_config(text: str) -> BatchConfig:
             default_limit=_decode_limits(stored["default_limit"]),
         ),
         Patience(**stored.get("patience", {})),
+        stored.get("attempt_timeout"),
+        stored.get("handler"),
     )
 
 
@@ -139,6 +143,13 @@ async def upsert_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> Non
     )
 
 
+async def enqueue(db: Database, batch: BatchRow, jobs: list[Any]) -> None:
+    """Queue these rows of `jobs`, which need their `number`, `key` and `tier`."""
+    numbers, keys, tiers = ([job[name] for job in jobs] for name in ("number", "key", "tier"))
+    await upsert_keys(db, batch, set(keys))
+    batch.outstanding += await db.queue.add(numbers, [batch.entrypoint(key) for key in keys], tiers)
+
+
 async def open_tier(db: Database, batch: BatchRow) -> None:
     """Queue the pending jobs of the first tier that has not succeeded, or without `strict` of all tiers."""
     pending = f"FROM jobs WHERE batch = $1 AND run = $2 AND state = {PENDING}"
@@ -156,21 +167,22 @@ async def open_tier(db: Database, batch: BatchRow) -> None:
         ORDER BY rank, position LIMIT {_PAGE}""",
         *(batch.number, batch.run, *cursor, last),
     ):
-        _, _, numbers, keys, tiers = zip(*rows, strict=True)
-        await upsert_keys(db, batch, set(keys))
-        batch.outstanding += await db.queue.add(numbers, [batch.entrypoint(key) for key in keys], tiers)
+        await enqueue(db, batch, rows)
         cursor = (rows[-1]["rank"], rows[-1]["position"])
     if batch.outstanding - before > WORTH_ANALYZING:
         await db.queue.analyze()
 
 
-async def read_result(db: Database, name: str) -> tuple[BatchResult, str | None] | None:
+async def read_result(
+    db: Database, name: str, load_results: bool
+) -> tuple[BatchResult[Any], str | None] | None:
     """Return the result and stop reason of an ended batch, or None if it has just been started again."""
     async with db.connection.transaction(read_only=True):
         batch, _ = await BatchRow.read(db, name)
         if batch is None or (batch.outstanding and not batch.stop_reason):
             return None
-        sql = """SELECT id, state, started, value FROM jobs WHERE batch = $1 AND run = $2
+        value = "value" if load_results else f"CASE WHEN state != {DONE} THEN value END"
+        sql = f"""SELECT id, state, started, {value} FROM jobs WHERE batch = $1 AND run = $2
             ORDER BY started NULLS FIRST, rank, position"""
         rows = await db.connection.fetch(sql, batch.number, batch.run)
-    return result_of(rows), batch.stop_reason
+    return result_of(rows, load_results), batch.stop_reason

@@ -14,6 +14,7 @@ from typing import Any
 
 from ...policy import Level
 from ...rules.cost import Cost, check_cost, check_cost_fits, negated
+from ...rules.feedback import RefusedTooLong
 from ...rules.limiter import cap_of
 from ...rules.rate import LONG_AGO
 from ...rules.retry import refusal
@@ -21,7 +22,7 @@ from ...rules.shared import Adjustment, Ask, Exchange, Grant, Refusal, with_rate
 from ...storage.format import decode, decode_key, encode
 from ...storage.postgres import limits
 from ...storage.postgres.database import Database
-from ..store import Outcome
+from ..outcome import Outcome
 from .batches import BatchRow
 from .services import Services
 
@@ -107,8 +108,10 @@ class Chooser:
         try:
             check_cost_fits(cost, levels)  # `Requeue` may have given it another key
         except ValueError as error:
-            failure = Outcome.of_error(error)
-        if row["refused_until"] > self._now:
+            failure = Outcome.of_error(error.with_traceback(None))
+        if row["refused_until"] == math.inf:
+            failure = Outcome.of_error(RefusedTooLong(self._batch.config.patience.max_pause))
+        elif row["refused_until"] > self._now:
             failure = Outcome.of_error(refusal(row["refused_until"], self._now))
         return Candidate(row["id"], row["entrypoint"], row["key"], levels, cost, failure)
 

@@ -4,6 +4,7 @@ It runs under the batch's lock. So a result is on disk before its slot is used a
 a time claims jobs or opens a tier.
 """
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,22 +12,20 @@ from uuid import UUID
 
 from ...rules.cost import Charge, check_cost
 from ...rules.feedback import Reaction
-from ...rules.retry import Action, Decision, RetryCounts
+from ...rules.retry import CUT_SHORT, Action, Decision, RetryCounts
 from ...rules.shared import Adjustment
 from ...storage.format import DONE, PENDING, decode_key, encode
 from ...storage.postgres.database import Database
 from ...storage.postgres.queue import QueueRow, job_number, owner_of
+from ..outcome import CRASH_TEXT, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Outcome
 from ..rows import Row
-from ..store import Claim, Outcome
+from ..store import Claim
 from ..values import BatchProgress
+from . import adding
 from .batches import BatchRow, open_tier, upsert_keys
 from .choice import Candidate, Chooser
 from .services import Services
 
-# A job's crash count goes up when it is claimed, and back to 0 when an attempt is recorded. After two crashes
-# the job runs with no other job in its process, to find out whether it is the cause. After three, it fails.
-CRASHES_TO_RUN_ALONE = 2
-CRASHES_TO_FAIL = 3
 _WAIT_FOR_OLD_ATTEMPT = 0.25  # seconds
 
 
@@ -35,7 +34,7 @@ class ClusterClaim(Claim):
     """A claim together with the queue's row for it."""
 
     queue_row: QueueRow
-    crash_count: int
+    crash_count: int  # it goes up in the store at each claim, and back to 0 when an attempt is recorded
     chosen: Candidate
     has_been_learned_from: bool = False
     reaction: Reaction | None = None
@@ -57,11 +56,11 @@ class ClusterClaim(Claim):
         return [Adjustment(chosen.rated_levels, change, at) for at, change in changes]
 
     def columns(self) -> tuple[object, ...]:
-        """Return the values to record: state, value, the three retry counts, and the crash count."""
-        state, value = self.outcome or (PENDING, None)
+        """Return the values to record: state, value, traceback, the three retry counts, and the crash count."""
+        state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
         counts = self.decision.counts if self.decision else self.retry_counts
         crash_count = 0 if self.was_started else self.crash_count
-        return state, value, self.earlier_attempts + self.was_started, *counts, crash_count
+        return state, value, traceback, self.earlier_attempts + self.attempts, *counts, crash_count
 
 
 @dataclass
@@ -91,10 +90,11 @@ class ClaimTransaction:
                 claim.has_been_learned_from = True
         values = [(claim.queue_row.id, claim.number, *claim.columns()) for claim in claims]
         still_ours = await self.db.connection.fetch(
-            f"""UPDATE jobs SET (state, value, attempts, failures, retry_afters, strikes) =
-                (new.state, new.value, new.attempts, new.failures, new.retry_afters, new.strikes)
-            FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::int[], $7::int[], $8::int[],
-                $9::int[]) AS new (queued, job, state, value, attempts, failures, retry_afters, strikes)
+            f"""UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, strikes) = (
+                new.state, new.value, new.traceback, new.attempts, new.failures, new.retry_afters, new.strikes)
+            FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::text[], $7::int[], $8::int[],
+                $9::int[], $10::int[])
+                AS new (queued, job, state, value, traceback, attempts, failures, retry_afters, strikes)
             WHERE number = ANY($3) AND number = job AND {owner_of("queued")} = $1
             RETURNING queued, run""",
             self.process,
@@ -112,6 +112,8 @@ class ClaimTransaction:
                 await self._put_back(claim)
                 continue
             ended.append(claim.queue_row)
+            if claim.outcome.added:
+                await adding.add(self.db, batch, claim.outcome.added)
             if run_of[claim.queue_row.id] == batch.run:  # otherwise a later call has left the job out
                 batch.completed += claim.outcome.state == DONE
                 batch.failed += claim.outcome.state != DONE
@@ -131,8 +133,9 @@ class ClaimTransaction:
                 service.unreserve()
             return
         started_at, failures = claim.chosen.chosen_at, claim.retry_counts.failures
+        decision = claim.decision or (None if claim.outcome else CUT_SHORT)
         reaction = await self.services.react(
-            self.db, self.batch, key, claim.number, started_at, failures, claim.decision
+            self.db, self.batch, key, claim.number, started_at, failures, decision
         )
         if claim.decision is not None and reaction.decision is not None:
             claim.reaction, claim.decision = reaction, reaction.decision
@@ -141,7 +144,10 @@ class ClaimTransaction:
 
     async def _pause_key(self, reaction: Reaction) -> None:
         """A key that has been refused for too long stays so, until the next call of `run_batch`."""
-        if reaction.decision is None or (seconds := reaction.refused_for or reaction.pause) is None:
+        if (
+            reaction.decision is None
+            or (seconds := math.inf if reaction.refused_for else reaction.pause) is None
+        ):
             return
         column = "refused_until" if reaction.is_refusing or reaction.refused_for else "paused_until"
         await upsert_keys(self.db, self.batch, [key := encode(reaction.decision.paused_key)])
@@ -234,8 +240,10 @@ class ClaimTransaction:
             chosen=chosen,
         )
         if claim.outcome is None and claim.crash_count >= CRASHES_TO_FAIL:
-            why = f"the process that ran it died or froze, {claim.crash_count} times in a row"
-            claim.outcome = Outcome.of_error(RuntimeError(why))
+            claim.outcome, claim.earlier_attempts = (
+                Outcome.of_error(RuntimeError(CRASH_TEXT)),
+                claim.earlier_attempts + claim.crash_count,
+            )
         return claim
 
     async def note_start_alone(self, claim: ClusterClaim) -> bool:

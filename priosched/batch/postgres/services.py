@@ -49,8 +49,7 @@ class Services:
         ]
 
     def _is_probed(self, key: Hashable, at: float) -> bool:
-        service = self._by_key[key]
-        return service.outage is not None and service.is_down and not service.outage.has_given_up(at)
+        return self._by_key[key].needs_probes(at)
 
     def next_ready_at(self, after: float) -> float:
         return min(
@@ -88,7 +87,11 @@ class Services:
         async def count(key: Hashable, most: int | None) -> int:
             return await db.queue.count_under(batch.number, batch.entrypoint(encode(key)), most)
 
-        unfinished = await count(outermost, BACKLOG) if verdict and verdict.kind is Kind.UNAVAILABLE else 0
+        unfinished = (
+            await count(outermost, BACKLOG)
+            if verdict and verdict.kind in (Kind.UNAVAILABLE, Kind.THROTTLED)
+            else 0
+        )
         attempt, throttled = Attempt(job, self._began, started_at, failures), self.path(throttled_key)[0]
         reaction = react(
             self.path(key),

@@ -19,15 +19,17 @@ import asyncpg
 from ...errors import StoreError
 from ...rules.shared import Margin
 from ...scheduler import Scheduler
+from ...storage.format import worker_name
 from ...storage.postgres import schema
 from ...storage.postgres.address import DRIVER_ERRORS, Address
 from ...storage.postgres.connection import StatementTimeout, answer_timeout
 from ...storage.postgres.database import Database, lock_number
 from ..config import BatchConfig
+from ..outcome import Outcome
 from ..rows import Row
 from ..spool import JobSpool
 from ..stopping import stopping_on_error
-from ..store import Claim, Outcome, Runner
+from ..store import Claim, Runner
 from ..values import BatchProgress, BatchResult
 from . import submit
 from .batches import BatchRow, read_result
@@ -40,6 +42,7 @@ _JOBS_ENTERED_PER_SECOND = 1000  # at the least; a statement that enters very ma
 # The SQLSTATEs of transient errors: a lost connection, a shutdown, a rollback, the end of a session in which
 # we had frozen, a failover, and a server with no free connection.
 _TRANSIENT = ("08", "57", "40", "25P03", "25006", "53300")
+_MOST_CANCELS = 5  # a server that cancels so many statements in a row has too short a statement_timeout
 
 logger = logging.getLogger("priosched")
 
@@ -90,6 +93,9 @@ class _PostgresStore:
 
     def begin(self, claim: Claim) -> Row:
         return claim.row
+
+    def end_attempt(self, claim: Claim) -> None:
+        """The store hears of that when it gets the claim back."""
 
     def record(self, claim: Claim, outcome: Outcome) -> None:
         """The next transaction writes the outcome, and only then claims a job for the slot."""
@@ -156,7 +162,7 @@ class _PostgresStore:
         sql.close()
 
     async def _poll(self) -> None:
-        interval, must_reconnect, timeouts = _SHORTEST_POLL, False, 0
+        interval, must_reconnect, timeouts, cancels = _SHORTEST_POLL, False, 0, 0
         while not self._is_stopping() or self._claims():
             self._wakeup.clear()
             try:
@@ -166,11 +172,15 @@ class _PostgresStore:
                 self._db.connection.timeout = answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
                 await self._send_heartbeats()
                 was_busy, longest_wait = await self._transact()
-                must_reconnect, timeouts = False, 0
+                if must_reconnect:
+                    logger.warning("%s: connected again", self._address)
+                must_reconnect, timeouts, cancels = False, 0, 0
             except DRIVER_ERRORS as error:
-                if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(
-                    _TRANSIENT
-                ):
+                cancels += isinstance(error, asyncpg.QueryCanceledError)
+                is_refusal = isinstance(error, asyncpg.PostgresError) and not (
+                    error.sqlstate or ""
+                ).startswith(_TRANSIENT)
+                if is_refusal or cancels >= _MOST_CANCELS:
                     raise
                 if not must_reconnect:
                     logger.warning("%s; trying again until it is back", self._address.describe(error))
@@ -295,9 +305,9 @@ class CallerStore(_PostgresStore):
         self._jobs = jobs
         self._digest = submit.digest(jobs)
         self._reported: BatchProgress | None = None
-        self._result: tuple[BatchResult, str | None] | None = None
+        self._result: tuple[BatchResult[Any], str | None] | None = None
 
-    def read(self) -> tuple[BatchResult, str | None]:
+    def read(self) -> tuple[BatchResult[Any], str | None]:
         assert self._result is not None
         return self._result
 
@@ -322,7 +332,8 @@ class CallerStore(_PostgresStore):
             self._runner.report(each)
         self._reported = batch.progress
         if self._result is None and (not batch.outstanding or (batch.stop_reason and not self._claims())):
-            self._result = await read_result(self._db, self._name)
+            self._db.connection.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
+            self._result = await read_result(self._db, self._name, self._config.load_results)
             self._is_closing |= self._result is not None
 
 
@@ -331,9 +342,13 @@ class WorkerStore(_PostgresStore):
 
     _is_caller = False
 
-    def __init__(self, url: str, name: str, concurrency: int | None, stop: threading.Event) -> None:
+    def __init__(
+        self, url: str, name: str, concurrency: int | None, handler_name: str | None, stop: threading.Event
+    ) -> None:
         super().__init__(url, name)
         self._concurrency = concurrency
+        self._handler_name = handler_name  # None if any handler will do
+        self._has_joined = False
         self._stop = stop  # it is only read here, since a signal handler may be setting it
 
     def _is_stopping(self) -> bool:
@@ -345,9 +360,23 @@ class WorkerStore(_PostgresStore):
                 f"the batch {self._name!r} has Retry(on=...), which is code and so not in the store: "
                 "join it by running its script"
             )
+        if self._handler_name is not None and batch.config.handler_name not in (None, self._handler_name):
+            raise StoreError(
+                f"the batch {self._name!r} was submitted with the handler {batch.config.handler_name}, and this worker "
+                f"has {self._handler_name}: if that is meant, pass --any-handler, or any_handler=True"
+            )
+        if not self._has_joined:
+            self._has_joined = True
+            logger.info("%s has joined the batch %r on %s", worker_name(), self._name, self._address)
         return replace(
             batch.config, name=self._name, concurrency=self._concurrency or batch.config.concurrency
         )
 
     def _on_missing_batch(self) -> None:
         self._ended.clear()
+        self._has_joined = False
+
+    async def _on_connected(self) -> None:
+        logger.info(
+            "%s is connected to %s, and waits for the batch %r", worker_name(), self._address, self._name
+        )

@@ -4,16 +4,15 @@ import hashlib
 from uuid import UUID
 
 from ...errors import StoreError
-from ...storage.format import DONE, FAILED, PENDING, UNSTORABLE, encode
+from ...storage.format import ADDED_POSITION, DONE, FAILED, NEEDS_RESET, PENDING, encode
 from ...storage.postgres.database import Database
 from ..config import BatchConfig
 from ..rows import check_same_data
 from ..spool import JobSpool
+from .adding import spread_tiers
 from .batches import WORTH_ANALYZING, BatchRow, encode_config, open_tier, upsert_keys
 
-RESET_JOB_COLUMNS = (
-    f"state = {PENDING}, value = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
-)
+RESET_JOB_COLUMNS = f"state = {PENDING}, value = NULL, traceback = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
 
 
 def digest(jobs: JobSpool) -> str:
@@ -60,8 +59,11 @@ async def submit_jobs(
         if not queue_is_valid or has_new_config:
             keys = await db.connection.fetch("SELECT key FROM keys WHERE batch = $1", batch.number)
             await upsert_keys(db, batch, [key for (key,) in keys])
-        if not other_callers:  # a new call tries again the keys whose service had asked for too long a wait
-            await db.connection.execute("UPDATE keys SET refused_until = 0 WHERE batch = $1", batch.number)
+        # As on SQLite, a new call tries again the keys whose service had asked for a wait.
+        if not other_callers:
+            await db.connection.execute(
+                "UPDATE keys SET refused_until = 0, paused_until = 0 WHERE batch = $1", batch.number
+            )
         if not other_callers and not workers:  # as on SQLite, a resumed job has all its retries again
             await db.connection.execute(
                 f"""UPDATE jobs SET attempts = 0, failures = 0, retry_afters = 0
@@ -106,6 +108,17 @@ async def _replace_jobs(db: Database, batch: BatchRow, jobs: JobSpool) -> None:
         batch.number,
         batch.run,
     )
+    added = await db.connection.fetchval(
+        f"""WITH kept AS (
+            UPDATE jobs SET run = $2, position = {ADDED_POSITION} + number
+            WHERE batch = $1 AND is_added AND run != $2 RETURNING true
+        ) SELECT count(*) FROM kept""",
+        batch.number,
+        batch.run,
+    )
+    if added:
+        batch.total += added
+        await spread_tiers(db, batch)
     if jobs.count > WORTH_ANALYZING:
         await db.connection.execute("ANALYZE (SKIP_LOCKED) jobs")
 
@@ -119,6 +132,6 @@ async def _rebuild_queue(db: Database, batch: BatchRow) -> None:
     )
     count = f"SELECT count(*) FROM jobs WHERE {these}"
     batch.completed = await db.connection.fetchval(count, batch.number, batch.run, DONE)
-    batch.failed = await db.connection.fetchval(count, batch.number, batch.run, UNSTORABLE)
+    batch.failed = await db.connection.fetchval(count, batch.number, batch.run, NEEDS_RESET)
     batch.stop_reason = batch.rank = None
     await open_tier(db, batch)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_MAX_GROUP_SIZE = 200
+_MAX_GROUP_SIZE = 160  # SQLite before 3.32 allows 999 values in a statement
 
 
 class _Waiter(Generic[T]):

@@ -33,48 +33,91 @@ class Prefetcher:
         self._window = window
         self._share_of = lru_cache(window)(share_of)
         self._hand_over = hand_over
-        self._scanned_to: SortKey | None = (first_rank, -1)  # None once the scan has reached the end
+        self._first_rank = first_rank
+        self._scanned_to: SortKey = (first_rank, -1)
+        self._has_reached_end = False
+        self._handed: set[int] = set()  # the numbers of the jobs that the runner has, in backoff too
         self._skipped_from: dict[str, SortKey] = {}  # for each key that the scan skips
         self._in_window: Counter[str] = Counter()  # by key
         self._total_in_window = 0
         self._vacated: deque[str] = deque()  # the keys of jobs that have left, and are not yet replaced
+        self._released: list[int] = []
+        self._added: deque[range] = deque()  # the numbers of new jobs that have not been looked at
         self._lock = threading.RLock()
         self._is_filling = False
 
-    def fill(self, vacated_key: str | None = None) -> None:
-        """Fill the window, which a job of `vacated_key` has just left. `hand_over` may itself call this."""
+    def fill(
+        self, vacated_key: str | None = None, released: int | None = None, added: range = range(0)
+    ) -> None:
+        """Fill the window. `hand_over` may itself call this.
+
+        Args:
+            vacated_key: The key of a job that has just left the window.
+            released: The number of a job that the runner has just finished with.
+            added: The numbers of the jobs that that one has added.
+        """
         with self._lock:
+            if released is not None:
+                self._released.append(released)
             if vacated_key is not None:
                 self._vacated.append(vacated_key)
+            self._added += (added[start : start + _PAGE] for start in range(0, len(added), _PAGE))
             if self._is_filling:
                 return
             self._is_filling = True
             try:
                 self._scan()
-                while self._vacated:
-                    self._refill_key(self._vacated.popleft())
+                while self._vacated or self._added:
+                    if self._vacated:
+                        self._refill_key(self._vacated.popleft())
+                    if self._added:
+                        self._take_in(self._added.popleft())
                     self._scan()
+                # This is put off until now, as a page that was read earlier may still have shown them as
+                # pending.
+                self._handed.difference_update(self._released)
+                self._released.clear()
             finally:
                 self._is_filling = False
 
     def _scan(self) -> None:
-        while self._scanned_to is not None and self._total_in_window < self._window:
+        while not self._has_reached_end and self._total_in_window < self._window:
             rows = self._tables.pending(self._scanned_to, self._last_rank, _PAGE)
             for number, row in rows:
-                if row.key in self._skipped_from:
-                    continue
-                if self._in_window[row.key] < self._share_of(row.key):
-                    self._add(number, row)
-                else:
-                    self._skipped_from[row.key] = (row.rank, row.position - 1)
-            self._scanned_to = (rows[-1][1].rank, rows[-1][1].position) if len(rows) == _PAGE else None
+                self._offer(number, row, self._share_of(row.key))
+                self._scanned_to = (row.rank, row.position)
+            self._has_reached_end = len(rows) < _PAGE
+
+    def _take_in(self, added: range) -> None:
+        """The scan finds a new job by itself, unless the job is so urgent that the scan has passed its place."""
+        for number, row in self._tables.pending_among(added):
+            if not self._first_rank <= row.rank <= self._last_rank:
+                continue
+            if (row.rank, row.position) <= self._scanned_to and self._total_in_window < 2 * self._window:
+                self._offer(number, row, 2 * self._share_of(row.key))
+            else:
+                self._scanned_to, self._has_reached_end = (
+                    min(self._scanned_to, (row.rank, row.position - 1)),
+                    False,
+                )
+
+    def _offer(self, number: int, row: Row, share: int) -> None:
+        before, skipped_from = (row.rank, row.position - 1), self._skipped_from.get(row.key)
+        if number in self._handed or (skipped_from is not None and skipped_from <= before):
+            return
+        if self._in_window[row.key] < share:
+            self._add(number, row)
+        else:
+            self._skipped_from[row.key] = before
 
     def _refill_key(self, key: str) -> None:
         self._total_in_window -= 1
         self._in_window[key] -= 1
-        room = self._share_of(key) - self._in_window[key]
+        share = self._share_of(key)
         # Waiting until half the share is free makes one query serve many jobs.
-        if key in self._skipped_from and room >= min(_PAGE, (self._share_of(key) + 1) // 2):
+        while key in self._skipped_from and (room := share - self._in_window[key]) >= min(
+            _PAGE, (share + 1) // 2
+        ):
             self._catch_up(key, room)
         if not self._in_window[key]:
             del self._in_window[key]
@@ -82,15 +125,16 @@ class Prefetcher:
     def _catch_up(self, key: str, room: int) -> None:
         """Read jobs that the scan has skipped. When none is left, the key goes back to the scan."""
         rows = self._tables.pending(self._skipped_from[key], self._last_rank, room, key)
-        if self._scanned_to is not None:
-            rows = [(number, row) for number, row in rows if (row.rank, row.position) <= self._scanned_to]
+        rows = [(number, row) for number, row in rows if (row.rank, row.position) <= self._scanned_to]
         for number, row in rows:
             self._skipped_from[key] = (row.rank, row.position)
-            self._add(number, row)
+            if number not in self._handed:
+                self._add(number, row)
         if len(rows) < room:
             del self._skipped_from[key]
 
     def _add(self, number: int, row: Row) -> None:
+        self._handed.add(number)
         self._in_window[row.key] += 1
         self._total_in_window += 1
         self._hand_over(number, row)

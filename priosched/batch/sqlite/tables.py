@@ -3,31 +3,57 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from itertools import chain
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 from ...errors import StoreError
-from ...storage.format import DONE, FAILED, PENDING, UNSTORABLE, decode, encode
+from ...storage.format import DONE, NEEDS_RESET, PENDING, decode, encode
 from ...storage.sqlite import file
 from ...storage.sqlite.file import as_store_error
-from ..rows import Row, check_same_data, result_of
+from ...storage.sqlite.lock import inode, lock_path, locked
+from ..outcome import CRASHES_TO_RUN_ALONE, Outcome
+from ..rows import Row, result_of
 from ..spool import JobSpool
 from ..values import BatchResult
+from .board import Board, read_board
 from .commits import GroupCommit
-from .lock import inode, locked
+from .submit import add, submit
 
 SortKey = tuple[float, int]  # a job's rank, and its place in the call's list
-OutcomeRow = tuple[int, int, int | None, str]  # the job's number, state, start number and value
+Numbered = list[tuple[int, Row]]  # jobs, each with its number
 
 WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
 _THIS_CALL = "batch = :batch AND run = :run"
 _SMALL_DATA = 1000  # characters; more is read only when the job starts
 
 
+@dataclass(slots=True)
+class Entry:
+    """An outcome on its way into the store."""
+
+    job: int
+    outcome: Outcome
+    start_number: int | None
+    attempts: int
+    added_numbers: range = range(0)  # of the jobs that it has really added, once it is written
+
+    def columns(self) -> tuple[object, ...]:
+        return (
+            self.job,
+            self.outcome.state,
+            self.start_number,
+            self.outcome.value,
+            self.attempts,
+            self.outcome.traceback,
+        )
+
+
 class BatchTables:
     """One batch's rows. `with` takes the batch's lock. Any thread may call its methods."""
+
+    board: Board  # it is set by `submit_jobs`
 
     def __init__(self, path: str, name: str) -> None:
         self._display_name, self._path, self._name = path, os.path.realpath(path), name
@@ -43,49 +69,27 @@ class BatchTables:
             stack.enter_context(locked(self._path, self._name))
             self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
             self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
-            self._close = stack.pop_all().close
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._closing = True
         with self._writing, self._reading, as_store_error(self._display_name):
-            self._close()
+            self._stack.close()
 
-    def submit_jobs(self, jobs: JobSpool) -> None:
+    def submit_jobs(self, jobs: JobSpool, counts_crashes: bool = True) -> None:
         """In one transaction, make these the batch's jobs, and set the failed ones to run again."""
-        db = self._writer
-        changed: list[str] = []
+        path = lock_path(self._path, self._name)
         with self._writing, as_store_error(self._display_name):
-            # The statement below calls this for each completed job whose data differs. It is a function
-            # written in C, since SQLite would turn a Ctrl-C inside a Python one into an error of its own.
-            db.create_function("changed", 1, changed.append)
-            file.prepare(db, self._path)
-            name = (encode(self._name),)
-            db.execute(
-                "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1", name
+            file.prepare(self._writer, self._path)
+            self._this_call = submit(
+                self._writer, self._name, jobs, read_board(path) if counts_crashes else None
             )
-            batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", name).fetchone()
-            self._this_call = {"batch": batch, "run": run}
-            db.executemany(
-                f"""INSERT INTO jobs VALUES (NULL, {batch}, {run}, ?, ?, ?, ?, ?, ?, ?)
-                ON CONFLICT (batch, id) DO UPDATE SET run = excluded.run, key = excluded.key,
-                    rank = excluded.rank, cost = excluded.cost,
-                    named = excluded.named, position = excluded.position,
-                    data = CASE WHEN data != excluded.data
-                        AND (SELECT state FROM outcomes WHERE job = number) = {DONE}
-                        THEN coalesce(changed(id || char(10) || data || char(10) || excluded.data), data)
-                        ELSE excluded.data END""",
-                jobs.rows(),
-            )
-            for lines in changed:
-                check_same_data(*lines.split("\n"))
-            db.execute(
-                f"""UPDATE outcomes SET state = {PENDING}, value = NULL
-                WHERE state = {FAILED} AND (SELECT {_THIS_CALL} FROM jobs WHERE number = job)""",
-                self._this_call,
-            )
-            db.execute("COMMIT")
+            self._writer.execute("COMMIT")
             self._wal_inode = inode(f"{self._path}-wal")
+            self.board = self._stack.enter_context(
+                closing(Board(path, self._this_call["batch"], self._this_call["run"]))
+            )
 
     def forget(self, should_forget: Callable[[str], bool]) -> None:
         """Drop the results of the jobs, of this call or an earlier one, whose ids `should_forget` selects."""
@@ -97,37 +101,56 @@ class BatchTables:
             self._writer.executemany("DELETE FROM outcomes WHERE job = ?", void)
             self._writer.execute("COMMIT")
 
-    def reset(self, ids: list[str]) -> None:
+    @contextmanager
+    def changing(self) -> Iterator[tuple[sqlite3.Connection, int]]:
+        """A transaction on a batch that exists. This gives the connection and the batch's number."""
         db = self._writer
         with self._writing, as_store_error(self._display_name):
             file.prepare(db, self._path)
-            sql = (
-                "SELECT number FROM jobs WHERE batch = (SELECT number FROM batches WHERE name = ?) AND id = ?"
-            )
-            for id in ids:
-                if (number := db.execute(sql, (encode(self._name), id)).fetchone()) is None:
-                    raise KeyError(decode(id))
-                db.execute("DELETE FROM outcomes WHERE job = ?", number)
+            if (
+                row := db.execute(
+                    "SELECT number FROM batches WHERE name = ?", [encode(self._name)]
+                ).fetchone()
+            ) is None:
+                raise StoreError(f"the store has no batch named {self._name!r}")
+            yield db, row[0]
             db.execute("COMMIT")
 
-    def unstorable_ranks(self) -> list[float]:
+    def ranks_needing_reset(self) -> list[float]:
         """The rank of each of this call's jobs that stays failed until it is reset."""
-        sql = f"SELECT rank FROM {WITH_OUTCOMES} WHERE {_THIS_CALL} AND state = {UNSTORABLE}"
+        sql = f"SELECT rank FROM {WITH_OUTCOMES} WHERE {_THIS_CALL} AND state = {NEEDS_RESET}"
         with self._query(sql) as cursor:
             return [rank for (rank,) in cursor]
 
-    def record(self, outcome: OutcomeRow) -> None:
-        """Write an outcome, and return once it is on disk."""
-        self._commits.save(outcome)
+    def record(self, entry: Entry) -> None:
+        """Write an outcome together with the jobs that it adds, and return once they are on disk."""
+        self._commits.save(entry)
 
-    def _write(self, outcomes: list[OutcomeRow]) -> None:
-        sql = f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?)"] * len(outcomes))}
+    def _write(self, entries: list[Entry]) -> None:
+        db, adds_jobs = self._writer, any(entry.outcome.added for entry in entries)
+        sql = f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?,?,?)"] * len(entries))}
             ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
-                started = coalesce(started, excluded.started)"""
+                started = coalesce(started, excluded.started), attempts = excluded.attempts,
+                traceback = excluded.traceback"""
+        values = [value for entry in entries for value in entry.columns()]
         with self._writing, as_store_error(self._display_name):
-            file.execute(self._writer, sql, [*chain(*outcomes)], lambda: self._closing)
+            if adds_jobs:
+                self._write_with_jobs(sql, values, entries)
+            else:
+                file.execute(db, sql, values, lambda: self._closing)
             if inode(f"{self._path}-wal") != self._wal_inode:
                 raise StoreError(f"{self._display_name}: its -wal file was removed while the batch ran")
+
+    def _write_with_jobs(self, sql: str, values: list[object], entries: list[Entry]) -> None:
+        db = self._writer
+        file.execute(db, "BEGIN IMMEDIATE", stop=lambda: self._closing)
+        try:
+            db.execute(sql, values)
+            for entry in entries:
+                entry.added_numbers = add(db, self._this_call, entry.outcome.added)
+            db.execute("COMMIT")
+        finally:
+            db.rollback()
 
     @contextmanager
     def _query(self, sql: str, **values: object) -> Iterator[sqlite3.Cursor]:
@@ -148,22 +171,44 @@ class BatchTables:
     def last_start_number(self) -> int:
         return self._scalar("SELECT coalesce(max(started), 0) FROM outcomes")
 
-    def pending(
-        self, after: SortKey, last_rank: float, most: int, key: str | None = None
-    ) -> Sequence[tuple[int, Row]]:
-        """The next jobs that are still to do, with their numbers. Large data is left out: see `with_data`."""
-        select = f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
-                key, rank, named, position, cost
-            FROM jobs INDEXED BY {"line" if key is None else "line_by_key"}
-                LEFT JOIN outcomes ON job = jobs.number
-            WHERE {_THIS_CALL} AND coalesce(state, {PENDING}) = {PENDING}
-                {"" if key is None else "AND key = :key"}"""
+    def count_jobs(self) -> int:
+        return self._scalar(f"SELECT count(*) FROM jobs WHERE {_THIS_CALL}")
+
+    def next_rank(self, after: float | None) -> float | None:
+        """The rank of the first tier, or of the one that follows `after`."""
+        condition = "" if after is None else "AND rank > :after"
+        with self._query(f"SELECT min(rank) FROM jobs WHERE {_THIS_CALL} {condition}", after=after) as cursor:
+            rank: float | None = cursor.fetchall()[0][0]
+            return rank
+
+    def pending(self, after: SortKey, last_rank: float, most: int, key: str | None = None) -> Numbered:
+        """The next jobs that are still to do, apart from those that must run alone."""
+        select = _select_pending(
+            "line" if key is None else "line_by_key", f"crashes < {CRASHES_TO_RUN_ALONE}"
+        )
+        select += "" if key is None else " AND key = :key"
         sql = f"""
             SELECT * FROM ({select} AND rank = :rank AND position > :position ORDER BY position LIMIT :most)
             UNION ALL
             SELECT * FROM ({select} AND rank > :rank AND rank <= :last ORDER BY rank, position LIMIT :most)
             LIMIT :most"""
-        with self._query(sql, rank=after[0], position=after[1], last=last_rank, most=most, key=key) as cursor:
+        return self._rows(sql, rank=after[0], position=after[1], last=last_rank, most=most, key=key)
+
+    def pending_among(self, numbers: range) -> Numbered:
+        return self._rows(
+            _select_pending(None, "jobs.number >= :first AND jobs.number < :end"),
+            first=numbers.start,
+            end=numbers.stop,
+        )
+
+    def suspects(self) -> Numbered:
+        """The jobs that are still to do and must run alone."""
+        return self._rows(
+            f"{_select_pending('suspects', f'crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}')} ORDER BY rank, position"
+        )
+
+    def _rows(self, sql: str, **values: object) -> Numbered:
+        with self._query(sql, **values) as cursor:
             return [(number, Row(*fields)) for number, *fields in cursor.fetchall()]
 
     def with_data(self, number: int, row: Row) -> Row:
@@ -172,8 +217,16 @@ class BatchTables:
         with self._query("SELECT data FROM jobs WHERE number = :number", number=number) as cursor:
             return row._replace(data=cursor.fetchall()[0][0])
 
-    def result(self) -> BatchResult:
-        sql = f"""SELECT id, state, started, value FROM {WITH_OUTCOMES} WHERE {_THIS_CALL}
-            ORDER BY started, rank, position"""
+    def result(self, load_results: bool) -> BatchResult[Any]:
+        value = "value" if load_results else f"CASE WHEN state != {DONE} THEN value END"
+        sql = f"SELECT id, state, started, {value} FROM {WITH_OUTCOMES} WHERE {_THIS_CALL} ORDER BY started, rank, position"
         with self._query(sql) as cursor:
-            return result_of(cursor)
+            return result_of(cursor, load_results)
+
+
+def _select_pending(index: str | None, condition: str) -> str:
+    """Large data is left out: see `with_data`."""
+    return f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
+            key, rank, named, position, cost
+        FROM jobs {f"INDEXED BY {index}" if index else "NOT INDEXED"} LEFT JOIN outcomes ON job = jobs.number
+        WHERE {_THIS_CALL} AND coalesce(state, {PENDING}) = {PENDING} AND {condition}"""

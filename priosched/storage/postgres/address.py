@@ -13,6 +13,13 @@ from .options import Options
 DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
 
+# By SQLSTATE.
+_ADVICE = {
+    "42501": ". The user needs the privileges CREATE and TEMPORARY on the database, and all on the schema priosched",
+    "57014": ". If the server's statement_timeout is the cause, raise it for this user",
+}
+
+
 class Address:
     """A checked `postgresql://` URL. Its `repr` has no password."""
 
@@ -38,6 +45,7 @@ class Address:
 
     def describe(self, error: BaseException) -> str:
         text = str(error) or type(error).__name__
+        text += _ADVICE.get(getattr(error, "sqlstate", ""), "")
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         return f"{self._display_name}: {text}"

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from uuid import UUID
 
-from ..format import encode
+from ..format import encode, worker_name
 from .address import Address
 from .connection import Connection
 from .queue import Queue
@@ -34,9 +34,9 @@ class Database:
     async def register(self, process: UUID, name: str, is_caller: bool, seconds: float) -> None:
         """Show for the next `seconds` that a process works on the batch."""
         await self.connection.execute(
-            """INSERT INTO members VALUES ($1, $2, $3, clock_timestamp() + $4 * interval '1 s', $5)
+            """INSERT INTO members VALUES ($1, $2, $3, clock_timestamp() + $4 * interval '1 s', $5, $6)
             ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, pid = excluded.pid""",
-            process, encode(name), is_caller, min(seconds, 1e9), self.connection.server_pid,
+            process, encode(name), is_caller, min(seconds, 1e9), self.connection.server_pid, worker_name(),
         )  # fmt: skip
 
     async def unregister(self, process: UUID) -> None:

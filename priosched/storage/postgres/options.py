@@ -9,6 +9,7 @@ import ssl
 from dataclasses import dataclass
 
 from ... import checks
+from ..format import VERSION
 
 # Options that asyncpg lacks, each with the values that ask for no more than asyncpg does anyway.
 _SUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
@@ -76,7 +77,9 @@ class Options:
         except ValueError:
             raise ValueError("takeover, in the store's URL, must be a number of seconds") from None
         options.pop("client_encoding", None)  # asyncpg always uses UTF-8, and hands us text
-        options.setdefault("application_name", options.pop("fallback_application_name", "priosched"))
+        options.setdefault(
+            "application_name", options.pop("fallback_application_name", f"priosched-{VERSION}")
+        )
         _translate_tls(options)
         connect_timeout = _pop_number(options, "connect_timeout", 10)
         return cls(takeover, connect_timeout if connect_timeout > 0 else None, _pop_tcp(options), options)

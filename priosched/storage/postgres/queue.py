@@ -35,6 +35,7 @@ _NAMES: dict[str, Any] = {
 }
 # A row with a delay of 0 would not be due within the transaction that adds it, so this delay is negative.
 _NO_DELAY = timedelta(hours=-1)
+_JOB = "encode(payload, 'escape')::bigint"  # the number of a row's job
 _OF_THE_BATCH = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)"
 
 # `+ '0 s'` keeps the planner to the index that has the right order.
@@ -51,8 +52,8 @@ WHERE entrypoint = ANY($2::text[] || ARRAY(
 # A key in a pause that is too long counts as ready too, because its jobs are claimed in order to be failed.
 _KEY_IS_READY = """batch = $1 AND (refused_until > $2 OR greatest(token_at, paused_until) <= $2
     AND NOT outers && ARRAY(SELECT entrypoint FROM keys WHERE batch = $1 AND paused_until > $2))"""
-_CANDIDATE_COLUMNS = """id, entrypoint, key,
-    (SELECT cost FROM jobs WHERE number = encode(payload, 'escape')::bigint),
+_CANDIDATE_COLUMNS = f"""id, entrypoint, key,
+    (SELECT cost FROM jobs WHERE number = {_JOB}),
     greatest(refused_until, (SELECT max(refused_until) FROM keys WHERE entrypoint = ANY(first.outers)))
         AS refused_until"""
 _UNDER = "queue JOIN keys USING (entrypoint) WHERE batch = $1 AND $2 = ANY(outers || entrypoint)"
@@ -187,6 +188,26 @@ class Queue:
 
     async def remove_jobs(self, numbers: Iterable[int]) -> None:
         await self._sql.execute("DELETE FROM queue WHERE dedupe_key = ANY($1)", list(map(str, numbers)))
+
+    async def follow_tiers(self, batch: int) -> None:
+        """Give a batch's rows the priorities that their jobs now have."""
+        await self._sql.execute(
+            f"UPDATE queue SET priority = (SELECT tier FROM jobs WHERE number = {_JOB}) WHERE {_OF_THE_BATCH}",
+            batch,
+        )
+        await self._sql.execute("UPDATE keys SET refresh_at = '-infinity' WHERE batch = $1", batch)
+
+    async def running(self, batch: int) -> Any:
+        """The job's id, the seconds since the claim, and the worker, for each row that a live process holds."""
+        sql = f"""SELECT (SELECT id FROM jobs WHERE number = {_JOB}), date_part('epoch', clock_timestamp() - updated), worker
+            FROM queue JOIN members ON members.id = queue_manager_id
+            WHERE status = 'picked' AND {_OF_THE_BATCH} AND expires_at > clock_timestamp()
+                AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity)) ORDER BY updated, queue.id"""
+        return await self._sql.fetch(sql, batch)
+
+    async def remove_batch(self, batch: int) -> None:
+        await self._sql.execute(f"DELETE FROM queue WHERE {_OF_THE_BATCH}", batch)
+        await self.clear_log(batch)
 
     async def remove_waiting(self, batch: int) -> int:
         """Remove a batch's rows that nobody has claimed, and return how many rows it has left."""

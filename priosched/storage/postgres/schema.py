@@ -1,7 +1,7 @@
 """The tables of a store, and how they are created or migrated. All are in the schema `priosched`."""
 
 from ...errors import StoreError
-from ..format import FAILED, VERSION, check_version, redact_stored
+from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
 from .database import Database, lock_number
 
 # Names, ids, data, keys and values are JSON text. Times are seconds on the database's clock.
@@ -27,7 +27,7 @@ CREATE TABLE jobs (
     tier int NOT NULL,                      -- its priority as a whole number, for the queue
     state int NOT NULL DEFAULT 0, started bigint, value text,
     attempts int NOT NULL DEFAULT 0, failures int NOT NULL DEFAULT 0, retry_afters int NOT NULL DEFAULT 0,
-    strikes int NOT NULL DEFAULT 0          -- the crash count: see claims.py
+    strikes int NOT NULL DEFAULT 0          -- the crash count: see batch/outcome.py
 ) WITH (fillfactor = 70);
 CREATE UNIQUE INDEX ON jobs (batch, md5(id));
 CREATE INDEX ON jobs (batch, run, rank, position);
@@ -44,22 +44,34 @@ CREATE INDEX ON keys (batch, refresh_at);
 """
 
 
-# Version 2 also adds the state UNSTORABLE, and keeps no URL's query or password in an error.
+# Version 2 also adds the state NEEDS_RESET, and keeps no URL's query or password in an error.
 _ADDED_IN_VERSION_2 = f"""
 CREATE TABLE members (                      -- the processes that work on a batch
     id uuid PRIMARY KEY, name text NOT NULL, is_caller bool NOT NULL, expires_at timestamptz NOT NULL,
-    pid int                                 -- of its server process, unless it comes through a pooler
+    pid int,                                -- of its server process, unless it comes through a pooler
+    worker text NOT NULL                    -- its host and its own process id
 );
 CREATE TABLE spending (                     -- the shared rates of each key, as rules/shared.py writes them
     key text NOT NULL, record text NOT NULL, written_at float8 NOT NULL, expires_at float8 NOT NULL
 );
 CREATE UNIQUE INDEX ON spending (md5(key));
 CREATE INDEX ON spending (expires_at);
-ALTER TABLE jobs ADD cost text NOT NULL DEFAULT '1';
+ALTER TABLE jobs ADD cost text NOT NULL DEFAULT '1', ADD traceback text,
+    ADD is_added bool NOT NULL DEFAULT false;  -- by `add_jobs`, and so part of every later call
 ALTER TABLE keys DROP full_at,
     ADD outers text[] NOT NULL DEFAULT '{{}}';  -- the entrypoints of the keys that it is inside
 CREATE INDEX ON keys (batch, paused_until);
 UPDATE format SET version = {VERSION}"""
+
+
+# Processes of format version 1 all have this name, and later ones have another.
+_HAS_VERSION_1_PROCESS = """SELECT count(*) FROM pg_stat_activity
+    WHERE datname = current_database() AND application_name = 'priosched' AND pid != pg_backend_pid()"""
+
+
+async def version(db: Database) -> int:
+    number: int = await db.connection.fetchval("SELECT version FROM format")
+    return number
 
 
 async def is_store(db: Database) -> bool:
@@ -69,7 +81,7 @@ async def is_store(db: Database) -> bool:
     if names and not names >= {"format", "batches"}:
         raise StoreError(f"{db.address}: the schema priosched holds other tables, and is not a store")
     if names:
-        check_version(str(db.address), await db.connection.fetchval("SELECT version FROM format"))
+        check_version(str(db.address), await version(db))
     return bool(names)
 
 
@@ -83,7 +95,9 @@ async def install(db: Database) -> None:
             )
             await db.queue.install(create_schema=not exists)
             await db.connection.execute(_SCHEMA + _ADDED_IN_VERSION_2)
-        elif await db.connection.fetchval("SELECT version FROM format") == 1:
+        elif await version(db) == 1:
+            if await db.connection.fetchval(_HAS_VERSION_1_PROCESS):
+                raise older_process_error(str(db.address))
             await _migrate_from_version_1(db)
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...errors import StoreError
-from ..format import FAILED, VERSION, check_version, redact_stored
+from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
+from .lock import has_version_1_process
 
 T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"prio")
+_OLDEST_SQLITE = (3, 24)  # which brought ON CONFLICT DO UPDATE
 BUSY_SECONDS = 300  # another batch in the same file may be taking in a million jobs
 
 # Names, ids, data, keys and values are JSON text. `run` counts the calls of run_batch, and a job
@@ -31,6 +33,13 @@ _SCHEMA = (
 )
 _ADDED_IN_VERSION_2 = (
     "ALTER TABLE jobs ADD cost TEXT NOT NULL DEFAULT '1'",
+    # By `add_jobs`, and so part of every later call.
+    "ALTER TABLE jobs ADD is_added INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE jobs ADD crashes INTEGER NOT NULL DEFAULT 0",  # how often its process died while it ran
+    "CREATE INDEX added ON jobs (batch) WHERE is_added",
+    "CREATE INDEX suspects ON jobs (batch) WHERE crashes > 0",
+    "ALTER TABLE outcomes ADD attempts INTEGER",
+    "ALTER TABLE outcomes ADD traceback TEXT",
     # The shared rates of each key, as `rules/shared.py` writes them. Times are seconds since the epoch.
     "CREATE TABLE spending (key TEXT PRIMARY KEY, record TEXT NOT NULL, written_at REAL, expires_at REAL)",
     "CREATE INDEX spending_by_expiry ON spending (expires_at)",
@@ -47,6 +56,11 @@ def as_store_error(what: str) -> Iterator[None]:
 
 
 def connect(path: str, mode: str) -> sqlite3.Connection:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        needed = ".".join(map(str, _OLDEST_SQLITE))
+        raise StoreError(
+            f"a store needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}"
+        )
     uri = f"{Path(path).as_uri()}?{mode}"
     return sqlite3.connect(uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True)
 
@@ -73,18 +87,23 @@ def is_store(db: sqlite3.Connection, path: str) -> bool:
     """False for an empty database. Anything else that is not ours is refused."""
     refusal = StoreError(f"{path} is not a priosched store")
     try:
-        owner, version, tables = execute(
+        owner, found, tables = execute(
             db,
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version",
         ).fetchone()
     except sqlite3.DatabaseError as error:
         raise refusal if getattr(error, "sqlite_errorname", "") == "SQLITE_NOTADB" else error from None
     if owner == _APPLICATION_ID:
-        check_version(path, version)
+        check_version(path, found)
     # SQLite takes a file of one byte for an empty one.
-    elif owner or version or tables or os.path.getsize(path) == 1:
+    elif owner or found or tables or os.path.getsize(path) == 1:
         raise refusal
     return bool(owner)
+
+
+def version(db: sqlite3.Connection) -> int:
+    number: int = db.execute("PRAGMA user_version").fetchone()[0]
+    return number
 
 
 def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
@@ -123,12 +142,14 @@ def prepare(db: sqlite3.Connection, path: str, waits: bool = True) -> None:
     if not is_store(db, path):
         for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2):
             db.execute(statement)
-    elif db.execute("PRAGMA user_version").fetchone() == (1,):
+    elif version(db) == 1:
+        if has_version_1_process(path):
+            raise older_process_error(path)
         _migrate_from_version_1(db)
 
 
 def _migrate_from_version_1(db: sqlite3.Connection) -> None:
-    """Version 2 also adds the state UNSTORABLE, and keeps no URL's query or password in an error."""
+    """Version 2 also adds the state NEEDS_RESET, and keeps no URL's query or password in an error."""
     errors = db.execute(f"SELECT value, job FROM outcomes WHERE state = {FAILED}").fetchall()
     db.execute("PRAGMA secure_delete = ON")  # or the old texts would stay in the file's free space
     db.executemany(

@@ -1,6 +1,5 @@
 """Shared rates in a SQLite file."""
 
-import json
 import os
 import sqlite3
 import threading
@@ -100,12 +99,12 @@ class SqliteLimitStore:
         return db
 
     def _transact(self, db: sqlite3.Connection, request: Request) -> list[Reply]:
-        keys = json.dumps(keys_in([*request.asks, *request.adjustments]))
+        keys, sql = (
+            keys_in([*request.asks, *request.adjustments]),
+            "SELECT key, record, written_at FROM spending WHERE key = ?",
+        )
         db.execute("BEGIN IMMEDIATE")
-        rows = db.execute(
-            "SELECT key, record, written_at FROM spending WHERE key IN (SELECT value FROM json_each(?))",
-            [keys],
-        ).fetchall()
+        rows = [row for key in keys for row in db.execute(sql, [key])]
         before, store_time, now = time.monotonic(), time.time(), time.monotonic()
         exchange = Exchange(request.asker, request.margin, rows, store_time, now, now - before)
         replies = exchange.run(request)

@@ -1,0 +1,66 @@
+"""Entering the jobs that other jobs have added.
+
+The queue orders its rows by a whole number, which each job has as its `tier`. A new rank gets a number
+between those of its neighbours. If there is no room between them, all the numbers are spread out afresh.
+"""
+
+from collections.abc import Sequence
+
+from ...storage.format import ADDED_POSITION
+from ...storage.postgres.database import Database
+from ..rows import Row
+from .batches import BatchRow, enqueue
+
+_RANGE = 1 << 30  # spread-out tiers lie between 0 and this, which leaves room on both sides
+_STEP = 1 << 10  # between the outermost tier and a new one
+_NEIGHBOURS = """SELECT
+    (SELECT tier FROM jobs WHERE batch = $1 AND run = $2 AND rank >= $3 ORDER BY rank LIMIT 1),
+    (SELECT tier FROM jobs WHERE batch = $1 AND run = $2 AND rank <= $3 ORDER BY rank DESC LIMIT 1)"""
+
+
+async def add(db: Database, batch: BatchRow, rows: Sequence[Row]) -> None:
+    """Enter those of these jobs whose ids are new, and queue the ones whose tier is open."""
+    by_rank: dict[float, list[Row]] = {}
+    for row in {row.id: row for row in reversed(rows)}.values():  # of two with one id, the first counts
+        by_rank.setdefault(row.rank, []).append(row)
+    for rank, its_rows in by_rank.items():
+        await _add_to_tier(db, batch, rank, its_rows[::-1])
+
+
+async def _add_to_tier(db: Database, batch: BatchRow, rank: float, rows: list[Row]) -> None:
+    if (tier := await _free_tier(db, batch, rank)) is None:
+        await spread_tiers(db, batch)
+        tier = await _free_tier(db, batch, rank)
+    entered = await db.connection.fetch(
+        f"""INSERT INTO jobs (number, batch, run, rank, tier, id, data, key, named, cost, position, is_added)
+        SELECT number, $1, $2, $3, $4, id, data, key, named, cost, {ADDED_POSITION} + number, true FROM (
+            SELECT nextval('jobs_number_seq') AS number, *
+            FROM unnest($5::text[], $6::text[], $7::text[], $8::int[], $9::text[]) AS given (id, data, key, named, cost)
+        ) AS new ON CONFLICT (batch, md5(id)) DO NOTHING RETURNING number, key, tier""",
+        *(batch.number, batch.run, rank, tier),
+        *zip(*((row.id, row.data, row.key, int(row.named), row.cost) for row in rows), strict=True),
+    )
+    batch.total += len(entered)
+    if entered and batch.rank in (None, rank):
+        await enqueue(db, batch, entered)
+
+
+async def _free_tier(db: Database, batch: BatchRow, rank: float) -> int | None:
+    """The tier that this rank has already, or one between its neighbours."""
+    lower, higher = await db.connection.fetchrow(_NEIGHBOURS, batch.number, batch.run, rank)
+    if lower is None or higher is None:
+        tier = (higher or 0) - _STEP if lower is None else lower + _STEP
+        return tier if abs(tier) < 2 * _RANGE else None
+    return None if higher - lower == 1 else int(lower + higher) // 2
+
+
+async def spread_tiers(db: Database, batch: BatchRow) -> None:
+    await db.connection.execute(
+        f"""UPDATE jobs SET tier = new.tier FROM (
+            SELECT rank, (row_number() OVER (ORDER BY rank DESC) * {_RANGE} / count(*) OVER ())::int AS tier
+            FROM jobs WHERE batch = $1 AND run = $2 GROUP BY rank
+        ) AS new WHERE batch = $1 AND run = $2 AND jobs.rank = new.rank""",
+        batch.number,
+        batch.run,
+    )
+    await db.queue.follow_tiers(batch.number)

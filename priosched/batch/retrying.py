@@ -1,0 +1,55 @@
+"""Which of a job's errors are retried, and what they say about its service."""
+
+import logging
+import time
+
+from ..errors import Provisional, Requeue, RetryAfter
+from ..policy import Retry
+from ..rules.final import LatestRequest, is_final_failure
+from ..rules.http_errors import answer_in
+from ..rules.retry import has_listed_status
+from ..rules.verdict import Kind, Verdict, judge, judge_error, without_effect
+
+_RETRIED_CLIENT_ERRORS = (408, 409, 425)
+
+logger = logging.getLogger("priosched")
+
+
+def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest) -> Retry | None:
+    """The batch's `retry` if it applies to this error, and otherwise None."""
+    try:
+        if isinstance(error, Requeue):
+            return None
+        if retry.on is None:
+            return retry if _is_retried_by_default(error, retry, latest_request) else None
+        return (
+            retry
+            if isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
+            else None
+        )
+    except BaseException:
+        logger.exception("a retry predicate raised")
+        return None
+
+
+def _is_retried_by_default(error: BaseException, retry: Retry, latest_request: LatestRequest) -> bool:
+    if is_final_failure(error):
+        return False
+    if isinstance(error, (RetryAfter, Provisional)):  # the handler itself asks for another attempt
+        return True
+    if latest_request.has_failed():
+        return False
+    answer = answer_in(error)
+    if answer is not None and 400 <= answer.status < 500:
+        return (
+            answer.status in _RETRIED_CLIENT_ERRORS or judge(answer, retry.statuses, time.time()) is not None
+        )
+    return isinstance(error, Exception)
+
+
+def verdict_on(error: BaseException, retry: Retry, policy: Retry | None) -> Verdict | None:
+    """A request that its own scheduler has given up is not retried, but still shows that a host is down."""
+    verdict = judge_error(error, retry.statuses, time.time())
+    is_down = verdict is not None and verdict.kind is Kind.UNAVAILABLE and retry.on is None
+    has_effect = (isinstance(error, RetryAfter) and policy) or (retry.retries and (policy or is_down))
+    return verdict if has_effect else without_effect(verdict)

@@ -1,0 +1,86 @@
+"""Entering jobs into a SQLite store: those of a call, and those that a job adds. Both need an open transaction."""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+
+from ...storage.format import ADDED_POSITION, DONE, FAILED, NEEDS_RESET, PENDING, encode
+from ..outcome import CRASH_TEXT, CRASHES_TO_FAIL
+from ..rows import Row, check_same_data
+from ..spool import JobSpool
+from .board import Snapshot
+
+_COLUMNS = f"batch, run, {', '.join(Row._fields)}"
+_STATE = f"coalesce((SELECT state FROM outcomes WHERE job = jobs.number), {PENDING})"
+
+
+def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, last_board: Snapshot | None) -> dict[str, int]:
+    """Make these the batch's jobs. Returns the numbers of the batch and of this call, as `batch` and `run`."""
+    db.execute(
+        "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1",
+        [encode(name)],
+    )
+    batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", [encode(name)]).fetchone()
+    this_call = {"batch": batch, "run": run}
+    if last_board is not None and last_board[:2] == (batch, run - 1):  # an older one has been counted already
+        _count_crash(db, list(last_board.started_at))
+    _enter(db, batch, run, jobs)
+    db.execute(
+        f"""UPDATE jobs INDEXED BY added SET run = :run, position = {ADDED_POSITION} + number
+        WHERE batch = :batch AND is_added AND run != :run""",
+        this_call,
+    )
+    db.execute(
+        f"UPDATE jobs INDEXED BY suspects SET crashes = 0 WHERE batch = :batch AND crashes > 0 AND {_STATE} != {PENDING}",
+        this_call,
+    )
+    db.execute(
+        f"""UPDATE outcomes SET state = {PENDING}, value = NULL, attempts = NULL, traceback = NULL
+        WHERE state = {FAILED} AND (SELECT batch = :batch AND run = :run FROM jobs WHERE number = job)""",
+        this_call,
+    )
+    return this_call
+
+
+def _count_crash(db: sqlite3.Connection, running: list[int]) -> None:
+    error = encode(f"RuntimeError: {CRASH_TEXT}. It runs again only after a reset.")
+    for number in running:
+        db.execute(
+            f"UPDATE jobs SET crashes = crashes + 1 WHERE number = ? AND {_STATE} = {PENDING}", [number]
+        )
+        db.execute(
+            f"""INSERT OR REPLACE INTO outcomes (job, state, value, attempts)
+            SELECT number, {NEEDS_RESET}, ?, crashes FROM jobs WHERE number = ? AND crashes >= {CRASHES_TO_FAIL}""",
+            [error, number],
+        )
+
+
+def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: JobSpool) -> None:
+    # The statement below calls this for each completed job whose data differs. It is a function written in C,
+    # since SQLite would turn a Ctrl-C inside a Python one into an error of its own.
+    changed: list[str] = []
+    db.create_function("changed", 1, changed.append)
+    db.executemany(
+        f"""INSERT INTO jobs ({_COLUMNS}) VALUES ({batch}, {run}, ?, ?, ?, ?, ?, ?, ?)
+        ON CONFLICT (batch, id) DO UPDATE SET run = excluded.run, key = excluded.key, rank = excluded.rank,
+            cost = excluded.cost, named = excluded.named, position = excluded.position,
+            data = CASE WHEN data != excluded.data AND {_STATE} = {DONE}
+                THEN coalesce(changed(id || char(10) || data || char(10) || excluded.data), data)
+                ELSE excluded.data END""",
+        jobs.rows(),
+    )
+    for lines in changed:
+        check_same_data(*lines.split("\n"))
+
+
+def add(db: sqlite3.Connection, this_call: Mapping[str, int], rows: Sequence[Row]) -> range:
+    """Enter those of these jobs whose ids are new, and return their numbers."""
+    if not rows:
+        return range(0)
+    last_number = "SELECT max(number) FROM jobs"
+    (before,) = db.execute(last_number).fetchone()
+    db.executemany(
+        f"""INSERT INTO jobs ({_COLUMNS}, is_added) VALUES ({this_call["batch"]}, {this_call["run"]}, ?, ?, ?, ?, ?,
+            ? + {ADDED_POSITION} + ({last_number}) + 1, ?, 1) ON CONFLICT (batch, id) DO NOTHING""",
+        rows,
+    )
+    return range(before + 1, db.execute(last_number).fetchone()[0] + 1)

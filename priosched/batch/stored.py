@@ -1,0 +1,118 @@
+"""Reading and changing a batch in a store, without running it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from .. import checks
+from ..errors import StoreError
+from ..storage.format import decode, encode
+from ..storage.location import Location, backend_for
+from .config import check_name
+from .rows import decode_result
+from .store import Backend
+from .values import BatchStatus, FailedJob, JobId, RunningJob, check_id
+
+Record = TypeVar("Record", bound=tuple[int, *tuple[Any, ...]])  # it begins with its job's number
+
+
+def backend_of(store: Location) -> tuple[Backend, str]:
+    return backend_for("store", store, "priosched.batch")
+
+
+def batch_status(store: Location) -> list[BatchStatus]:
+    """Return the counts, errors and running jobs of every batch in a store. This works while they run, and never writes.
+
+    Args:
+        store: The path of the SQLite file, or the `postgresql://` URL.
+
+    Raises:
+        StoreError: The store cannot be read.
+    """
+    backend, location = backend_of(store)
+    return backend.status(location)
+
+
+class StoredBatch:
+    """One batch in a store, as `open_batch` returns it. It holds no file or connection between calls.
+
+    Args:
+        store: The path of the SQLite file, or the `postgresql://` URL.
+        name: The batch's name.
+    """
+
+    def __init__(self, store: Location, name: str) -> None:
+        check_name(name)
+        self.name = name
+        self._backend, self._location = backend_of(store)
+        if not self._backend.has_batch(self._location, name):
+            raise StoreError(f"the store has no batch named {name!r}")
+
+    def results(self) -> Iterator[tuple[JobId, Any]]:
+        """Iterate over the id and the result of every completed job, in constant memory.
+
+        The jobs come in the order in which they were first entered. This works while the batch runs, and a
+        job that completes meanwhile may or may not be included.
+        """
+        return ((decode(id), decode_result(id, value)) for _, id, value in self._pages(self._backend.results))
+
+    def result(self, id: JobId) -> Any:
+        """Return one job's result. A handler may call this to read the result of an earlier tier.
+
+        Args:
+            id: The job's id.
+
+        Raises:
+            KeyError: The batch has no completed job with this id.
+        """
+        if (value := self._backend.result(self._location, self.name, text := encode(check_id(id)))) is None:
+            raise KeyError(id)
+        return decode_result(text, value)
+
+    def failures(self) -> Iterator[FailedJob]:
+        """Iterate over the jobs that have failed, with their errors and tracebacks."""
+        return (failure for _, failure in self._pages(self._backend.failures))
+
+    def _pages(self, read: Callable[[str, str, int], list[Record]]) -> Iterator[Record]:
+        after = 0
+        while page := read(self._location, self.name, after):
+            yield from page
+            after = page[-1][0]
+
+    def running(self) -> list[RunningJob]:
+        """Return the jobs that are running now, in any process, the longest first."""
+        return self._backend.running(self._location, self.name)
+
+    def delete(self) -> None:
+        """Remove the batch from the store, with all its jobs and results.
+
+        Raises:
+            StoreError: The batch is running.
+        """
+        self._backend.delete(self._location, self.name)
+
+    def reset(self, ids: Iterable[JobId]) -> None:
+        """Forget the outcomes of some jobs, so that the next call of `run_batch` runs them.
+
+        Args:
+            ids: The ids of the jobs, which may have completed or failed.
+
+        Raises:
+            KeyError: The batch has no job with one of these ids. Nothing is reset.
+            StoreError: The batch is running.
+        """
+        if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
+            raise checks.wrong_type("ids", "a list of job ids", ids)
+        self._backend.reset(self._location, self.name, [encode(check_id(id)) for id in ids])
+
+
+def open_batch(store: Location, name: str) -> StoredBatch:
+    """Open a batch that `run_batch` has recorded, without running it.
+
+    Args:
+        store: The path of the SQLite file, or the `postgresql://` URL.
+        name: The batch's name.
+
+    Raises:
+        StoreError: The store cannot be read, or has no such batch.
+    """
+    return StoredBatch(store, name)

@@ -1,0 +1,108 @@
+"""The lock that lets one process at a time run a batch. It is on a file beside the store.
+
+Its holder writes `MARK` at the start of the file. A process of format version 1 leaves the file empty.
+"""
+
+import glob
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ...errors import StoreError
+
+MARK = b"priosched lock\n\0"
+_PATIENCE = 0.1  # seconds; `is_held` takes the lock for a moment
+
+_held: set[int] = set()
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int) -> None:
+        # Unlike lockf, flock holds between threads, and is not lost when a job opens and closes the file.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _close_in_child() -> None:
+        while _held:
+            os.close(_held.pop())
+
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+def inode(path: str) -> int | None:
+    with suppress(FileNotFoundError):
+        return os.stat(path).st_ino
+    return None
+
+
+def lock_path(store: str, name: str) -> str:
+    return f"{store}-lock-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
+
+
+def _try_to_lock(descriptor: int, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            _lock(descriptor)
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)
+        else:
+            return True
+
+
+def is_held(path: str) -> bool:
+    """Whether a live process has the lock. This writes nothing."""
+    try:
+        _held.add(descriptor := os.open(path, os.O_RDONLY))
+    except FileNotFoundError:
+        return False
+    try:
+        return not _try_to_lock(descriptor, 0.01)  # another reader may be asking the same
+    finally:
+        _held.discard(descriptor)
+        os.close(descriptor)
+
+
+def has_version_1_process(store: str) -> bool:
+    def is_old(path: str) -> bool:
+        with suppress(FileNotFoundError):
+            return is_held(path) and not os.path.getsize(path)
+        return False
+
+    # A newer process may just be about to write its mark, so this looks twice.
+    suspects = list(filter(is_old, glob.glob(f"{glob.escape(store)}-lock-*")))
+    time.sleep(_PATIENCE * bool(suspects))
+    return any(map(is_old, suspects))
+
+
+@contextmanager
+def locked(store: str, name: str) -> Iterator[None]:
+    path = lock_path(store, name)
+    while True:
+        _held.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        try:
+            if not _try_to_lock(descriptor, _PATIENCE):
+                raise StoreError(f"the batch {name!r} is already running on {store}")
+            if inode(path) == os.fstat(descriptor).st_ino:  # else its last holder has just deleted it
+                try:
+                    os.write(descriptor, MARK)
+                    yield
+                finally:
+                    with suppress(OSError):
+                        os.unlink(path)
+                return
+        finally:
+            if descriptor in _held:
+                _held.remove(descriptor)
+                os.close(descriptor)
