@@ -61,14 +61,14 @@ def spread(server: str, processes: int, count: int = 1600) -> float:
     stop = context.Event()
     with new_database(server) as url:
         options = {"store": url, "name": "bench", "concurrency": SLOTS}
-        run_batch(noop, [], **options)
+        run_batch(tenth, [], **options)
         workers = [
             context.Process(target=run_worker, args=(tenth,), kwargs=options | {"stop": stop})
             for _ in range(processes - 1)
         ]
         for worker in workers:
             worker.start()
-        while len(query(url, "SELECT FROM pg_stat_activity WHERE application_name = 'priosched'")) < len(
+        while len(query(url, "SELECT FROM pg_stat_activity WHERE application_name LIKE 'priosched%'")) < len(
             workers
         ):
             time.sleep(0.1)

@@ -6,7 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+
+from tests.nginx import nginx
 
 from . import mixed
 from .harness import Report
@@ -66,10 +69,40 @@ def library() -> float:
         return max(mixed.drive(mixed.ours, servers, mixed.job(servers, "sorted", 0)[0], []).values())
 
 
+def small_files(report: Report, count: int = 2000, connections: int = 16) -> None:
+    with nginx() as server:
+        for n in range(count):
+            (server.root / f"{n}.bin").write_bytes(os.urandom(4000))
+        urls = [f"{server.base}/{n}.bin" for n in range(count)]
+
+        def aria2c() -> float:
+            with tempfile.TemporaryDirectory() as folder:
+                began = time.monotonic()
+                words = [
+                    "aria2c",
+                    "--no-conf",
+                    "-q",
+                    "-i",
+                    "-",
+                    "-d",
+                    folder,
+                    "-j",
+                    str(connections),
+                    "--no-proxy=127.0.0.1",
+                ]
+                subprocess.run(words, input="\n".join(urls).encode(), check=True)
+                assert len(os.listdir(folder)) == count
+                return time.monotonic() - began
+
+        ours = partial(command, urls, "-j", connections, "--per-host", connections)
+        report.compare("2,000 files of 4 kB", "s", lambda: ours()[0], {"aria2c": aria2c}, at_most=1)
+
+
 def run(report: Report) -> None:
     report.compare(
         "the mixed job, sorted, through fetch", "s", mixed_job, {"the library": library}, at_most=1.1
     )
+    small_files(report)
     took = mixed_job(interrupt_after=2)
     report.check(f"Ctrl-C exits in {took:.2f} s", took < 1)
     with hosts(["instant"] * 4, keep_log=False) as servers:

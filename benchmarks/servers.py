@@ -65,7 +65,10 @@ class Hosts:
 
 @contextmanager
 def hosts(kinds: list[str | Rule], seed: int = 0, keep_log: bool = True) -> Iterator[Hosts]:
-    """One server of each kind, on 127.0.0.1, 127.0.0.2 and so on. A kind may also be a rule that can be pickled."""
+    """One server of each kind, on 127.0.0.1, 127.0.0.2 and so on.
+
+    A kind may also be a rule that can be pickled.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(kinds, seed, keep_log, theirs), daemon=True)

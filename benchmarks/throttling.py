@@ -76,7 +76,10 @@ class Outage:
 
 
 class Window:
-    """Admits 20 requests in any second, and answers them in 50 ms. A refusal says exactly how long to wait."""
+    """Admits 20 requests in any second, and answers them in 50 ms.
+
+    A refusal says exactly how long to wait.
+    """
 
     def __init__(self) -> None:
         self.admitted: deque[float] = deque(maxlen=20)

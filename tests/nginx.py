@@ -14,7 +14,9 @@ from .support import until
 
 @contextmanager
 def nginx(in_http="", in_location=""):
-    """This gives an object with the `base` of its URLs, the `root` of its files, and a function that reads its `log`."""
+    """This gives an object with the `base` of its URLs, the `root` of its files, and a function that reads
+    its `log`.
+    """
     program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         raise Unavailable("no nginx: install it")

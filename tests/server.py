@@ -74,7 +74,9 @@ class Quota:
 
 
 class AnnouncedQuota:
-    """Like GitHub: each account has `count` requests in a window, is told what remains, and gets 403 beyond it."""
+    """Like GitHub: each account has `count` requests in a window, is told what remains, and gets 403 beyond
+    it.
+    """
 
     def __init__(self, count, seconds):
         self.count, self.seconds, self.windows = count, seconds, {}

@@ -53,7 +53,10 @@ def threads_of(prefix):
 
 
 def most_in_any_window(spending, seconds):
-    """The largest sum in any span of so many seconds. `spending` has times, or pairs of a time and an amount."""
+    """The largest sum in any span of so many seconds.
+
+    `spending` has times, or pairs of a time and an amount.
+    """
     pairs = sorted(each if isinstance(each, (tuple, list)) else (each, 1) for each in spending)
     most = total = first = 0
     for at, amount in pairs:

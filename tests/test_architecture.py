@@ -15,7 +15,7 @@ import priosched
 from .support import ROOT, run_script
 
 LAYERS = {
-    **dict.fromkeys(("checks", "errors", "events", "keys", "metrics", "policy"), 0),
+    **dict.fromkeys(("checks", "errors", "events", "keys", "metrics", "policy", "sizes"), 0),
     **{
         "rules": 1,
         "core": 2,

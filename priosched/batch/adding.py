@@ -49,8 +49,8 @@ def add_jobs(jobs: Iterable[Job]) -> None:
     a crash loses nothing. They belong to every later call of `run_batch` for this batch.
 
     Args:
-        jobs: The new jobs. One whose id the batch already has is ignored. With `strict`, one that is more
-            urgent than this job runs in this job's tier.
+        jobs: The new jobs. One whose id this call already has, or that has a result, is ignored. With
+            `strict`, one that is more urgent than this job runs in this job's tier.
 
     Raises:
         RuntimeError: The caller is not a batch's handler.

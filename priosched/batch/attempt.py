@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from _thread import LockType
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from ..rules.verdict import Verdict
 from ..storage.format import decode_key
 from . import retrying
 from .adding import Additions
-from .outcome import Outcome
+from .outcome import Frames, Outcome
 from .rows import Row
 from .runner import BatchRunner
 from .store import Claim
@@ -42,7 +43,7 @@ class Owner(Protocol):
 
     def outcome_of(self, result: object, added: list[Row]) -> Outcome: ...
 
-    def outcome_of_hanging(self, timed_out: Outcome) -> Outcome: ...
+    def outcome_of_hanging(self, timed_out: Outcome, still_hangs: Callable[[], bool]) -> Outcome: ...
 
 
 @dataclass(slots=True)
@@ -53,6 +54,16 @@ class _Attempt:
     # Whichever of the two takes this lock decides the attempt's outcome. It is never released.
     deciding: LockType
     running: LockType  # it is held until the attempt has returned
+    coroutine: Any = None  # if the handler has returned one
+
+    def frames(self) -> Frames:
+        """Where the attempt is at this moment."""
+        frames, awaited = [], self.coroutine
+        while (frame := getattr(awaited, "cr_frame", None)) is not None:
+            frames.append((frame, frame.f_lineno))
+            awaited = awaited.cr_await
+        innermost = sys._current_frames().get(self.thread)
+        return frames or (list(traceback.walk_stack(innermost))[::-1] if innermost else [])
 
 
 class HandlerCall(ServiceCall):
@@ -91,6 +102,7 @@ class HandlerCall(ServiceCall):
             self._end(attempt, task, additions, None, error)
         else:
             if isinstance(result, CoroutineType):
+                attempt.coroutine = result
                 return self._await(attempt, task, additions, result)
             self._end(attempt, task, additions, result, None)
         return None
@@ -118,10 +130,9 @@ class HandlerCall(ServiceCall):
         error: BaseException | None,
     ) -> None:
         owner, claim, added = self._owner, self._claim, additions.close()
+        if not attempt.deciding.acquire(False):
+            return attempt.running.release()
         try:
-            if not attempt.deciding.acquire(False):
-                return
-            owner.runner.store.end_attempt(claim)
             claim.final_cost = task.cost
             # After a signal, a result may be partial, and an error may be a mere effect of the signal.
             if task.saw_cancel or (error is not None and task.cancelled):
@@ -131,6 +142,8 @@ class HandlerCall(ServiceCall):
             else:
                 self._on_error(well_formed(error), added)
         finally:
+            # Only now, since converting a result may kill the process too.
+            owner.runner.store.end_attempt(claim)
             attempt.running.release()
 
     def _on_error(self, error: BaseException, added: list[Row]) -> None:
@@ -176,7 +189,7 @@ class HandlerCall(ServiceCall):
         """This runs on a thread of its own, and so may wait for the attempt to return."""
         owner, claim, attempt = self._owner, self._claim, self._attempt
         outcome, has_returned = (
-            Outcome.of_error(error, sys._current_frames().get(attempt.thread) if attempt else None),
+            Outcome.of_error(error, attempt.frames() if attempt else None),
             True,
         )
         if attempt is not None:
@@ -187,9 +200,9 @@ class HandlerCall(ServiceCall):
         owner.runner.note_timed_out(claim)
         if claim.outcome is not None:
             return  # it has finished in the same instant
-        if has_returned:
+        if has_returned or attempt is None:
             self._note_failure(
                 error, outcome, retrying.policy_for(error, owner.runner.config.retry, LatestRequest())
             )
         else:
-            self._note_failure(error, owner.outcome_of_hanging(outcome), None)
+            self._note_failure(error, owner.outcome_of_hanging(outcome, attempt.running.locked), None)

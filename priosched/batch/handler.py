@@ -1,6 +1,7 @@
 """Jobs that are calls of the user's handler: scheduling them, and recording how they have ended."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,7 +25,7 @@ class HandlerExecutor:
         self.handler = handler
         self._reset_command = reset_command
         self.started = 0  # how many different jobs have started in this process
-        self._hanging = 0
+        self._hanging: list[Callable[[], bool]] = []
         self._counting = threading.Lock()
         # The numbers of the jobs that have started here and may run again.
         self._counted_as_started: set[int] = set()
@@ -44,13 +45,15 @@ class HandlerExecutor:
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         """An attempt records its own result. Whether a failure is the job's last is known only here."""
         error = future.exception()
-        if claim.outcome is not None or (self.runner.store.is_shared and claim.was_started):
+        if claim.outcome is not None or claim.decision is not None:  # a shared store carries the decision out
             return
         if isinstance(error, RuntimeError) and not claim.was_started:
             # No worker thread could be started, which is not the job's failure and stops the batch.
             raise error
         # The scheduler also fails jobs that wait: for too long a pause, or for a cost that cannot fit.
-        if error is not None and error.__traceback__ is None and not isinstance(error, TaskTimeout):
+        if error is not None and (
+            claim.if_given_up is None or (error.__traceback__ is None and not isinstance(error, TaskTimeout))
+        ):
             self.record(claim, Outcome.of_error(error))
         elif claim.if_given_up is not None:
             self.record(claim, claim.if_given_up)
@@ -76,11 +79,13 @@ class HandlerExecutor:
                 stops_batch=True,
             )
 
-    def outcome_of_hanging(self, timed_out: Outcome) -> Outcome:
+    def outcome_of_hanging(self, timed_out: Outcome, still_hangs: Callable[[], bool]) -> Outcome:
         """The outcome of a job that has passed its time limit, and has not returned since."""
         with self._counting:
-            self._hanging += 1
-            is_too_many = self._hanging > MOST_HANGING
+            self._hanging.append(still_hangs)
+            # A worker goes on with the batch's next call.
+            if is_too_many := len(self._hanging) > MOST_HANGING:
+                self._hanging = [each for each in self._hanging if each()]
         text = f"{decode(timed_out.value)}, and did not return"
         text += f"; {MOST_HANGING} jobs had hung before it, so the batch was stopped" * is_too_many
         return timed_out._replace(value=encode(text), stops_batch=is_too_many)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import replace
+from enum import Enum
 from typing import Any, Protocol
 
 from ..events import Event
 from ..policy import LimitOrList
 from ..scheduler import Scheduler
-from ..storage.format import DONE, FAILED, encode
+from ..storage.format import DONE, FAILED, PENDING, encode
 from .config import BatchConfig
 from .outcome import Outcome
 from .progress import OnProgress, ProgressReporter
@@ -17,24 +18,30 @@ from .runner import BatchRunner
 from .spool import spool_jobs
 from .sqlite import SqliteStore
 from .store import Claim
-from .values import BatchProgress, BatchResult, Job
+from .values import BatchProgress, BatchResult, Job, JobId
 
-__all__ = ["LocalBatch", "LocalWork", "OnProgress", "open_local_batch"]
+__all__ = ["LocalBatch", "LocalWork", "OnProgress", "Review", "open_local_batch"]
+
+
+class Review(Enum):
+    """What is to become of a result that an earlier call has recorded."""
+
+    FORGET = None
+    KEEP = DONE
+    RUN_AGAIN = PENDING  # the result stays recorded until a new one replaces it, even if the job fails
 
 
 class LocalWork(Protocol):
-    """What the caller does for each job. `number` is unique among the batch's jobs."""
+    """What the caller does for each job."""
 
-    def schedule(self, id: Any, number: int) -> Future[Any]:
+    def schedule(self, id: Any) -> Future[Any]:
         """Put the job on the scheduler, with `id` as the task's id."""
 
-    def finish(
-        self, id: Any, number: int, future: Future[Any], record_success: Callable[[], bool]
-    ) -> str | None:
+    def finish(self, id: Any, future: Future[Any], record: Callable[[object], bool]) -> str | None:
         """Deal with a settled future, and return why the job has failed, if it has.
 
-        A job that succeeds must call `record_success`, which returns once that is on disk, or returns False
-        if it could not be written. If this method then returns a failure, that replaces the success.
+        A job that succeeds must call `record` with its result, which returns once that is on disk, or returns
+        False if it could not be written. If this method then returns a failure, that replaces the result.
         """
 
 
@@ -44,10 +51,19 @@ class LocalBatch:
     def __init__(self, store: SqliteStore, on_progress: OnProgress | None) -> None:
         self._store = store
         self._reporter = ProgressReporter(on_progress)
+        self._running_again: set[JobId] = set()
 
-    def forget(self, should_forget: Callable[[Any], bool]) -> None:
-        """Forget the success of each job whose id `should_forget` selects, even if this call omits it."""
-        self._store.forget(should_forget)
+    def review(self, decide: Callable[[Any, Any], Review]) -> None:
+        """Call `decide` with the id and the result of each job that has one, even if this call omits the job.
+        """
+
+        def new_state(id: Any, result: Any) -> int | None:
+            if (review := decide(id, result)) is Review.RUN_AGAIN:
+                self._running_again.add(id)
+            state: int | None = review.value
+            return state
+
+        self._store.review(new_state)
 
     def report_stored(self) -> BatchProgress:
         """Return what earlier calls have done, and report it to `on_progress` at once, on this thread."""
@@ -58,15 +74,18 @@ class LocalBatch:
         """Run the jobs that have not succeeded, and then shut `sched` down."""
         with self._reporter:
             runner = BatchRunner(self._store, sched, self._reporter)
-            runner.run(_LocalExecutor(runner, work))
-        return self._store.read()[0]
+            runner.run(executor := _LocalExecutor(runner, work, self._running_again))
+        result, unrecorded = self._store.read()[0], executor.unrecorded_errors
+        skipped = [id for id in result.skipped if id not in unrecorded]
+        return replace(result, errors=result.errors | unrecorded, skipped=skipped)
 
 
 class _LocalExecutor:
     """Presents a `LocalWork` to the runner as a `JobExecutor`."""
 
-    def __init__(self, runner: BatchRunner, work: LocalWork) -> None:
-        self._runner, self._work = runner, work
+    def __init__(self, runner: BatchRunner, work: LocalWork, running_again: set[JobId]) -> None:
+        self._runner, self._work, self._running_again = runner, work, running_again
+        self.unrecorded_errors: dict[JobId, str] = {}
         self._claims: dict[Hashable, Claim] = {}
         runner.sched.on("sent", self._on_attempt)
         runner.sched.on("retry", self._on_attempt)
@@ -78,12 +97,16 @@ class _LocalExecutor:
 
     def schedule(self, claim: Claim) -> Future[Any]:
         self._claims[claim.id] = claim
-        return self._work.schedule(claim.id, claim.number)
+        return self._work.schedule(claim.id)
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         del self._claims[claim.id]
-        record_success = partial(self._runner.record, claim, Outcome(DONE, "null"))
-        if (failure := self._work.finish(claim.id, claim.number, future, record_success)) is not None:
+        failure = self._work.finish(
+            claim.id, future, lambda result: self._runner.record(claim, Outcome(DONE, encode(result)))
+        )
+        if failure is not None and claim.id in self._running_again:
+            self.unrecorded_errors[claim.id], claim.outcome = failure, Outcome(FAILED, encode(failure))
+        elif failure is not None:
             self._runner.record(claim, Outcome(FAILED, encode(failure)))
 
 

@@ -20,6 +20,9 @@ _MOST_CHARACTERS = 20_000  # of an error's text, and of its traceback
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+Frames = list[tuple[FrameType, int]]  # each with its line's number, the outermost first
+
+
 class Outcome(NamedTuple):
     """A job's state and value, with what is recorded beside them."""
 
@@ -30,9 +33,9 @@ class Outcome(NamedTuple):
     stops_batch: bool = False  # whether no more jobs may start
 
     @classmethod
-    def of_error(cls, error: BaseException, frame: FrameType | None = None) -> "Outcome":
-        """`frame` is where a job was when it passed its time limit."""
-        return cls(FAILED, encode(error_text(error)), _traceback(error, frame))
+    def of_error(cls, error: BaseException, frames: Frames | None = None) -> "Outcome":
+        """`frames` say where a job was when it passed its time limit."""
+        return cls(FAILED, encode(error_text(error)), _traceback(error, frames))
 
 
 def _safe(text: str) -> str:
@@ -47,12 +50,19 @@ def error_text(error: BaseException) -> str:
         return type(error).__name__
 
 
-def _traceback(error: BaseException, frame: FrameType | None) -> str | None:
-    if frame is None and error.__traceback__ is None:
+def _traceback(error: BaseException, frames: Frames | None) -> str | None:
+    stack = traceback.StackSummary.extract(
+        traceback.walk_tb(error.__traceback__) if frames is None else frames
+    )
+    if not stack:
         return None
-    report = traceback.TracebackException.from_exception(error)
-    frames = report.stack if frame is None else traceback.extract_stack(frame)
     # The frames that lead to the handler are the same for every job.
-    calls = [n for n, each in enumerate(frames) if each.filename == f"{_OWN_CODE}batch{os.sep}attempt.py"]
-    report.stack = traceback.StackSummary.from_list(frames[calls[-1] + 1 :] if calls else frames)
-    return encode(_safe("".join(report.format())))
+    calls = [n for n, each in enumerate(stack) if each.filename == f"{_OWN_CODE}batch{os.sep}attempt.py"]
+    stack = traceback.StackSummary.from_list(stack[calls[-1] + 1 :] if calls else stack)
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        report.stack = stack
+        lines = list(report.format())
+    except Exception:  # an error's own `__getattr__` may raise anything
+        lines = [*stack.format(), error_text(error)]
+    return encode(_safe("".join(lines)))

@@ -14,10 +14,12 @@ import click
 from .. import fetch as library
 from ..batch import BatchProgress
 from ..errors import StoreError
+from ..fetch.names import LAYOUTS
 from ..http.domains import normalize
 from ..observe import Progress, trace
 from ..policy import MAX_OUTAGE, MAX_PAUSE, Limit
 from ..scheduler import Scheduler
+from ..sizes import parse_size
 
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _LIMIT = re.compile(rf"(.+)=\s*(\d*\.?\d+)(?:\s*/\s*(\d*\.?\d+)?\s*({'|'.join(_UNITS)})s?)?")
@@ -69,6 +71,13 @@ def _headers_for(
     }
 
 
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def _check_trace_path(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     """Refuse a `--trace` path that would overwrite a file other than an earlier trace."""
     if path is not None and os.path.isfile(path):
@@ -102,6 +111,19 @@ def _check_trace_path(context: click.Context, option: click.Parameter, path: str
     "--timeout", type=_SECONDS, metavar="SECONDS", help="Silence that ends an attempt.  [default: 60]"
 )
 @click.option("--max-time", type=_SECONDS, metavar="SECONDS", help="The longest that one attempt may take.")
+@click.option(
+    "--layout",
+    default="hash",
+    type=click.Choice(list(LAYOUTS)),
+    show_default=True,
+    help="How rows with no path are named.",
+)
+@click.option(
+    "--update", is_flag=True, help="Ask again for finished files, and replace those that have changed."
+)
+@click.option("--max-size", callback=_size, metavar="SIZE", help="Fail a larger file, such as 100MB.")
+@click.option("--url-column", metavar="NAME", help="The column of the list that has the URLs.")
+@click.option("--encoding", metavar="NAME", help="The list's code page, such as cp1251.")
 @click.option(
     "--max-pause",
     default=MAX_PAUSE,
@@ -137,8 +159,15 @@ def _check_trace_path(context: click.Context, option: click.Parameter, path: str
     callback=_check_trace_path,
     help="Write a timeline for Perfetto.",
 )
-def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> None:
-    """Fetch the URLs in LIST (plain text, CSV, TSV or JSON Lines; - for standard input).
+def fetch(
+    source: BinaryIO,
+    out: str,
+    timeline: str | None,
+    url_column: str | None,
+    encoding: str | None,
+    **options: Any,
+) -> None:
+    """Fetch the URLs in LIST (plain text, CSV, TSV, JSON or JSON Lines; - for standard input).
 
     Run it again to resume. It exits with 0 if every file is there, 1 if not, and 2 for a bad list or option.
     """
@@ -164,10 +193,14 @@ def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> N
 
     try:
         result = library.fetch(
-            library.read_list(source), out, on_progress=on_progress, observe=observe, **options
+            library.read_list(source, url_column=url_column, encoding=encoding),
+            out,
+            on_progress=on_progress,
+            observe=observe,
+            **options,
         )
     except library.ListError as error:
-        click.echo(f"Nothing was fetched, as the list has bad rows:\n{error}", err=True)
+        click.echo(f"Nothing was fetched, as the list cannot be used:\n{error}", err=True)
         sys.exit(2)
     except ValueError as error:
         raise click.UsageError(str(error)) from None

@@ -83,7 +83,10 @@ def _watch(location: str, show: Callable[[list[BatchStatus]], object]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every error.")
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 def status(store: str, as_json: bool, watch: bool) -> None:
-    """Show each batch in STORE: a file, a URL or a fetch folder, by default $PRIOSCHED_STORE. It never writes."""
+    """Show each batch in STORE: a file, a URL or a fetch folder, by default $PRIOSCHED_STORE.
+
+    It never writes.
+    """
     console = Console()
 
     def show(batches: list[BatchStatus]) -> None:

@@ -82,7 +82,10 @@ class Bookings:
     # A task's way through
 
     def begin(self, task: Task, now: float, needs_slot: bool = True) -> None:
-        """Reserve for a QUEUED task that is next, and have the store asked. If that fails, hold its key back."""
+        """Reserve for a QUEUED task that is next, and have the store asked.
+
+        If that fails, hold its key back.
+        """
         levels = with_rates(self._settings.levels(task.key))
         if self.is_failing:
             self._note_need(now)
@@ -235,7 +238,10 @@ class Bookings:
             discard(self._holding, booking)
 
     def on_error(self, error: BaseException, now: float) -> None:
-        """The request has failed. It may have been carried out all the same, so its refunds are not repeated."""
+        """The request has failed.
+
+        It may have been carried out all the same, so its refunds are not repeated.
+        """
         if self._request is not None:
             self._adjustments += [
                 each for each in self._request.adjustments if min(each.change.values()) >= 0

@@ -137,7 +137,10 @@ class KeyTree:
             queue.key = None  # a tombstone may keep the queue alive
 
     def start_time(self, task: Task) -> float:
-        """When a QUEUED task may start out of turn. It may not take permits that the next in line waits for."""
+        """When a QUEUED task may start out of turn.
+
+        It may not take permits that the next in line waits for.
+        """
         queue = task.queue
         if queue.bypasses_limiter:
             return LONG_AGO
@@ -231,7 +234,8 @@ class KeyTree:
         self.reindex(queue, now)
 
     def clear(self) -> None:
-        """Begin a recovery: remove every task and listing, and keep the keys with their permits and pauses."""
+        """Begin a recovery: remove every task and listing, and keep the keys with their permits and pauses.
+        """
         self.ready.rebuild([])
         if self.turns is not None:
             self.turns.clear()

@@ -1,4 +1,4 @@
-"""The output folder. Downloads are moved into it only when complete, and never overwrite a file."""
+"""The output folder. Downloads are moved into it only when complete."""
 
 import csv
 import errno
@@ -6,13 +6,15 @@ import hashlib
 import io
 import itertools
 import os
-import shutil
-from collections.abc import Iterable
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from ..batch.values import TIER_NAMES
 from . import names
-from .items import Wanted
+from .items import Unusable, Wanted
+
+PARTIAL, VERSION = ".part", ".version"  # the endings of the two files of a download that can be resumed
 
 
 def store_of(folder: str | os.PathLike[str]) -> str:
@@ -32,26 +34,32 @@ class Folder:
         self.staging = state / "incoming"
         self._reports = state / "reports"  # holds the digest of the last failure report written
 
-    def clear_staging(self) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
+    def tidy_staging(self) -> None:
+        """Delete all that is in the staging folder, but for the partial files that a later run can resume."""
+        with suppress(OSError):
+            present = set(os.listdir(self.staging))
+            for name in present:
+                if not {f"{(stem := name.partition('.')[0])}{PARTIAL}", f"{stem}{VERSION}"} <= present:
+                    os.unlink(self.staging / name)
+            self.staging.rmdir()
 
     def has(self, path: str) -> bool:
         return os.path.isfile(os.path.join(self.root, path))
 
-    def check_free(self, path: str) -> str:
-        """Return the full path for a new file.
+    def full_path(self, path: str, must_be_free: bool) -> str:
+        """Return the full path for a file.
 
         Raises:
             PermissionError: A symbolic link in the path leads out of the output folder.
-            FileExistsError: Something already exists at the path.
+            FileExistsError: Something exists at the path, and `must_be_free` is true.
         """
         full = os.path.join(self.root, path)
         if not os.path.join(os.path.realpath(os.path.dirname(full)), "").startswith(
             os.path.join(self.root, "")
         ):
             raise PermissionError(errno.EPERM, "a link in its path leads out of the output folder")
-        if os.path.lexists(full):
-            raise FileExistsError(errno.EEXIST, "a file that this URL did not bring is in the way")
+        if must_be_free and os.path.lexists(full):
+            raise FileExistsError(errno.EEXIST, "a file is in the way that was not downloaded from this URL")
         return full
 
     def place(self, staged: str, full: str) -> None:
@@ -66,7 +74,7 @@ class Folder:
         else:
             os.unlink(staged)
 
-    def report(self, failures: Iterable[tuple[Wanted, str]]) -> Path | None:
+    def report(self, failures: list[tuple[Wanted, str]], unusable: list[Unusable]) -> Path | None:
         """Write the failures to a CSV file and return its path, or return None if there are none.
 
         The previous report is deleted, unless the user has edited it. An edited report is kept, and the new
@@ -76,11 +84,13 @@ class Folder:
         for path in self.root.glob("failed*.csv"):
             if names.is_report(path.name) and path.is_file() and _digest(path.read_bytes()) in ours:
                 path.unlink()
-        rows = [_report_row(*failure) for failure in failures]
+        rows = [*(_report_row(*failure) for failure in failures), *map(_unusable_row, unusable)]
         if not rows:
             return None
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows([("url", "priority", "path", "error"), *rows])
+        text, width = io.StringIO(), 5 if any(row[4] for row in rows) else 4
+        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(
+            row[:width] for row in [("url", "priority", "path", "error", "sha256"), *rows]
+        )
         data, staged = text.getvalue().encode("utf-8-sig"), self.staging / "failed"
         self._reports.write_text(_digest(data))
         staged.write_bytes(data)
@@ -108,4 +118,14 @@ def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:
         priority,
         path if path[:1].isalnum() or not path else f"./{path}",
         error.replace(";", ","),
+        wanted.sha256 or "",
     )
+
+
+def _unusable_row(row: Unusable) -> tuple[str, ...]:
+    """Its URL is the user's text as it came, and so is left out unless it is clearly harmless."""
+    url = row.url if re.fullmatch(r'[a-z]{2,10}://[^\s;"]{1,2000}', row.url) and row.url.isprintable() else ""
+    cause = "".join(char if char.isprintable() else "?" for char in row.cause).replace(";", ",")
+    # The row must stay unusable if the report is used as a list, or it would be fetched without its other
+    # cells.
+    return "", "", "", f"line {row.line}: {cause}{f' ({url})' if url else ''}", ""

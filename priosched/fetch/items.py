@@ -3,8 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 from urllib.parse import urldefrag, urlsplit
 
 from requests import PreparedRequest
@@ -18,7 +19,7 @@ _LONGEST_URL = 32_768
 
 
 class ListError(ValueError):
-    """A list of URLs has invalid rows.
+    """A list of URLs cannot be read, or has rows that cannot be used.
 
     Args:
         problems: A `(line, cause)` pair for each problem. They are kept as `problems`, sorted by line.
@@ -42,7 +43,8 @@ class Item:
         url: An http:// or https:// URL.
         priority: A number, where larger is more urgent, or "critical", "high", "normal" or "low".
         path: Where to save the file, relative to the output folder. By default, the path is made from the
-            URL, in the form `host/name-hash.ext`.
+            URL by the `layout` of `fetch`.
+        sha256: The file's SHA-256 digest, in hexadecimal. A file that does not match fails, and is not kept.
         line: The line number to show in error messages. By default, it is the item's position in the list.
     """
 
@@ -50,6 +52,7 @@ class Item:
     _: KW_ONLY
     priority: float | str = 0
     path: str | None = None
+    sha256: str | None = None
     line: int | None = None
 
 
@@ -61,6 +64,15 @@ class Wanted:
     priority: float
     path: str
     line: int
+    sha256: str | None = None
+
+
+class Unusable(NamedTuple):
+    """A row that is skipped."""
+
+    line: int
+    cause: str
+    url: str = ""  # if it is known
 
 
 def _normal_url(url: str) -> str:
@@ -82,39 +94,58 @@ def _normal_url(url: str) -> str:
     return re.sub(r"^(http://[^/]*):80/|^(https://[^/]*):443/", r"\1\2/", urldefrag(request.url or "").url)
 
 
-def resolve(items: Iterable[Item | str]) -> list[Wanted]:
-    """Check the items, and return one `Wanted` for each distinct URL.
+def resolve(items: Iterable[Item | str], layout: str = "hash") -> tuple[list[Wanted], list[Unusable]]:
+    """Check the items. Returns one `Wanted` for each distinct URL, and the rows that cannot be used.
+
+    Iterating over `items` may raise a `ListError`, as `read_list` does after its last row. Its rows count
+    too.
 
     Raises:
-        ListError: Some items are invalid, or their paths conflict. If iterating over `items` raises a
-            `ListError`, as `read_list` does after its last row, those problems are included too.
+        ListError: There are rows, and none can be used.
     """
     wanted: dict[str, Wanted] = {}
-    problems = []
+    unusable = []
     try:
         for number, entry in enumerate(items, 1):
             item = entry if isinstance(entry, Item) else Item(entry)
             try:
                 _add(wanted, item, item.line or number)
             except (TypeError, ValueError) as error:
-                problems.append((item.line or number, str(error)))
+                unusable.append(
+                    Unusable(item.line or number, str(error), item.url if isinstance(item.url, str) else "")
+                )
     except ListError as error:
-        problems += error.problems
-    files: dict[str, int] = {}
+        unusable += [Unusable(*problem) for problem in error.problems]
     for each in wanted.values():
-        each.path = each.path or names.name_for(each.url)
+        each.path = each.path or names.LAYOUTS[layout](each.url)
+    for each, cause in list(_path_problems(wanted.values())):
+        if wanted.pop(each.url, None) is not None:
+            unusable.append(Unusable(each.line, cause, each.url))
+    if unusable and not wanted:
+        raise ListError([row[:2] for row in unusable])
+    return list(wanted.values()), sorted(unusable)
+
+
+def _path_problems(every: Collection[Wanted]) -> Iterator[tuple[Wanted, str]]:
+    files: dict[str, Wanted] = {}
+    for each in every:
         if not each.path.isascii() and sys.getfilesystemencoding() == "ascii":
-            problems.append((each.line, "this locale cannot spell the file's name: set PYTHONUTF8=1"))
-        if (other := files.get(folded := names.folded(each.path))) is not None:
-            problems.append((each.line, f"line {other} has the same path, or one that differs only in case"))
-        files.setdefault(folded, each.line)
-    for folder, line in files.items():
+            yield each, "this locale cannot spell the file's name: set PYTHONUTF8=1"
+        if len(each.path) > names.LONGEST_PATH:
+            yield each, "the path is too long"
+        elif (first := files.setdefault(names.folded(each.path), each)) is not each:
+            for one, other in ((each, first), (first, each)):
+                yield one, f"line {other.line} has the same path, or one that differs only in case"
+    for folder, each in files.items():
         while folder := folder.rpartition("/")[0]:
             if folder in files:
-                problems.append((line, f"a folder in its path is the file of line {files[folder]}"))
-    if problems:
-        raise ListError(problems)
-    return list(wanted.values())
+                yield files[folder], f"its path is a folder in the path of line {each.line}"
+
+
+def _digest(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(sha256:)?[0-9a-f]{64}", value.lower()):
+        raise ValueError("sha256 must be 64 hexadecimal digits")
+    return value[-64:].lower()
 
 
 def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
@@ -123,7 +154,13 @@ def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
     if not isinstance(item.path, (str, os.PathLike, type(None))):
         raise checks.wrong_type("the path", "text", item.path)
     path = names.checked(os.fspath(item.path)) if item.path else ""
-    first = wanted.setdefault(url, Wanted(url, priority, path, line))
-    if path and first.path and path != first.path:
-        raise ValueError(f"line {first.line} has the same URL with another path: keep one")
-    first.priority, first.path = max(first.priority, priority), first.path or path
+    sha256 = None if item.sha256 is None else _digest(item.sha256)
+    first = wanted.setdefault(url, Wanted(url, priority, path, line, sha256))
+    for field, own, other in (("path", path, first.path), ("sha256", sha256, first.sha256)):
+        if own and other and own != other:
+            raise ValueError(f"line {first.line} has the same URL with another {field}: keep one")
+    first.priority, first.path, first.sha256 = (
+        max(first.priority, priority),
+        first.path or path,
+        first.sha256 or sha256,
+    )

@@ -1,147 +1,100 @@
-"""Reads a list of URLs from plain text, CSV, TSV or JSON Lines, and detects the format and the encoding."""
+"""Reads a list of URLs from plain text, CSV, TSV, JSON or JSON Lines, and detects which of those it is."""
 
-import csv
 import json
-import locale
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any, BinaryIO
-
-import charset_normalizer
 
 from ..batch.values import TIERS
 from .items import Item, ListError
+from .tables import COLUMNS, SAMPLE, Row, Rows, find_header, is_skipped, is_url, table_rows
+from .text import read_lines
 
-_COLUMNS = ("url", "priority", "path")
-_DELIMITERS = ",;\t|"
-_URL = re.compile(r'[\s"]*https?://', re.IGNORECASE)
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf")
-# Matches a line that seems to hold more than a URL. The signs are whitespace, a quote, or a delimiter that
-# ends the line or comes before a tier's name. Before the query string, a delimiter followed by a number,
-# a second URL or another delimiter is also a sign.
-_HAS_CELLS = re.compile(
-    rf"""\s|"|[,;|](({"|".join(TIERS)})([,;|]|$)|$)|^[^?]*[,;|]([+-]?[\d.]+([,;|]|$)|https?://|[,;|])""", re.I
-)
-
-Fields = dict[str, Any]
-Rows = Iterator[tuple[int, Fields | str]]  # a line number, with the row's fields or an error message
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf")
+_HEADER_HINT = 'more than a URL? Add a header such as "url,priority", or "url" if it is all URL'
 
 
-def _text(data: bytes) -> str:
-    # Use the first of these encodings that fits. The library's own ranking is ignored, because it treats
-    # URLs as noise and then misreads UTF-8.
-    encodings = ["utf_8", "utf_16", "utf_32", locale.getencoding().lower(), "cp1252"]
-    found = charset_normalizer.from_bytes(
-        data, threshold=100, cp_isolation=encodings, preemptive_behaviour=False
+def _without_comment(url: str) -> str:
+    return re.split(r"\s#", url, maxsplit=1)[0].strip()
+
+
+def _ends_in_a_priority(line: str) -> bool:
+    url, comma, tail = line.rpartition(",")
+    tail = tail.strip().lower()
+    return bool(comma) and "?" not in url and (tail in TIERS or tail.removeprefix("-").isdecimal())
+
+
+def _plain_rows(lines: list[str], url_column: str) -> Rows:
+    urls = {number: _without_comment(line) for number, line in enumerate(lines, 1) if not is_skipped(line)}
+    if urls and all(map(_ends_in_a_priority, urls.values())):
+        raise ListError([(next(iter(urls)), _HEADER_HINT)])
+    for number, url in urls.items():
+        yield (
+            number,
+            _HEADER_HINT if "\t" in url else [(url_column, url[1:-1] if url[0] == url[-1] == '"' else url)],
+        )
+
+
+def _json_row(value: object, url_column: str) -> Row | str:
+    if isinstance(value, tuple):
+        return [(name.strip().lower(), cell) for name, cell in value]
+    return (
+        [(url_column, value)]
+        if isinstance(value, str)
+        else 'this is not a URL, or an object such as {"url": "https://..."}'
     )
-    text = next(
-        (str(match) for name in encodings for match in found if name in match.could_be_from_charset), "\0"
-    )
-    if "\0" in text:
-        raise ListError([(1, "this is not text in a known encoding: save it as CSV or plain text, in UTF-8")])
-    return text
 
 
-def _is_skipped(line: str) -> bool:
-    return not line.strip() or line.lstrip().startswith("#")
+def _parse_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=tuple)
 
 
-def _json_rows(lines: list[str]) -> Rows:
+def _json_lines_rows(lines: list[str], url_column: str) -> Rows:
     for number, line in enumerate(lines, 1):
-        if not _is_skipped(line):
+        if not is_skipped(line):
             try:
-                pairs = json.loads(line, object_pairs_hook=tuple)
+                yield number, _json_row(_parse_json(line), url_column)
             except (ValueError, RecursionError):
-                pairs = None
-            if isinstance(pairs, tuple):
-                yield number, _fields([name for name, _ in pairs], [value for _, value in pairs])
-            else:
                 yield number, 'JSON Lines has one object on each line, such as {"url": "https://..."}'
 
 
-def _less_comment(url: str) -> str:
-    return re.split(r"\s#", url)[0].strip()
-
-
-def _plain_rows(lines: list[str]) -> Rows:
-    urls = {number: _less_comment(line) for number, line in enumerate(lines, 1) if not _is_skipped(line)}
-    all_have_a_tail = all(re.search(r"[,;|][^=&?,;|]+$", url) for url in urls.values())
-    for number, url in urls.items():
-        url = url[1:-1] if url[0] == url[-1] == '"' else url
-        if "://" in url and (all_have_a_tail or _HAS_CELLS.search(url)):
-            yield number, 'more than a URL? Add a header such as "url,priority", or "url" if it is all URL'
-        else:
-            yield number, {"url": url}
-
-
-def _fields(names: list[str], values: list[Any]) -> Fields | str:
-    pairs = [(name.strip().lower(), value) for name, value in zip(names, values, strict=False)]
-    known = [
-        (name, value.strip() if isinstance(value, str) else value)
-        for name, value in pairs
-        if name in _COLUMNS
-    ]
-    return dict(known) if len(dict(known)) == len(known) else "url, priority or path is given twice"
-
-
-def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """Find the header, which is the last line above the first URL that has a cell named `url`.
-
-    Returns:
-        The header's line number, delimiter and column names, or None if there is no header.
-    """
-    header = None
-    for number, line in enumerate(lines, 1):
-        if not _is_skipped(line) and re.search(r'(^|[,;|\t])[\s"]*https?://', line, re.IGNORECASE):
-            if header or _URL.match(line):
-                break
-        elif "url" in line.lower():
-            line = line.lstrip()[:10_000]
-            for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                names = [cell.strip().lower().removeprefix("#").strip() for cell in cells]
-                is_comment = (
-                    line[0] == "#" and names[0] and not (len(names) > 1 and set(names) <= set(_COLUMNS))
-                )
-                if "url" in names and not is_comment:
-                    header = number, delimiter, names
-                    break
-    return header
-
-
-def _table_rows(lines: list[str], start: int, delimiter: str, names: list[str]) -> Rows:
-    delimiter, column = delimiter if len(names) > 1 else "\t", names.index("url")
-    record: list[tuple[int, str]] = []  # the lines of the row that is being read
-
-    def source() -> Iterator[str]:
-        for number, line in enumerate(lines[start:], start + 1):
-            # A first cell such as "#12" is a row's label, and does not start a comment.
-            is_label = column and re.match(rf"\s*#\S*{re.escape(delimiter)}", line)
-            if record or is_label or not _is_skipped(line):
-                record.append((number, line))
-                yield f"{line}\n"
-
+def _json_array_rows(lines: list[str], url_column: str) -> Rows:
+    """An array may be all on one line, so its rows are numbered by their positions."""
     try:
-        for cells in csv.reader(source(), delimiter=delimiter, skipinitialspace=True):
-            number, more = record[0][0], [line.split(delimiter)[column:] for _, line in record[1:]]
-            record.clear()
-            if any(rest and _URL.match(rest[0]) for rest in more):
-                yield number, "a quote is not closed on this line, and takes in the rows below"
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                yield number, f"it has more cells than the header: put quotes around one with a {delimiter!r}"
-            elif (
-                len(cells) == 1 < len(names)
-                and _URL.match(cells[0])
-                and _HAS_CELLS.search(_less_comment(cells[0]))
-            ):
-                yield number, f"more than a URL? Divide its cells by {delimiter!r}, or end it with one"
-            elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
-                cells[column : column + 1] = map(_less_comment, cells[column : column + 1])
-                yield number, _fields(names, cells)
-    except csv.Error as error:
-        yield record[0][0], f"this is not CSV: {error}"
+        values = _parse_json("\n".join("" if is_skipped(line) else line for line in lines))
+    except (ValueError, RecursionError) as error:
+        raise ListError(
+            [(getattr(error, "lineno", 1), f"this is not JSON: {getattr(error, 'msg', error)}")]
+        ) from None
+    return ((number, _json_row(value, url_column)) for number, value in enumerate(values, 1))
+
+
+def _rows(lines: list[str], url_column: str) -> Rows:
+    first = next((line.strip() for line in lines if not is_skipped(line)), "")
+    if first[:1] in ("[", "{") and first.lstrip("[{ \t")[:1] in ('"', "]", ""):
+        return (_json_array_rows if first[0] == "[" else _json_lines_rows)(lines, url_column)
+    header = find_header(lines, url_column)
+    return _plain_rows(lines, url_column) if header is None else table_rows(lines, header)
+
+
+def _choose_url_column(sample: list[tuple[int, Row | str]], name: str, is_given: bool) -> str:
+    """The column that has this name, or else the only one in which most cells are URLs."""
+    cells = [cell for _, row in sample if not isinstance(row, str) for cell in row]
+    if not cells or any(column == name for column, _ in cells):
+        return name
+    filled, urls = (
+        Counter(column for column, value in cells if value),
+        Counter(column for column, value in cells if is_url(value)),
+    )
+    candidates = [column for column in urls if urls[column] > filled[column] / 2]
+    if len(candidates) == 1 and not is_given:
+        return candidates[0]
+    found = f"these have URLs: {', '.join(candidates)}" if candidates else "none has URLs"
+    raise ListError([(sample[0][0], f"no column is named {name}, and {found}: name one with --url-column")])
 
 
 def _priority(value: Any) -> Any:
@@ -155,42 +108,61 @@ def _priority(value: Any) -> Any:
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text[:40] or 0
 
 
-def read_list(source: str | os.PathLike[str] | BinaryIO) -> Iterator[Item]:
-    """Read a list of URLs in plain text, CSV, TSV or JSON Lines. The format is detected.
+def _item(row: Row, url_column: str, line: int) -> Item:
+    wanted = (url_column, *COLUMNS[1:])
+    known = [
+        (name, value.strip() if isinstance(value, str) else value) for name, value in row if name in wanted
+    ]
+    if len(fields := dict(known)) < len(known):
+        raise ValueError("url, priority, path or sha256 is given twice")
+    url = fields.get(url_column) or ""
+    return Item(
+        _without_comment(url) if isinstance(url, str) else url,
+        priority=_priority(fields.get("priority")),
+        path=fields.get("path"),
+        sha256=fields.get("sha256") or None,
+        line=line,
+    )
 
-    Plain text has one URL on each line. CSV and TSV need a header with `url`, and may have `priority` and
-    `path` columns. JSON Lines has an object with those fields on each line. Blank lines and `#` comments are
-    skipped.
+
+def read_list(
+    source: str | os.PathLike[str] | BinaryIO, *, url_column: str | None = None, encoding: str | None = None
+) -> Iterator[Item]:
+    """Read a list of URLs in plain text, CSV, TSV, JSON or JSON Lines. The format is detected.
+
+    Plain text has one URL on each line. CSV and TSV have a header and a column of URLs, and may have
+    `priority`, `path` and `sha256` columns. JSON has an array of URLs, or of objects with those fields, and
+    JSON Lines has an object on each line. Blank lines and `#` comments are skipped.
 
     Args:
         source: The path of the list, or a file that is open in binary mode. It is read when iteration begins.
+        url_column: The name of the column that has the URLs. By default it is `url`, or else the only column
+            that holds URLs.
+        encoding: The list's code page, such as "cp1251". By default it is Unicode, or else this machine's own
+            code page or Windows-1252.
 
     Yields:
-        An `Item` for each row that can be parsed. Its URL and path are checked later, by `fetch`.
+        An `Item` for each row that can be parsed. Its fields are checked later, by `fetch`.
 
     Raises:
-        ListError: The encoding is unknown, or some rows cannot be parsed. Such rows are reported together,
-            after the other rows have been yielded.
+        ListError: The list cannot be read at all, or some rows cannot be parsed. Such rows are reported
+            together, after the other rows have been yielded. `fetch` skips them.
         OSError: The file cannot be read.
     """
-    data = Path(source).read_bytes() if isinstance(source, (str, os.PathLike)) else source.read()
-    lines = re.split(r"(?:\r*\n|\r)\ufeff?", _text(data))  # each concatenated file may have a BOM
-    first = next((line.lstrip() for line in lines if not _is_skipped(line)), "")
-    if first.startswith(("{", "[")) and re.match(r'[{\[\s]*("|$)', first):
-        rows = _json_rows(lines)
-    elif header := _header(lines):
-        rows = _table_rows(lines, *header)
-    else:
-        rows = _plain_rows(lines)
-    problems = []
-    for number, fields in rows:
+    with open(source, "rb") if isinstance(source, (str, os.PathLike)) else nullcontext(source) as file:
+        lines = read_lines(file, encoding)
+    name = (url_column or "url").strip().lower()
+    rows = _rows(lines, name)
+    sample = list(islice(rows, SAMPLE))
+    column, problems = _choose_url_column(sample, name, is_given=url_column is not None), []
+    for line, row in chain(sample, rows):
         try:
-            if isinstance(fields, str):
-                raise ValueError(fields)
-            priority = _priority(fields.get("priority"))
+            if isinstance(row, str):
+                raise ValueError(row)
+            item = _item(row, column, line)
         except ValueError as error:
-            problems.append((number, str(error)))
+            problems.append((line, str(error)))
         else:
-            yield Item(fields.get("url") or "", priority=priority, path=fields.get("path"), line=number)
+            yield item
     if problems:
         raise ListError(problems)

@@ -1,13 +1,17 @@
 """Makes and checks file paths. Each is relative, uses forward slashes, and stays in the output folder."""
 
 import hashlib
+import os
 import re
 import sys
 import unicodedata
+from collections.abc import Callable
 from urllib.parse import unquote, urlsplit
 
 STATE = ".priosched"  # the folder, inside the output folder, where `fetch` keeps its state
+LONGEST_PATH = 1000  # characters
 _REPORT = re.compile(r"failed(-\d+)?\.csv")
+_JOINERS = "\u200c\u200d"  # they are invisible, and part of the spelling of many Persian and Indian words
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -31,6 +35,41 @@ def _safe_name(text: str, max_bytes: int) -> str:
     return _DEVICE.sub(r"\1_\2", text.strip("._-"))
 
 
+def _folder_of(host: str | None) -> str:
+    name = _safe_name(host or "", 100)
+    return name if name and not is_report(name) else f"{name}_"
+
+
+def _readable_name(segment: str) -> str:
+    """A segment of a URL's path as a file's name.
+
+    Only what some system would refuse or misread is replaced.
+    """
+    text = unicodedata.normalize("NFC", unquote(segment))
+    text = "".join(char if char.isprintable() or char in _JOINERS else "_" for char in text)
+    text = re.sub(r'[/\\<>:"|?*;]', "_", text).strip(" ").rstrip(". ") or "_"
+    stem, extension = os.path.splitext(text) if len(os.path.splitext(text)[1]) <= 10 else (text, "")
+    return _DEVICE.sub(r"\1_\2", stem.encode()[:200].decode(errors="ignore") + extension)
+
+
+def _tree_name(url: str) -> str:
+    parts = urlsplit(url)
+    *folders, last = parts.path.split("/")
+    return "/".join(
+        [
+            _folder_of(parts.hostname),
+            *map(_readable_name, filter(None, folders)),
+            _readable_name(last or "index"),
+        ]
+    )
+
+
+def _flat_name(url: str) -> str:
+    """A name such as `.profile` or `-rf` could do harm in the folder that the user works in."""
+    name = _readable_name(urlsplit(url).path.rstrip("/").rpartition("/")[2] or "index")
+    return f"_{name}" if name[0] in ".-~" or is_report(name) else name
+
+
 def name_for(url: str) -> str:
     """Return the default path for a URL, in the form `host/name-hash.ext`.
 
@@ -40,10 +79,12 @@ def name_for(url: str) -> str:
     parts = urlsplit(url)
     last = unquote(parts.path.rstrip("/").rpartition("/")[2])
     stem, extension = re.split(r"((?:\.tar)?\.[A-Za-z0-9]{1,8}|)\Z", last[-200:], maxsplit=1)[:2]
-    host = _safe_name(parts.hostname or "", 100)
-    folder = host if host and not is_report(host) else f"{host}_"
     digest = hashlib.sha256(url.encode()).hexdigest()[:12]
-    return f"{folder}/{_safe_name(stem, 100) or 'index'}-{digest}{extension}"
+    return f"{_folder_of(parts.hostname)}/{_safe_name(stem, 100) or 'index'}-{digest}{extension}"
+
+
+# How a row with no path gets one.
+LAYOUTS: dict[str, Callable[[str], str]] = {"hash": name_for, "tree": _tree_name, "flat": _flat_name}
 
 
 def checked(path: str) -> str:
@@ -57,7 +98,7 @@ def checked(path: str) -> str:
         raise ValueError("the path has a control character")
     if re.search(r";[\s\"]*[=+@-]", path):
         raise ValueError("a spreadsheet would take what follows the path's ; for a formula")
-    if len(path) > 1000 or any(len(part.encode()) > 255 for part in parts):
+    if len(path) > LONGEST_PATH or any(len(part.encode()) > 255 for part in parts):
         raise ValueError("the path is too long")
     if sys.platform == "win32" and any(re.search(r'[<>:"|?*]|[. ]$', p) or _DEVICE.match(p) for p in parts):
         raise ValueError("Windows does not allow this path")

@@ -25,6 +25,7 @@ from ..rules.retry import ServiceCall, has_listed_status
 from ..rules.verdict import UNKNOWN, Kind, Verdict, judge, judge_error, without_effect
 from . import body
 from .domains import Domains, with_scope
+from .download import Download, StartAgain
 from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_out_of_descriptors, is_transient
 from .links import AcceptedLinks, LinkSource
 from .redirects import next_hop
@@ -47,7 +48,7 @@ class Hosts:
 
 
 class Call(ServiceCall):
-    """The task for one request. Hooks find the request's `method` and `url` on it."""
+    """The task for one request. Hooks find the request's `method`, `url` and `download` on it."""
 
     timeout_error = AttemptTimeout
     abandon_on_interrupt = failure_is_final = True
@@ -60,7 +61,7 @@ class Call(ServiceCall):
         domain: Hashable,
         scope: Hashable,
         retry: Retry | None,
-        to: str | None,
+        download: Download | None,
     ) -> None:
         self.method, self.url = spec.request.method, spec.request.url
         self._hosts = hosts
@@ -70,7 +71,7 @@ class Call(ServiceCall):
         self._domain = domain
         self._scope = scope
         self._own_retry = retry
-        self._to = to
+        self.download = download
         self.account = account_of(spec)
         self._verdict: Verdict | None = None  # on the status of the latest attempt
         self._history: list[Response] = []
@@ -113,6 +114,8 @@ class Call(ServiceCall):
             raise Requeue(key)
         try:
             response = self._run(transfer, task)
+        except StartAgain:
+            raise Requeue(key) from None
         except RequestException as error:
             if (
                 transfer.response is not None
@@ -125,11 +128,8 @@ class Call(ServiceCall):
 
     def _run(self, transfer: Transfer, task: CurrentTask) -> Response:
         task.on_cancel(transfer.abort_handle.abort)
-        download = None if self._to is None else body.Download(self._to, transfer.abort_handle)
-        if download is not None:
-            task.on_cancel(download.discard)
         try:
-            return transfer.run(self._is_body_used, download, self._saves_a_gzip_file())
+            return transfer.run(self._is_body_used, self.download, self._saves_a_gzip_file())
         finally:
             self._is_body_used |= transfer.may_have_been_sent
             if transfer.response is not None:
@@ -138,10 +138,10 @@ class Call(ServiceCall):
                 self._hosts.domains.note_write(self._spec.origin.host, path_of(task.key)[-1])
 
     def _saves_a_gzip_file(self) -> bool:
-        if self._to is None:
+        if self.download is None:
             return False
         paths = (urlsplit(url or "").path for url in (self.url, self._spec.request.url))
-        return any(map(body.is_gzip_name, (self._to, *paths)))
+        return any(map(body.is_gzip_name, (self.download.name, *paths)))
 
     def _judge(self, response: Response) -> None:
         """Read what the status and the headers say. With no retries, a quota's headers are ignored."""
@@ -250,6 +250,13 @@ class Call(ServiceCall):
             verdict = UNKNOWN
         is_throttled = verdict is not None and verdict.kind is Kind.THROTTLED
         return verdict if self._retry.retries or is_throttled else without_effect(verdict)
+
+    def is_retry_free(self) -> bool:
+        return self.download is not None and self.download.has_advanced
+
+    def on_giving_up(self) -> None:
+        if self.download is not None:
+            self.download.give_up()
 
     def share(self, result: Response) -> Response:
         return body.clone(result)

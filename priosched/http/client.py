@@ -21,6 +21,7 @@ from ..scheduler import Scheduler
 from .call import READS, Call, Hosts, Unsendable
 from .cookies import NO_COOKIES
 from .domains import Domains, check_scoped_ports, normalize, normalize_limits, refuse_wildcard
+from .download import Download
 from .environment import Environment
 from .fork import unlock_cookies_in_child
 from .interception import check_session
@@ -103,7 +104,7 @@ class RequestScheduler(Scheduler):
         delay: float = 0,
         attempt_timeout: float | None = None,
         total_timeout: float | None = None,
-        to: str | os.PathLike[str] | None = None,
+        to: str | os.PathLike[str] | Download | None = None,
         **keywords: Any,
     ) -> Future[Response]:
         """Schedule a request, and return a future of its `requests.Response`.
@@ -128,16 +129,17 @@ class RequestScheduler(Scheduler):
             delay: The seconds to wait before it may be sent.
             attempt_timeout: The most seconds that one attempt may take.
             total_timeout: The most seconds from this call to the outcome.
-            to: A path to which a 2xx body is streamed, in place of being read into memory.
+            to: A path to which a 2xx body is streamed, in place of being read into memory. If the transfer is
+                cut, a retry asks for only the rest.
             keywords: The keywords of `requests.request`, such as `params`, `json`, `headers` and `timeout`.
         """
         method, session = method_name(method), self._session
         if to is not None:
-            if not isinstance(to, (str, os.PathLike)):
+            if not isinstance(to, (str, os.PathLike, Download)):
                 raise checks.wrong_type("to", "a path", to)
             if keywords.get("stream") or method == "HEAD":
                 raise ValueError("to= needs a body to save: it goes with neither stream=True nor HEAD")
-            to = os.path.abspath(to)
+            to = to if isinstance(to, Download) else Download(os.path.abspath(to))
         try:
             spec = prepare(session, method, url, **keywords)
         except RequestException as error:
@@ -158,7 +160,7 @@ class RequestScheduler(Scheduler):
         priority: float,
         domain: Hashable = None,
         scope: Hashable = None,
-        to: str | None = None,
+        to: Download | None = None,
         dedupe: bool | None = None,
         dedupe_key: Hashable = None,
         id: Hashable = None,
@@ -197,6 +199,8 @@ class RequestScheduler(Scheduler):
             cost=cost,
             **options,
         )
+        if to is not None:
+            future.add_done_callback(to.on_settled)
         LatestRequest.note(future)
         return future
 

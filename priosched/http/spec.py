@@ -171,7 +171,10 @@ def identity(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hasha
 
 
 def account_of(spec: RequestSpec) -> Account:
-    """Requests that were given the same credentials use the same quota. The credentials themselves are not kept."""
+    """Requests that were given the same credentials use the same quota.
+
+    The credentials themselves are not kept.
+    """
     given = (
         spec.auth
         if isinstance(spec.auth, tuple)

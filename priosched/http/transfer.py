@@ -16,6 +16,7 @@ from . import body
 from .abort import AbortHandle
 from .decoding import check_while_decoding
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
+from .download import Download
 from .environment import Environment
 from .errors import is_out_of_descriptors
 from .framing import is_interim
@@ -53,7 +54,7 @@ class Transfer:
         """A user's adapter or a mock uses none of our connections, so it may have sent anything."""
         return self.sent_at is not None and (self.abort_handle.sent or not self.abort_handle.connected)
 
-    def run(self, rewind: bool, download: body.Download | None, keep_gzip: bool) -> Response:
+    def run(self, rewind: bool, download: Download | None, keep_gzip: bool) -> Response:
         """Send the hop, and read the body into memory or into `download`.
 
         With `rewind`, an earlier attempt has read from the request's body. With `keep_gzip`, the file that is
@@ -62,7 +63,7 @@ class Transfer:
         handle, self._keep_gzip = self.abort_handle, keep_gzip
         try:
             with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: handle.aborted), handle:
-                self.response = self._send(self._authorized(rewind))
+                self.response = self._send(self._authorized(rewind, download))
                 self._receive(self.response, download)
                 if handle.aborted:  # a body that ends with its connection would pass for whole
                     raise CancelledError
@@ -74,13 +75,15 @@ class Transfer:
                 budget.note_shortage()
             raise
 
-    def _authorized(self, rewind: bool) -> PreparedRequest:
+    def _authorized(self, rewind: bool, download: Download | None) -> PreparedRequest:
         """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
         spec, is_redirected = self._spec, bool(self._history)
         request = spec.request.copy()
         request.hooks = {"response": []}
         if rewind and request._body_position is not None:
             rewind_body(request)
+        if download is not None:
+            download.begin_attempt(request)
         auth = spec.auth
         if self._route.settings_from.trust_env and (not auth or is_redirected):
             auth = self._route.environment.netrc(spec.origin) or auth
@@ -120,10 +123,10 @@ class Transfer:
             raise requests.ConnectionError(f"the adapter took status {status} for the answer")
         check_while_decoding(response.raw, keep_gzip=self._keep_gzip and 200 <= status < 300)
 
-    def _receive(self, response: Response, download: body.Download | None) -> None:
+    def _receive(self, response: Response, download: Download | None) -> None:
         used = sum(len(earlier.content or b"") for earlier in self._history)
-        if download is not None and 200 <= response.status_code < 300:
-            download.save(response)
+        if download is not None and download.takes(response):
+            download.save(response, self.abort_handle)
         elif response.is_redirect:
             try:
                 body.read(response, self._route.max_bytes, used)

@@ -1,5 +1,6 @@
 """A progress display. It is a live bar on a terminal, and plain lines of text anywhere else."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from ..metrics import KEY_STATES
 from ..scheduler import Scheduler
+from .transfers import Transfers
 
 _REDRAW_EVERY = 0.2  # seconds between redraws on a terminal
 _PLAIN_EVERY = 2.0  # seconds between lines when the output is not a terminal
@@ -37,7 +39,7 @@ class Progress:
     """A context manager that shows the progress of a scheduler or of a batch.
 
     It shows how many tasks are done and have failed, the rate, the time left, and the keys that are down,
-    paused or limited. On a
+    paused or limited. For downloads it also shows the bytes, the speed and the largest transfers. On a
     terminal the display is live. Anywhere else it prints a line every two seconds. To show a batch, pass this
     object to `run_batch` as `on_progress`.
 
@@ -71,6 +73,8 @@ class Progress:
     def __enter__(self) -> Self:
         self._stop.clear()
         self._before = self._sched.metrics() if self._sched else None
+        self._transfers = Transfers()
+        self._unsubscribe = self._sched.on("sent", self._transfers.on_sent) if self._sched else lambda: None
         self._live = None
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             # Print standard output above the display only if it goes to a terminal. Output that goes to a
@@ -85,6 +89,7 @@ class Progress:
 
     def __exit__(self, *exc_info: object) -> None:
         self._stop.set()
+        self._unsubscribe()
         try:
             self._thread.join()
         finally:
@@ -96,10 +101,14 @@ class Progress:
         while True:
             last = self._stop.wait(_REDRAW_EVERY if self._live else _PLAIN_EVERY)
             share, figures, held_back = self._measure()
+            speed, largest = self._transfers.describe()
             if self._live is None:
-                self._console.out("; ".join(filter(None, (figures, held_back))), highlight=False)
+                files = [f"{_printable(name)}: {amount}" for name, amount, _ in largest[:1]]
+                self._console.out(
+                    "; ".join(filter(None, (figures, speed, *files, held_back))), highlight=False
+                )
             else:
-                self._live.update(self._render(share, figures, held_back), refresh=True)
+                self._live.update(self._render(share, figures, speed, largest, held_back), refresh=True)
             if last:
                 return
 
@@ -131,20 +140,37 @@ class Progress:
 
         return settled / max(total, 1), figures, _describe(waiting)
 
-    def _render(self, share: float, figures: str, held_back: str) -> RenderableType:
-        line = Table.grid(padding=(0, 1))
-        width = max(4, min(40, self._console.width - 58))
-        line.add_row(ProgressBar(1, share, width), Text(figures, no_wrap=True, overflow="ellipsis"))
-        return (
-            Group(line, Text(held_back, "yellow", no_wrap=True, overflow="ellipsis")) if held_back else line
-        )
+    def _render(
+        self,
+        share: float,
+        figures: str,
+        speed: str,
+        largest: list[tuple[str, str, float | None]],
+        held_back: str,
+    ) -> RenderableType:
+        bars, width = Table.grid(padding=(0, 1)), max(4, min(40, self._console.width - 58))
+        bars.add_row(ProgressBar(1, share, width), _one_line(figures))
+        if speed:
+            bars.add_row("", _one_line(speed))
+        for name, amount, its_share in largest:
+            bar = "" if its_share is None else ProgressBar(1, its_share, width, complete_style="cyan")
+            bars.add_row(bar, _one_line(f"{amount}  {_printable(os.path.basename(name))}"))
+        return Group(bars, _one_line(held_back, "yellow")) if held_back else bars
+
+
+def _one_line(text: str, style: str = "") -> Text:
+    return Text(text, style, no_wrap=True, overflow="ellipsis")
+
+
+def _printable(name: object) -> str:
+    return "".join(filter(str.isprintable, str(name)))
 
 
 def _describe(states: dict[Hashable, str]) -> str:
     parts = []
     for state in reversed(KEY_STATES):
         if keys := [key for key, its_state in states.items() if its_state == state]:
-            names = ", ".join("".join(filter(str.isprintable, str(key))) for key in keys[:_MOST_KEYS])
+            names = ", ".join(_printable(key) for key in keys[:_MOST_KEYS])
             parts.append(
                 f"{state}: {names}" + f" and {len(keys) - _MOST_KEYS} more" * (len(keys) > _MOST_KEYS)
             )

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.task import ABANDONED, Task
 from ..errors import Requeue
 from ..policy import Operation, Retry, Settings, check_retry
-from ..rules.retry import Decision, RetryCounts, ServiceCall, decide, has_listed_status
+from ..rules.retry import Action, Decision, RetryCounts, ServiceCall, decide, has_listed_status
 from .current import current_task
 from .log import log_error
 
@@ -74,17 +74,21 @@ def needs_user_code(task: Task, settings: Settings) -> bool:
 def decide_after(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> Decision:
     """Ask the task's retry policy about an error. Without `may_retry`, only decide on the key's pause."""
     fn, options, policy, verdict = task.fn, task.options, None, None
+    rules = fn if isinstance(fn, ServiceCall) else _DEFAULT_RULES
     if not isinstance(error, Requeue):
         try:
             policy = _policy_for(fn, error, _retry_of(task, settings)) if may_retry else None
         except BaseException as fault:
             log_error("a retry predicate raised", fault)
         try:
-            verdict = (fn if isinstance(fn, ServiceCall) else _DEFAULT_RULES).verdict_on(error, policy)
+            verdict = rules.verdict_on(error, policy)
         except Exception as fault:
             log_error("an error's HTTP status could not be read", fault)
     counts = RetryCounts() if options is None else options.retry_counts
-    return decide(error, verdict, policy, counts, task.key, settings.max_pause)
+    decision = decide(error, verdict, policy, counts, task.key, settings.max_pause, rules.is_retry_free())
+    if may_retry and decision.action is Action.GIVE_UP and decision.if_alone is None:
+        rules.on_giving_up()
+    return decision
 
 
 def _policy_for(fn: object, error: BaseException, retry: Retry | None) -> Retry | None:

@@ -14,7 +14,10 @@ from .thread import SchedulerThread
 
 
 class LimitThread:
-    """Takes each request of the `Bookings` to the store, and brings back the replies. It starts on first need."""
+    """Takes each request of the `Bookings` to the store, and brings back the replies.
+
+    It starts on first need.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,10 @@ class LimitThread:
         self._thread: SchedulerThread | None = None
 
     def wake_if_needed(self, now: float) -> float:
-        """Under the lock: see that the thread comes for a request. Returns when this has to be called again."""
+        """Under the lock: see that the thread comes for a request.
+
+        Returns when this has to be called again.
+        """
         due_at = self._bookings.request_due_at()
         if due_at <= now and self._thread is None:
             try:

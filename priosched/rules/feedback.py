@@ -40,7 +40,10 @@ class Attempt(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A warning about a key. It becomes text only when it is logged, since a key's `repr` may be user code."""
+    """A warning about a key.
+
+    It becomes text only when it is logged, since a key's `repr` may be user code.
+    """
 
     template: str
     key: Hashable

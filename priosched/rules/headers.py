@@ -67,7 +67,9 @@ def retry_after(headers: Headers, wall_time: float) -> float | None:
 
 
 def _reset_in(text: str, headers: Headers, wall_time: float) -> float | None:
-    """A reset may be seconds from now, seconds or milliseconds since the epoch, a duration such as 6m0s, or a date."""
+    """A reset may be seconds from now, seconds or milliseconds since the epoch, a duration such as 6m0s, or a
+    date.
+    """
     if (number := _number(text)) is not None:
         if number < _LONGEST:
             return number

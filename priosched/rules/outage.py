@@ -1,4 +1,5 @@
-"""When a service counts as down, and when the next task may find out whether it is back: a circuit breaker."""
+"""When a service counts as down, and when the next task may find out whether it is back: a circuit breaker.
+"""
 
 import math
 

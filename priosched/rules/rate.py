@@ -36,7 +36,10 @@ class Rate:
         self.most = most_in_window(limit)
 
     def change(self, limit: Limit, is_in_use: bool, now: float) -> None:
-        """Go on under another limit. A bucket that has been used keeps the permits, or the debt, that it has."""
+        """Go on under another limit.
+
+        A bucket that has been used keeps the permits, or the debt, that it has.
+        """
         permits = self.permits(now)
         self._take_on(limit)
         if is_in_use or self.full_at > LONG_AGO:

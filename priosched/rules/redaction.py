@@ -27,4 +27,5 @@ def _redact_word(match: re.Match[str]) -> str:
 
 def redact(text: str) -> str:
     """The text without the user, password and query of any URL in it. A path alone counts as a URL."""
-    return _WORD.sub(_redact_word, _QUOTED_QUERY.sub(_redact_quoted, text))
+    # As in JSON.
+    return _WORD.sub(_redact_word, _QUOTED_QUERY.sub(_redact_quoted, text.replace(r":\/\/", "://")))

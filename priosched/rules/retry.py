@@ -71,9 +71,17 @@ class ServiceCall(Operation):
         """`policy` is what `retry_policy` has returned."""
         return verdict_for_callable(error, policy)
 
+    def is_retry_free(self) -> bool:
+        """Whether the attempt that has failed got further than any before it, so that it spends no retry."""
+        return False
+
+    def on_giving_up(self) -> None:
+        """No retry is going to follow, and the future is about to settle. Not every ending calls this."""
+
 
 def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict | None:
-    """An SDK's error acts on the task's key only if the task has retries, and its policy selects the error."""
+    """An SDK's error acts on the task's key only if the task has retries, and its policy selects the error.
+    """
     verdict = judge_error(error, policy.statuses if policy else (), time.time())
     return (
         verdict if isinstance(error, RetryAfter) or (policy and policy.retries) else without_effect(verdict)
@@ -94,6 +102,7 @@ def decide(
     counts: RetryCounts,
     key: Hashable,
     max_pause: float,
+    is_free: bool = False,
 ) -> Decision:
     """Decide what follows an attempt that raised `error`.
 
@@ -104,6 +113,7 @@ def decide(
         counts: What the task had used before this attempt.
         key: The task's key, or None.
         max_pause: The longest wait that a service may ask for.
+        is_free: Whether a retry is to spend nothing.
     """
     if isinstance(error, Requeue):
         return Decision(Action.MOVE, counts, new_key=error.key)
@@ -118,6 +128,8 @@ def decide(
         )
         is_held_by_pause = paused_key is not None and paused_key in path_of(key)
         return decision._replace(delay=0, if_alone=decision) if is_held_by_pause else decision
+    if is_free and policy is not None:
+        return Decision(Action.RETRY, counts, policy.backoff(0, _random.random()), verdict=verdict)
     if_alone = _after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
     spent, counts = counts.failures, counts._replace(failures=counts.failures + 1)
     if policy is None or spent >= policy.retries:

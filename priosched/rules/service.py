@@ -13,7 +13,10 @@ _PROMPTLY = 10.0
 
 
 class Service:
-    """Says when the service will take the key's next task. `feedback.py` tells it how the attempts have ended."""
+    """Says when the service will take the key's next task.
+
+    `feedback.py` tells it how the attempts have ended.
+    """
 
     __slots__ = (
         "_paused_at",
@@ -53,7 +56,8 @@ class Service:
         return self.outage is not None and self.outage.down_since is not None
 
     def needs_probes(self, now: float) -> bool:
-        """Whether the next task is to come from anywhere in the backlog, as the first ones may be the cause."""
+        """Whether the next task is to come from anywhere in the backlog, as the first ones may be the cause.
+        """
         if self.outage is not None and self.is_down:
             return not self.outage.has_given_up(now)
         return self._pauses_in_a_row >= 2
@@ -89,7 +93,10 @@ class Service:
             self._pauses_in_a_row, self._refused_since, self.refused_for = 0, math.inf, 0
 
     def pause_length(self, asked: float | None, backoff: Retry, started_at: float, now: float) -> float:
-        """How long a refusal pauses the key. One of an attempt from before the last pause belongs to that pause."""
+        """How long a refusal pauses the key.
+
+        One of an attempt from before the last pause belongs to that pause.
+        """
         self._refused_since = min(self._refused_since, now)
         if started_at <= self._paused_at:
             return max(0.0, self.paused_until - now) if asked is None else asked

@@ -113,7 +113,10 @@ class _Waiter(NamedTuple):
 
 
 class _Record:
-    """One key's record. Stored times count from the time of writing, so that a clock that is set back is harmless."""
+    """One key's record.
+
+    Stored times count from the time of writing, so that a clock that is set back is harmless.
+    """
 
     def __init__(self, text: str | None, written_at: float, now: float) -> None:
         stored = {"rates": {}, "waiters": {}} if text is None else json.loads(text)

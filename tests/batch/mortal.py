@@ -34,13 +34,15 @@ def export(store):
     return run_batch(page, [Job("page-0", 0)], store=store, name="export")
 
 
+class TooLargeToConvert:
+    def tolist(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def deadly(store):
     def handler(job):
-        os.write(2, f"{job.id}\n".encode())
-        if job.id == "deadly":
-            time.sleep(0.1)
-            os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.3)
+        time.sleep(0.1 if job.id == "deadly" else 0.3)
+        return job.id == "deadly" and TooLargeToConvert()
 
     with suppress(BatchError):
         run_batch(handler, map(Job, ("a", "deadly", "b")), store=store, name="test")

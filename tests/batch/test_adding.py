@@ -105,3 +105,9 @@ def test_outside_a_handler_it_is_an_error(run):
     with pytest.raises(RuntimeError, match="only inside the handler"):
         add_jobs(jobs("a"))
     assert run(never, []).total == 0
+
+
+def test_a_job_that_only_an_earlier_call_listed_runs_when_it_is_added(run):
+    failing(run, lambda job: 1 / job.data, [Job("failed", 0), Job("done", 1)], retry=0)
+    result = run(lambda job: add_jobs(jobs("failed", "done", data="new")) or job.data, jobs("parent"))
+    assert result.results == {"parent": None, "failed": "new"}

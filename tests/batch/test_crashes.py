@@ -90,7 +90,9 @@ def test_a_migration_loses_nothing(store, is_killed):
 
 
 def test_a_job_that_kills_its_process_fails_at_the_third_death_and_the_others_complete(store, is_killed):
-    assert [is_killed("deadly") for _ in range(4)] == [True, True, True, False]
+    for expected in (True, True, True, False):
+        assert is_killed("deadly") == expected
+        open_batch(store, "test").reset([])  # which must not erase what the crash has left
     (failure,) = open_batch(store, "test").failures()
     assert (failure.id, failure.attempts, "3 times in a row" in failure.error) == ("deadly", 3, True)
     assert (batch_status(store)[0].tiers[0].done, batch_status(store)[0].running) == (2, [])

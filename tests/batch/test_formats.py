@@ -90,6 +90,7 @@ AS_VERSION_1 = """
         connection = asyncio.new_event_loop().run_until_complete(connect())
     else:
         fcntl.flock(file := open(sys.argv[1] + "-lock-0123456789abcdef", "w"), fcntl.LOCK_EX)
+        print("as a killed process of a later version may have left it", file=file, flush=True)
     say("working")
     sys.stdin.read()
 """

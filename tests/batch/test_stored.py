@@ -134,3 +134,14 @@ def test_a_value_that_is_too_large_is_refused(run, monkeypatch):
     with pytest.raises(ValueError, match="102 bytes as JSON, and the most is 100"):
         run(never, [Job("a", "x" * 100)])
     assert "save it to a file" in failing(run, lambda job: "x" * 100, jobs("b")).result.errors["b"]
+
+
+def test_an_error_that_cannot_be_inspected_still_fails_its_job(run, store):
+    class Strange(Exception):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    result = failing(
+        run, lambda job: fail(Strange()), [Job("backup", priority="high"), Job("delete")], retry=0
+    ).result
+    assert (list(result.errors), result.skipped) == (["backup"], ["delete"])

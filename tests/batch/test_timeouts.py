@@ -32,7 +32,8 @@ def test_a_job_that_always_passes_its_limit_fails_after_its_retries(run, store):
         .result.errors["a"]
         .startswith("TaskTimeout: attempt")
     )
-    assert [job.attempts for job in open_batch(store, "test").failures()] == [4]
+    (failure,) = open_batch(store, "test").failures()
+    assert failure.attempts == 4
 
 
 def test_a_job_that_hangs_is_left_behind_and_its_slot_goes_to_the_next(run, store, gate):

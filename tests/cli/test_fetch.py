@@ -42,7 +42,7 @@ def test_it_reads_standard_input_and_ends_with_one_line(server, tmp_path):
 def test_failures_exit_with_1(server, tmp_path):
     result = command("-", "-o", tmp_path, "--retries", 0, "--timeout", 0.1, input=server.url(fault="hang"))
     assert result.exit_code == 1 and "1 failed, see" in result.stdout and len(server.log) == 1
-    assert "ReadTimeout" in (tmp_path / "failed.csv").read_text()
+    assert "the host went silent" in (tmp_path / "failed.csv").read_text()
 
 
 @pytest.mark.parametrize(
@@ -54,12 +54,14 @@ def test_failures_exit_with_1(server, tmp_path):
         ("-", "--limit", "h=fast"),
         ("-", "--limit", "h.example/v1=1/s"),
         ("-", "-H", "x"),
+        ("-", "--max-size", "big"),
+        ("-", "--encoding", "klingon"),
         ("-", "-H", "X: €"),
     ],
     ids=str,
 )
 def test_bad_usage_exits_with_2(tmp_path, args):
-    result = command(*args, "-o", tmp_path / "out", input="nonsense" if args == ("-",) else "")
+    result = command(*args, "-o", tmp_path / "out", input="nonsense" if args == ("-",) else "#")
     assert result.exit_code == 2 and not os.listdir(tmp_path)
 
 
@@ -124,3 +126,27 @@ def test_each_host_gets_its_own_headers_and_the_common_ones(two_hosts, tmp_path)
     names = ("accept-language", "x-run", "authorization")
     assert list(map(first.log[0].headers.get, names)) == ["de", "all", "a"]
     assert list(map(second.log[0].headers.get, names)) == ["de", "2", None]
+
+
+def test_huge_numbers_work(server, tmp_path):
+    options = [
+        "--timeout",
+        "1e10",
+        "--max-time",
+        "1e300",
+        "-j",
+        10**9,
+        "--per-host",
+        10**9,
+        "--max-size",
+        "1.5GiB",
+    ]
+    assert command("-", "-o", tmp_path, *options, input=server.url()).exit_code == 0
+
+
+def test_a_skipped_row_exits_with_1_and_the_bytes_are_shown(server, tmp_path):
+    urls = f"name,link\na,{server.url('/a/b.bin', size=2_000_000)}\nb,ftp://h.example/b\nc,{server.url('/c')}"
+    result = command("-", "-o", tmp_path, "--layout", "tree", input=urls)
+    assert (result.exit_code, result.stdout[:12]) == (1, "2 of 3 files")
+    assert "2 MB at" in result.stderr
+    assert (tmp_path / "127.0.0.1/a/b.bin").exists()

@@ -1,11 +1,14 @@
 import io
 import json
+import sys
 
 import pytest
 
 from priosched.fetch import ListError, read_list
 from priosched.fetch.items import resolve
-from priosched.fetch.names import name_for
+from priosched.fetch.names import LAYOUTS, name_for
+
+from ..support import run_script
 
 ROWS = [
     ("http://h.example/a?x=1,2", "high", "año/ação €.txt"),
@@ -19,8 +22,16 @@ CLEAN = [
 ]
 
 
-def read(text, encoding="utf-8"):
-    return [(w.url, w.priority, w.path) for w in resolve(read_list(io.BytesIO(text.encode(encoding))))]
+def read(text, encoding="utf-8", **options):
+    """A row that would be skipped is an error here."""
+    wanted, unusable = resolve(read_list(io.BytesIO(text.encode(encoding)), **options))
+    if unusable:
+        raise ListError([row[:2] for row in unusable])
+    return [(each.url, each.priority, each.path) for each in wanted]
+
+
+def urls(text, **options):
+    return [url for url, _, _ in read(text, **options)]
 
 
 def table(delimiter=",", header=("url", "priority", "path"), cell='"{}"'):
@@ -50,6 +61,13 @@ VARIANTS = {
     "a note with a # line and a link": table()
     .replace("\n", ',"a\n#tag\nsee http://h/"\n')
     .replace('"a\n#tag\nsee http://h/"', "note", 1),
+    "another name for the column": table(header=("Image URL", "priority", "path")),
+    "another name, under a title": "Our images;;\n\n" + table(";", header=("link", "priority", "path")),
+    "an unnamed index": table(header=("link", "priority", "path"))
+    .replace("\n", "\n7,", 3)
+    .replace('"link"', ',"link"'),
+    "a huge ignored cell": table().replace("\n", f',"{"x" * 500_000}"\n').replace("x" * 500_000, "note", 1),
+    "a json array": json.dumps([{"link": u, "priority": p, "path": f} for u, p, f in ROWS], indent=2),
     "no last newline": table().rstrip(),
     "json lines": "\n\n".join(
         json.dumps({"URL": u, "priority": p or None, "path": f, "x": {}}) for u, p, f in ROWS
@@ -76,14 +94,13 @@ def test_plain_text_and_repeats():
         ("http://u:SECRET@h:port/", 1, "host or port"),
         ("http://h/\u200b", 1, "invisible"),
         ("http://h/a,5", 1, "header"),
-        ("http://h/a?x=1,a.pdf\nhttp://h/b,b.pdf", 1, "header"),
-        ("url,priority\nhttp://h/a;high", 2, "Divide"),
+        ("http://h/a,High\nhttp://h/b, -2", 1, "header"),
         ('title\turl\n"Heroes\thttp://h/1\n12" single\thttp://h/2', 2, "quote"),
         ('{"url": "http://h/", "path": true}', 1, "text"),
         ("url,path\nhttp://h/,a;=2+2", 2, "formula"),
-        ("http://h/a?x=1;high", 1, "header"),
         ("http://h/a\tname", 1, "header"),
-        ("link,priority\nhttp://h/", 1, "http://"),
+        ("page,image\nhttp://h/,http://h/a.png", 2, "page, image: name one with --url-column"),
+        ("url,sha256\nhttp://h/,abc", 2, "64 hexadecimal"),
         ("PK\3\4\0\0", 1, "not text"),
         ("url,priority\nhttp://h/?x=1,2,5", 2, "more cells"),
         ('url,path\nhttp://h/a,"a\nhttp://h/b,b', 2, "quote"),
@@ -93,11 +110,16 @@ def test_plain_text_and_repeats():
         ("url,priority\nhttp://h/,nan", 2, "priority"),
         ("url;priority\nhttp://h/;1,000", 2, "thousands"),
         ('{"url": "http://h/"}\n{"url": ', 2, "one object"),
-        ('[{"url": "http://h/"}]', 1, "one object"),
+        ('[\n"http://h/",\n]', 3, "not JSON"),
+        ('["http://h/", 5]', 2, "not a URL"),
         ('{"url": 5}', 1, "text"),
         ("url,path\nhttp://h/,a\nhttp://h/,b", 3, "another path"),
-        ("url,path\nhttp://h/a,É\nhttp://h/b,e\u0301", 3, "same path"),
-        ("url,path\nhttp://h/a,a/b\nhttp://h/b,A", 2, "folder"),
+        (
+            "url,path\nhttp://h/a,É\nhttp://h/b,e\u0301",
+            2,
+            "line 3 has the same path.*\nline 3: line 2 has the same path",
+        ),
+        ("url,path\nhttp://h/a,a/b\nhttp://h/b,A", 3, "folder in the path of line 2"),
         *[
             (f"url,path\nhttp://h/,{path}", 2, "inside")
             for path in ("../a", "a\\..\\..\\b", "/etc/a", "C:\\a", "~/a")
@@ -138,3 +160,78 @@ def test_a_name_is_readable_and_harmless(url, name):
 
 def test_names_differ_for_urls_that_differ_only_in_case_or_query():
     assert len({name_for(f"http://h/{tail}").lower() for tail in ("a", "A", "a?1", "a/", "b/a")}) == 5
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["https://h.example/a.jpg", "https://h.example/img/flat,220x200,075,t.jpg"],
+        ["https://h.example/map/@48.85,2.35", "https://h.example/items?ids=1,2"],
+        ["https://h.example/wiki/Paris,_Texas"],
+        ["https://h.example/a,1", "https://h.example/b;high", "https://h.example/c,https://i.example/"],
+    ],
+)
+@pytest.mark.parametrize("header", ["", "Links\n"])
+def test_a_line_of_a_plain_list_is_one_url_whatever_commas_it_has(lines, header):
+    assert urls(header + "\n".join(lines)) == lines
+    assert urls(json.dumps(lines)) == lines
+
+
+def test_url_column_chooses_among_several():
+    assert urls("page,Image\nhttp://h/,http://h/a.png", url_column="IMAGE") == ["http://h/a.png"]
+    with pytest.raises(ListError, match="no column is named typo"):
+        urls("page,n\nhttp://h/,1", url_column="typo")
+
+
+def test_a_code_page_that_was_assumed_is_named_and_another_may_be_given(caplog):
+    data = "url,path\nhttp://h/,отчёт".encode("cp1251")
+    assert next(read_list(io.BytesIO(data), encoding="cp1251")).path == data[19:].decode("cp1251")
+    assert caplog.text == ""
+    next(read_list(io.BytesIO(data)))
+    assert "was read as cp1252" in caplog.text
+    with pytest.raises(ValueError, match="'klingon' is unknown"):
+        next(read_list(io.BytesIO(data), encoding="klingon"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on memory")
+@pytest.mark.parametrize(
+    ("command", "message"), [("cat /dev/zero", "line is longer than 32 MB"), ("yes", "over 5,000,000 lines")]
+)
+def test_an_endless_list_is_refused_within_a_bounded_memory(command, message):
+    script = """
+        import resource, subprocess
+        from priosched.fetch import ListError, read_list
+        source = subprocess.Popen(sys.argv[1].split(), stdout=subprocess.PIPE)
+        resource.setrlimit(resource.RLIMIT_AS, (400_000_000, 400_000_000))
+        try:
+            next(read_list(source.stdout))
+        except ListError as error:
+            say(error)
+        source.kill()
+    """
+    assert message in run_script(script, command)[0]
+
+
+@pytest.mark.parametrize("filler", ["\t", " ", ",", '"', "\r", "1", ";1."])
+@pytest.mark.parametrize("template", ["http://h/{}x", "x{}x\nhttp://h/", "url,priority\nhttp://h/,1{}x"])
+def test_a_long_run_of_one_character_ends_in_an_answer(filler, template):
+    """With work that grew with the square of the length, this would pass the tests' time limit."""
+    try:
+        assert len(read(template.format(filler * 400_000))) == 1
+    except ListError as error:
+        assert error.problems
+
+
+@pytest.mark.parametrize(
+    ("path", "tree", "flat"),
+    [
+        ("/a/My%20Report.pdf?x=1", "h/a/My Report.pdf", "My Report.pdf"),
+        ("/docs/", "h/docs/index", "docs"),
+        ("/हिन्दी/ที่นี่.txt", "h/हिन्दी/ที่นี่.txt", "ที่นี่.txt"),
+        ("/%2E%2E%2F/..%5C.profile", "h/.._/.._.profile", "_.._.profile"),
+        ("/con/failed.csv", "h/con_/failed.csv", "_failed.csv"),
+        ("/a%00%1B;=1/" + "é" * 300 + ".tar", f"h/a___=1/{'é' * 100}.tar", f"{'é' * 100}.tar"),
+    ],
+)
+def test_the_other_layouts_keep_names_readable_and_harmless(path, tree, flat):
+    assert [LAYOUTS[layout](f"http://h:81{path}") for layout in ("tree", "flat")] == [tree, flat]

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import hashlib
 import os
 import threading
 import time
@@ -44,10 +45,58 @@ def test_priorities_order_the_line_and_a_failure_bars_nothing(server, tmp_path):
     assert [arrival.path for arrival in server.log] == ["/top", "/mid", "/low"]
 
 
-def test_a_bad_list_sends_and_creates_nothing(server, tmp_path):
+def test_a_list_with_no_usable_row_creates_nothing(tmp_path):
     with pytest.raises(ListError, match="line 2"):
-        fetch([server.url(), "nonsense"], tmp_path / "out")
-    assert not server.log and not os.listdir(tmp_path)
+        fetch(["ftp://h.example/a", "nonsense"], tmp_path / "out")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_row_that_cannot_be_used_is_named_first_and_skipped_and_counts_as_failed(serve, tmp_path, caplog):
+    server = serve(rule=lambda _: {} if "line 2: a URL must begin" in caplog.text else {"status": 404})
+    result = fetch([server.url(), "ftp://h.example/a", "=cmd()"], tmp_path)
+    assert (result.total, result.fetched, list(result.errors)) == (3, 1, ["ftp://h.example/a", "=cmd()"])
+    report = result.report.read_text()
+    assert ("(ftp://h.example/a)" in report, "=cmd()" in report) == (True, False)
+
+
+def test_rows_whose_names_collide_fail_and_name_each_other(server, tmp_path):
+    result = fetch(
+        [server.url(path) for path in ("/a/x.txt", "/b/X.txt", "/c/y.txt")], tmp_path, layout="flat"
+    )
+    assert list(result.files.values()) == ["y.txt"]
+    assert [error[:19] for error in result.errors.values()] == ["line 1: line 2 has ", "line 2: line 1 has "]
+
+
+def test_a_file_that_does_not_match_its_sha256_fails_and_is_not_kept(server, tmp_path):
+    digest = hashlib.sha256(content("/good", 50)).hexdigest()
+    result = fetch(
+        [Item(server.url(f"/{name}", size=50), path=name, sha256=digest.upper()) for name in ("good", "bad")],
+        tmp_path,
+    )
+    assert set(files(tmp_path)) == {"good", "failed.csv"}
+    assert "its sha256 is" in result.errors[server.url("/bad", size=50)]
+    assert [item.sha256 for item in read_list(result.report)] == [digest]
+    assert "incoming" not in os.listdir(tmp_path / ".priosched")
+
+
+def test_a_sha256_that_is_given_later_is_checked_against_the_finished_file(server, tmp_path):
+    url = server.url("/a", size=50)
+    fetch([url], tmp_path)
+    assert fetch([Item(url, sha256=hashlib.sha256(content("/a", 50)).hexdigest())], tmp_path).errors == {}
+    assert len(server.log) == 1
+    assert "its sha256 is" in fetch([Item(url, sha256="0" * 64)], tmp_path).errors[url]
+    assert fetch([url], tmp_path).errors == {}
+
+
+@pytest.mark.parametrize("plan", [{}, {"framing": "chunked"}, {"gzip": 1}], ids=str)
+def test_a_file_over_max_size_fails(server, tmp_path, plan):
+    result = fetch(
+        [server.url(f"/{size}", size=size, **plan) for size in (5000, 5001)], tmp_path, max_size=5000
+    )
+    assert (result.fetched, list(result.errors.values())) == (
+        1,
+        ["it is larger than the limit of 5,000 bytes"],
+    )
 
 
 def test_a_file_that_we_did_not_write_is_never_overwritten(serve, tmp_path):
@@ -105,11 +154,17 @@ def test_a_host_at_its_cap_or_rate_blocks_no_other(serve, tmp_path, make):
 def test_errors_are_short_and_quote_no_url(server, serve, tmp_path):
     closed = serve()
     closed.server_close()
-    urls = [closed.url("/SECRET"), server.url(fault="drip", size=999), server.url(status=404, size=2_000_000)]
+    urls = [
+        closed.url("/SECRET"),
+        server.url(fault="drip", size=999),
+        server.url(status=404, size=2_000_000),
+        server.url(fault="cut", size=3_000_000),
+    ]
     assert list(fetch(urls, tmp_path, retry=0, max_time=0.5).errors.values()) == [
-        "ConnectionError: Connection refused",
+        "the host refused the connection",
         "it took longer than the time limit",
         "HTTP 404",
+        "the connection closed after 1.4 of 3 MB",
     ]
 
 

@@ -1,4 +1,7 @@
-"""Several limits, costs, nested keys and fairness, through the public API. The model test has the instants."""
+"""Several limits, costs, nested keys and fairness, through the public API.
+
+The model test has the instants.
+"""
 
 import time
 

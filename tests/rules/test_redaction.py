@@ -30,3 +30,7 @@ def test_secrets_are_removed(text, redacted):
 )
 def test_other_text_stays(text):
     assert redact(text) == text
+
+
+def test_a_url_whose_slashes_are_escaped_as_in_json_loses_its_password():
+    assert "SECRET" not in redact(r'{"url": "https:\/\/me:SECRET@example.com\/a"}')

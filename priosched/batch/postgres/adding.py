@@ -6,20 +6,20 @@ between those of its neighbours. If there is no room between them, all the numbe
 
 from collections.abc import Sequence
 
-from ...storage.format import ADDED_POSITION
+from ...storage.format import ADDED_POSITION, FAILED, PENDING
 from ...storage.postgres.database import Database
 from ..rows import Row
-from .batches import BatchRow, enqueue
+from .batches import RESET_JOB_COLUMNS, BatchRow, enqueue
 
 _RANGE = 1 << 30  # spread-out tiers lie between 0 and this, which leaves room on both sides
 _STEP = 1 << 10  # between the outermost tier and a new one
-_NEIGHBOURS = """SELECT
-    (SELECT tier FROM jobs WHERE batch = $1 AND run = $2 AND rank >= $3 ORDER BY rank LIMIT 1),
-    (SELECT tier FROM jobs WHERE batch = $1 AND run = $2 AND rank <= $3 ORDER BY rank DESC LIMIT 1)"""
+_NEIGHBOUR = "SELECT tier, rank FROM jobs WHERE batch = $1 AND run = $2 AND rank {} LIMIT 1"
 
 
 async def add(db: Database, batch: BatchRow, rows: Sequence[Row]) -> None:
-    """Enter those of these jobs whose ids are new, and queue the ones whose tier is open."""
+    """Enter those of these jobs that are new to this call and have no result, and queue the ones whose tier
+    is open.
+    """
     by_rank: dict[float, list[Row]] = {}
     for row in {row.id: row for row in reversed(rows)}.values():  # of two with one id, the first counts
         by_rank.setdefault(row.rank, []).append(row)
@@ -36,7 +36,11 @@ async def _add_to_tier(db: Database, batch: BatchRow, rank: float, rows: list[Ro
         SELECT number, $1, $2, $3, $4, id, data, key, named, cost, {ADDED_POSITION} + number, true FROM (
             SELECT nextval('jobs_number_seq') AS number, *
             FROM unnest($5::text[], $6::text[], $7::text[], $8::int[], $9::text[]) AS given (id, data, key, named, cost)
-        ) AS new ON CONFLICT (batch, md5(id)) DO NOTHING RETURNING number, key, tier""",
+        ) AS new ON CONFLICT (batch, md5(id)) DO UPDATE SET run = $2, rank = $3, tier = $4, data = excluded.data,
+            key = excluded.key, named = excluded.named, cost = excluded.cost, is_added = true,
+            position = {ADDED_POSITION} + jobs.number, {RESET_JOB_COLUMNS}
+        WHERE jobs.run != $2 AND jobs.state IN ({PENDING}, {FAILED})
+        RETURNING number, key, tier""",
         *(batch.number, batch.run, rank, tier),
         *zip(*((row.id, row.data, row.key, int(row.named), row.cost) for row in rows), strict=True),
     )
@@ -47,11 +51,19 @@ async def _add_to_tier(db: Database, batch: BatchRow, rank: float, rows: list[Ro
 
 async def _free_tier(db: Database, batch: BatchRow, rank: float) -> int | None:
     """The tier that this rank has already, or one between its neighbours."""
-    lower, higher = await db.connection.fetchrow(_NEIGHBOURS, batch.number, batch.run, rank)
+    lower, higher = [
+        await db.connection.fetchrow(_NEIGHBOUR.format(side), batch.number, batch.run, rank)
+        for side in (">= $3 ORDER BY rank", "<= $3 ORDER BY rank DESC")
+    ]
     if lower is None or higher is None:
-        tier = (higher or 0) - _STEP if lower is None else lower + _STEP
+        tier: int = (higher["tier"] if higher else 0) - _STEP if lower is None else lower["tier"] + _STEP
         return tier if abs(tier) < 2 * _RANGE else None
-    return None if higher - lower == 1 else int(lower + higher) // 2
+    if (gap := higher["tier"] - lower["tier"]) < 2:
+        return None if gap else int(lower["tier"])
+    # It stays close to the nearer neighbour, so that a rank which moves step by step does not use the gap up.
+    step = min(gap // 2, _STEP if gap > _STEP**2 else max(1, gap // 64))
+    tier = lower["tier"] + step if lower["rank"] - rank < rank - higher["rank"] else higher["tier"] - step
+    return tier
 
 
 async def spread_tiers(db: Database, batch: BatchRow) -> None:

@@ -13,8 +13,7 @@ from ...storage.postgres.database import Database
 from ..rows import failed_job, status_of
 from ..store import PAGE_BYTES, PAGE_ROWS
 from ..values import BatchStatus, FailedJob, RunningJob
-from .batches import BatchRow
-from .submit import RESET_JOB_COLUMNS
+from .batches import RESET_JOB_COLUMNS, BatchRow
 
 T = TypeVar("T")
 

@@ -10,9 +10,7 @@ from ..config import BatchConfig
 from ..rows import check_same_data
 from ..spool import JobSpool
 from .adding import spread_tiers
-from .batches import WORTH_ANALYZING, BatchRow, encode_config, open_tier, upsert_keys
-
-RESET_JOB_COLUMNS = f"state = {PENDING}, value = NULL, traceback = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
+from .batches import RESET_JOB_COLUMNS, WORTH_ANALYZING, BatchRow, encode_config, open_tier, upsert_keys
 
 
 def digest(jobs: JobSpool) -> str:
@@ -47,6 +45,10 @@ async def submit_jobs(
         has_same_jobs = batch.digest == jobs_digest
         if other_callers and not has_same_jobs:
             raise StoreError(f"the batch {config.name!r} is already running, with other jobs")
+        if other_callers and batch.config.handler_name not in (None, config.handler_name):
+            raise StoreError(
+                f"the batch {config.name!r} is already running, with the handler {batch.config.handler_name}"
+            )
         queue_is_valid = (
             has_same_jobs and batch.config.strict == config.strict and not (batch.failed or batch.stop_reason)
         )

@@ -129,5 +129,6 @@ def reset(location: str, name: str, ids: list[str]) -> None:
 def delete(location: str, name: str) -> None:
     with BatchTables(location, name) as tables, tables.changing() as (db, batch):
         db.execute("DELETE FROM outcomes WHERE job IN (SELECT number FROM jobs WHERE batch = ?)", [batch])
+        tables.forget_crash()
         db.execute("DELETE FROM jobs WHERE batch = ?", [batch])
         db.execute("DELETE FROM batches WHERE number = ?", [batch])

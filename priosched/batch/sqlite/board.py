@@ -13,11 +13,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...storage.format import worker_name
-from ...storage.sqlite.lock import MARK
 
+_HEADER_AT = 16  # on Windows, the first byte is locked
 _HEADER = struct.Struct("<qq96s")  # the batch's number, the number of the call, and the worker's name
 _ENTRY = struct.Struct("<qd")  # a job's number, or 0, and when it started, in seconds since the epoch
-_FIRST_ENTRY = len(MARK) + _HEADER.size
+_FIRST_ENTRY = _HEADER_AT + _HEADER.size
 _CHUNK = mmap.ALLOCATIONGRANULARITY
 
 
@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 def read_board(path: str) -> Snapshot:
     data = b""
     with suppress(FileNotFoundError), open(path, "rb") as file:
-        file.seek(len(MARK))  # on Windows the first byte is locked
+        file.seek(_HEADER_AT)
         data = file.read()
     if len(data) < _HEADER.size:
         return Snapshot(0, 0, "", {})
@@ -50,8 +50,8 @@ class Board:
     def __init__(self, path: str, batch: int, run: int) -> None:
         # The lock's own descriptor is not used, since a forked child would keep the lock through the mapping.
         self._file = open(path, "r+b", buffering=0)  # noqa: SIM115 (`close` closes it)
-        self._file.truncate(len(MARK))
-        self._file.seek(len(MARK))
+        self._file.truncate(_HEADER_AT)
+        self._file.seek(_HEADER_AT)
         self._file.write(_HEADER.pack(batch, run, worker_name().encode()))
         self._lock = threading.Lock()
         self._maps: list[mmap.mmap] = []

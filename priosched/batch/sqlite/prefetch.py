@@ -7,7 +7,7 @@ and they are read separately as its earlier jobs finish.
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from ..rows import Row
@@ -42,12 +42,12 @@ class Prefetcher:
         self._total_in_window = 0
         self._vacated: deque[str] = deque()  # the keys of jobs that have left, and are not yet replaced
         self._released: list[int] = []
-        self._added: deque[range] = deque()  # the numbers of new jobs that have not been looked at
+        self._added: deque[Sequence[int]] = deque()  # the numbers of new jobs that have not been looked at
         self._lock = threading.RLock()
         self._is_filling = False
 
     def fill(
-        self, vacated_key: str | None = None, released: int | None = None, added: range = range(0)
+        self, vacated_key: str | None = None, released: int | None = None, added: Sequence[int] = ()
     ) -> None:
         """Fill the window. `hand_over` may itself call this.
 
@@ -88,8 +88,9 @@ class Prefetcher:
                 self._scanned_to = (row.rank, row.position)
             self._has_reached_end = len(rows) < _PAGE
 
-    def _take_in(self, added: range) -> None:
-        """The scan finds a new job by itself, unless the job is so urgent that the scan has passed its place."""
+    def _take_in(self, added: Sequence[int]) -> None:
+        """The scan finds a new job by itself, unless the job is so urgent that the scan has passed its place.
+        """
         for number, row in self._tables.pending_among(added):
             if not self._first_rank <= row.rank <= self._last_rank:
                 continue

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
@@ -47,7 +47,7 @@ class SqliteStore:
         self._counts_crashes = counts_crashes
         self._prefetcher: Prefetcher | None = None
         # The numbers of the jobs that a job has added, until it is released.
-        self._added: dict[int, range] = {}
+        self._added: dict[int, Sequence[int]] = {}
         self._start_numbers: dict[int, int] = {}  # by job number, from the first attempt to the outcome
         self._in_window: dict[JobId, Claim] = {}
         self._in_backoff: set[JobId] = set()  # jobs that have given their place in the window to others
@@ -63,8 +63,8 @@ class SqliteStore:
     def __exit__(self, *exc_info: object) -> None:
         self._close()
 
-    def forget(self, should_forget: Callable[[Any], bool]) -> None:
-        self._tables.forget(should_forget)
+    def review(self, new_state: Callable[[Any, Any], int | None]) -> None:
+        self._tables.review(new_state)
 
     def stored_progress(self) -> BatchProgress:
         """What the store has recorded of this call's jobs."""
@@ -164,7 +164,7 @@ class SqliteStore:
 
     def release(self, claim: Claim) -> None:
         self.end_attempt(claim)
-        added = self._added.pop(claim.number, range(0))
+        added = self._added.pop(claim.number, ())
         if claim.outcome is not None:
             self._stop_reason = self._stop_reason or claim.stop_reason
             self._add_to_progress(claim.outcome.state == DONE, len(added))

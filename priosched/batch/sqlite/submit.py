@@ -1,4 +1,7 @@
-"""Entering jobs into a SQLite store: those of a call, and those that a job adds. Both need an open transaction."""
+"""Entering jobs into a SQLite store: those of a call, and those that a job adds.
+
+Both need an open transaction.
+"""
 
 import sqlite3
 from collections.abc import Mapping, Sequence
@@ -14,7 +17,10 @@ _STATE = f"coalesce((SELECT state FROM outcomes WHERE job = jobs.number), {PENDI
 
 
 def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, last_board: Snapshot | None) -> dict[str, int]:
-    """Make these the batch's jobs. Returns the numbers of the batch and of this call, as `batch` and `run`."""
+    """Make these the batch's jobs.
+
+    Returns the numbers of the batch and of this call, as `batch` and `run`.
+    """
     db.execute(
         "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1",
         [encode(name)],
@@ -72,15 +78,26 @@ def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: JobSpool) -> None
         check_same_data(*lines.split("\n"))
 
 
-def add(db: sqlite3.Connection, this_call: Mapping[str, int], rows: Sequence[Row]) -> range:
-    """Enter those of these jobs whose ids are new, and return their numbers."""
-    if not rows:
-        return range(0)
-    last_number = "SELECT max(number) FROM jobs"
-    (before,) = db.execute(last_number).fetchone()
-    db.executemany(
-        f"""INSERT INTO jobs ({_COLUMNS}, is_added) VALUES ({this_call["batch"]}, {this_call["run"]}, ?, ?, ?, ?, ?,
-            ? + {ADDED_POSITION} + ({last_number}) + 1, ?, 1) ON CONFLICT (batch, id) DO NOTHING""",
-        rows,
-    )
-    return range(before + 1, db.execute(last_number).fetchone()[0] + 1)
+def add(db: sqlite3.Connection, this_call: Mapping[str, int], rows: Sequence[Row]) -> list[int]:
+    """Enter those of these jobs that are new to this call and have no result, and return their numbers.
+
+    A job that only an earlier call has listed is taken into this one, or it would silently never run.
+    """
+    numbers = []
+    for row in rows:
+        values = {**this_call, **row._asdict()}
+        known = db.execute(
+            f"SELECT number, run, {_STATE} FROM jobs WHERE batch = :batch AND id = :id", values
+        ).fetchone()
+        if known is None:
+            (number,) = db.execute("SELECT max(number) + 1 FROM jobs").fetchone()
+        elif known[1] != this_call["run"] and known[2] in (PENDING, FAILED):
+            db.execute("DELETE FROM outcomes WHERE job = ?", [number := known[0]])
+        else:
+            continue
+        db.execute(
+            f"INSERT OR REPLACE INTO jobs (number, {_COLUMNS}, is_added) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1)",
+            [number, this_call["batch"], this_call["run"], *row._replace(position=ADDED_POSITION + number)],
+        )
+        numbers.append(number)
+    return numbers

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,7 +17,7 @@ from ..outcome import CRASHES_TO_RUN_ALONE, Outcome
 from ..rows import Row, result_of
 from ..spool import JobSpool
 from ..values import BatchResult
-from .board import Board, read_board
+from .board import Board, Snapshot, read_board
 from .commits import GroupCommit
 from .submit import add, submit
 
@@ -37,7 +37,7 @@ class Entry:
     outcome: Outcome
     start_number: int | None
     attempts: int
-    added_numbers: range = range(0)  # of the jobs that it has really added, once it is written
+    added_numbers: Sequence[int] = ()  # of the jobs that it has really added, once it is written
 
     def columns(self) -> tuple[object, ...]:
         return (
@@ -59,6 +59,7 @@ class BatchTables:
         self._display_name, self._path, self._name = path, os.path.realpath(path), name
         self._this_call: dict[str, int] = {}
         self._closing = False
+        self._last_board: Snapshot | None = None  # what a crash has left, until it has been counted
         # These are reentrant, so that closing still works if Ctrl-C has left one taken on the main thread.
         self._writing, self._reading = threading.RLock(), threading.RLock()
         self._commits = GroupCommit(self._write)
@@ -66,7 +67,10 @@ class BatchTables:
     def __enter__(self) -> Self:
         with ExitStack() as stack, as_store_error(self._display_name):
             file.check_path(self._path, self._display_name)
-            stack.enter_context(locked(self._path, self._name))
+            file.migrate(self._path)
+            stack.enter_context(locked(self._path, self._name, lambda: bool(self._last_board)))
+            board = read_board(lock_path(self._path, self._name))
+            self._last_board = board if board.started_at else None
             self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
             self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
             self._stack = stack.pop_all()
@@ -83,22 +87,37 @@ class BatchTables:
         with self._writing, as_store_error(self._display_name):
             file.prepare(self._writer, self._path)
             self._this_call = submit(
-                self._writer, self._name, jobs, read_board(path) if counts_crashes else None
+                self._writer, self._name, jobs, self._last_board if counts_crashes else None
             )
             self._writer.execute("COMMIT")
+            self._last_board = None
             self._wal_inode = inode(f"{self._path}-wal")
             self.board = self._stack.enter_context(
                 closing(Board(path, self._this_call["batch"], self._this_call["run"]))
             )
 
-    def forget(self, should_forget: Callable[[str], bool]) -> None:
-        """Drop the results of the jobs, of this call or an earlier one, whose ids `should_forget` selects."""
-        sql = f"SELECT job, id FROM {WITH_OUTCOMES} WHERE batch = :batch AND state = {DONE}"
+    def review(self, new_state: Callable[[Any, Any], int | None]) -> None:
+        """Go through the results, of this call or an earlier one.
+
+        `new_state` is given each one's id and result. It returns None to forget the result, DONE to keep it,
+        or PENDING to keep it and yet have the job run again.
+        """
+        sql = f"SELECT job, id, value, state FROM {WITH_OUTCOMES} WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"
         with self._query(sql) as cursor:
-            void = [(number,) for number, id in cursor if should_forget(decode(id))]
+            changes = [
+                (state, job)
+                for job, id, value, old in cursor
+                if (state := new_state(decode(id), decode(value))) != old
+            ]
         with self._writing, as_store_error(self._display_name):
             file.execute(self._writer, "BEGIN IMMEDIATE")
-            self._writer.executemany("DELETE FROM outcomes WHERE job = ?", void)
+            self._writer.executemany(
+                "DELETE FROM outcomes WHERE job = ?", [(job,) for state, job in changes if state is None]
+            )
+            self._writer.executemany(
+                "UPDATE outcomes SET state = ? WHERE job = ?",
+                [each for each in changes if each[0] is not None],
+            )
             self._writer.execute("COMMIT")
 
     @contextmanager
@@ -115,6 +134,9 @@ class BatchTables:
                 raise StoreError(f"the store has no batch named {self._name!r}")
             yield db, row[0]
             db.execute("COMMIT")
+
+    def forget_crash(self) -> None:
+        self._last_board = None
 
     def ranks_needing_reset(self) -> list[float]:
         """The rank of each of this call's jobs that stays failed until it is reset."""
@@ -194,12 +216,8 @@ class BatchTables:
             LIMIT :most"""
         return self._rows(sql, rank=after[0], position=after[1], last=last_rank, most=most, key=key)
 
-    def pending_among(self, numbers: range) -> Numbered:
-        return self._rows(
-            _select_pending(None, "jobs.number >= :first AND jobs.number < :end"),
-            first=numbers.start,
-            end=numbers.stop,
-        )
+    def pending_among(self, numbers: Sequence[int]) -> Numbered:
+        return self._rows(_select_pending(None, f"jobs.number IN ({','.join(map(str, numbers))})"))
 
     def suspects(self) -> Numbered:
         """The jobs that are still to do and must run alone."""

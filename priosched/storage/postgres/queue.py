@@ -159,7 +159,9 @@ class Queue:
         return await self._sql.fetch(_CANDIDATES, batch, now, most, full)
 
     async def probe(self, batch: int, entrypoint: str, now: float) -> Any:
-        """Like `candidates`, but one row at random, among those under a key that have had the fewest attempts."""
+        """Like `candidates`, but one row at random, among those under a key that have had the fewest
+        attempts.
+        """
         return await self._sql.fetch(_PROBE, batch, entrypoint, now)
 
     async def count_under(self, batch: int, entrypoint: str, most: int | None) -> int:
@@ -198,7 +200,8 @@ class Queue:
         await self._sql.execute("UPDATE keys SET refresh_at = '-infinity' WHERE batch = $1", batch)
 
     async def running(self, batch: int) -> Any:
-        """The job's id, the seconds since the claim, and the worker, for each row that a live process holds."""
+        """The job's id, the seconds since the claim, and the worker, for each row that a live process holds.
+        """
         sql = f"""SELECT (SELECT id FROM jobs WHERE number = {_JOB}), date_part('epoch', clock_timestamp() - updated), worker
             FROM queue JOIN members ON members.id = queue_manager_id
             WHERE status = 'picked' AND {_OF_THE_BATCH} AND expires_at > clock_timestamp()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...errors import StoreError
 from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
-from .lock import has_version_1_process
+from .lock import has_running_batch
 
 T = TypeVar("T")
 
@@ -143,9 +143,18 @@ def prepare(db: sqlite3.Connection, path: str, waits: bool = True) -> None:
         for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2):
             db.execute(statement)
     elif version(db) == 1:
-        if has_version_1_process(path):
+        # A process of this version migrates before it takes a batch's lock, so whoever holds one is older.
+        if has_running_batch(path):
             raise older_process_error(path)
         _migrate_from_version_1(db)
+
+
+def migrate(path: str) -> None:
+    """Bring a store up to date, if it exists and has an older format."""
+    if os.path.exists(path) and read(path, lambda db: is_store(db, path) and version(db) < VERSION):
+        with closing(connect(path, "mode=rw")) as db:
+            prepare(db, path)
+            db.execute("COMMIT")
 
 
 def _migrate_from_version_1(db: sqlite3.Connection) -> None:

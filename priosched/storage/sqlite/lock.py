@@ -1,19 +1,15 @@
-"""The lock that lets one process at a time run a batch. It is on a file beside the store.
-
-Its holder writes `MARK` at the start of the file. A process of format version 1 leaves the file empty.
-"""
+"""The lock that lets one process at a time run a batch. It is on a file beside the store."""
 
 import glob
 import hashlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from ...errors import StoreError
 
-MARK = b"priosched lock\n\0"
 _PATIENCE = 0.1  # seconds; `is_held` takes the lock for a moment
 
 _held: set[int] = set()
@@ -74,20 +70,13 @@ def is_held(path: str) -> bool:
         os.close(descriptor)
 
 
-def has_version_1_process(store: str) -> bool:
-    def is_old(path: str) -> bool:
-        with suppress(FileNotFoundError):
-            return is_held(path) and not os.path.getsize(path)
-        return False
-
-    # A newer process may just be about to write its mark, so this looks twice.
-    suspects = list(filter(is_old, glob.glob(f"{glob.escape(store)}-lock-*")))
-    time.sleep(_PATIENCE * bool(suspects))
-    return any(map(is_old, suspects))
+def has_running_batch(store: str) -> bool:
+    return any(map(is_held, glob.glob(f"{glob.escape(store)}-lock-*")))
 
 
 @contextmanager
-def locked(store: str, name: str) -> Iterator[None]:
+def locked(store: str, name: str, keeps_file: Callable[[], bool]) -> Iterator[None]:
+    """The file is deleted at the end, unless `keeps_file` says otherwise."""
     path = lock_path(store, name)
     while True:
         _held.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
@@ -96,11 +85,11 @@ def locked(store: str, name: str) -> Iterator[None]:
                 raise StoreError(f"the batch {name!r} is already running on {store}")
             if inode(path) == os.fstat(descriptor).st_ino:  # else its last holder has just deleted it
                 try:
-                    os.write(descriptor, MARK)
                     yield
                 finally:
                     with suppress(OSError):
-                        os.unlink(path)
+                        if not keeps_file():
+                            os.unlink(path)
                 return
         finally:
             if descriptor in _held:

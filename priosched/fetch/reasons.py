@@ -1,0 +1,57 @@
+"""Why a download has failed, in a user's words. No text has any part of a URL, which may hold a secret."""
+
+import socket
+import ssl
+
+import requests
+from requests.exceptions import ChunkedEncodingError, ContentDecodingError, ProxyError
+
+from ..errors import RetryAfter, TaskTimeout
+from ..http.download import Download
+from ..http.errors import ResponseTooLarge
+from ..rules.feedback import RefusedTooLong
+from ..rules.http_errors import causes
+from ..sizes import format_part
+
+# The first of these that is anywhere among an error's causes says what has happened.
+_BY_CAUSE: list[tuple[type[BaseException], str]] = [
+    (ProxyError, "the proxy could not be reached, or refused the request"),
+    (socket.gaierror, "the host's name was not found"),
+    (ConnectionRefusedError, "the host refused the connection"),
+    (requests.ConnectTimeout, "the host did not accept the connection in time"),
+    (requests.TooManyRedirects, "it was redirected too many times"),
+    (requests.exceptions.InvalidSchema, "it was redirected to a URL that is not http:// or https://"),
+    (requests.exceptions.InvalidURL, "it was redirected to a URL that is not valid"),
+    (ContentDecodingError, "its compressed body is damaged"),
+]
+
+
+def reason_for(error: BaseException, download: Download | None = None) -> str:
+    response, chain = getattr(error, "response", None), list(causes(error, implicit_too=True))
+    if response is not None and response.status_code >= 400:
+        return f"HTTP {response.status_code}"
+    if isinstance(error, (RefusedTooLong, ResponseTooLarge)):
+        return str(error)
+    if isinstance(error, RetryAfter):
+        return f"the host says to {error}"
+    for kind, text in _BY_CAUSE:
+        if any(isinstance(cause, kind) for cause in chain):
+            return text
+    for cause in chain:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return f"the host's certificate was not accepted: {cause.verify_message}"
+    so_far = f" after {format_part(download.saved, download.size)}" if download and download.saved else ""
+    if isinstance(error, TaskTimeout):
+        return f"it took longer than the time limit{so_far and ', and was stopped' + so_far}"
+    if any(isinstance(cause, TimeoutError) for cause in chain):
+        return f"the host went silent{so_far}"
+    if isinstance(error, ChunkedEncodingError) or any(
+        isinstance(cause, (ConnectionError, ssl.SSLEOFError)) for cause in chain
+    ):
+        return f"the connection closed{so_far or ' before the file began'}"
+    if isinstance(error, requests.exceptions.SSLError):
+        return "no secure connection could be made"
+    return next(
+        (cause.strerror for cause in chain if isinstance(cause, OSError) and cause.strerror),
+        type(error).__name__,
+    )

@@ -1,0 +1,165 @@
+"""Transfers that are cut, against a real nginx and against servers that misbehave."""
+
+import os
+import random
+import signal
+import socket
+import socketserver
+import threading
+from contextlib import suppress
+
+import pytest
+
+from priosched import Retry
+from priosched.fetch import Item, fetch
+
+from ..support import PATIENCE, Child, until
+
+DATA = random.Random(0).randbytes(6_000_000)
+QUICK = Retry(1, base=0.001)
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """It leads to a port, and calls `at_limit` and closes the connection once that has carried `limit` bytes.
+    """
+
+    daemon_threads = True
+
+    def __init__(self, port, limit, at_limit=lambda: None):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port, self.limit, self.at_limit, self.carried = port, limit, at_limit, 0
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/file"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def finish_request(self, near, address):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as far:
+            far.sendall(near.recv(65536).replace(b"keep-alive", b"close"))
+            left = self.limit
+            while left and (data := far.recv(min(left, 65536))):
+                self.carried, left = self.carried + len(data), left - len(data)
+                near.sendall(data)
+            if not left:
+                self.at_limit()
+
+    def __exit__(self, *exc_info):
+        self.shutdown()
+        self.server_close()
+
+
+def publish(real, data=DATA, time=1_000_000_000):
+    (real.root / "file").write_bytes(data)
+    os.utime(real.root / "file", (time, time))
+
+
+def test_a_file_that_is_cut_again_and_again_finishes_and_spends_no_retry(real, tmp_path):
+    publish(real)
+    with Proxy(real.port, 1_500_000) as proxy:
+        assert fetch([Item(proxy.url, path="file")], tmp_path, retry=QUICK).errors == {}
+    assert (tmp_path / "file").read_bytes() == DATA
+    assert proxy.carried <= 1.1 * len(DATA)
+    assert os.listdir(tmp_path / ".priosched") == ["jobs.db"]
+
+
+def test_to_resumes_in_its_retries_and_gives_a_whole_response(real, tmp_path, http):
+    publish(real)
+    with Proxy(real.port, 1_500_000) as proxy:
+        response = http.get(proxy.url, to=tmp_path / "file", retry=QUICK).result(PATIENCE)
+        assert http.get(proxy.url, to=tmp_path / "other", retry=0).exception(PATIENCE)
+    assert (response.status_code, response.headers["Content-Length"]) == (200, str(len(DATA)))
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": DATA}
+
+
+def test_a_later_run_goes_on_where_a_failed_one_stopped(real, tmp_path):
+    publish(real)
+    with Proxy(real.port, 4_000_000) as proxy:
+        errors = [fetch([Item(proxy.url, path="file")], tmp_path, retry=0).errors for _ in range(2)]
+    assert errors == [{proxy.url: "the connection closed after 3.9 of 6 MB"}, {}]
+    assert (tmp_path / "file").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_it_resumes_after_a_kill(real, tmp_path, gate, stop):
+    publish(real)
+    with Proxy(real.port, 4_000_000, gate) as proxy:
+        child = Child(
+            "from priosched.fetch import fetch; fetch(sys.argv[1:2], sys.argv[2])", proxy.url, tmp_path
+        )
+        until(lambda: any(path.stat().st_size > 3_800_000 for path in tmp_path.rglob("*.part")))
+        child.send_signal(stop)
+        child.finish()
+        (name,) = fetch([proxy.url], tmp_path, retry=0).files.values()
+    assert (tmp_path / name).read_bytes() == DATA
+    assert proxy.carried <= 1.1 * len(DATA)
+
+
+def test_a_file_that_changes_between_two_attempts_is_not_spliced(real, tmp_path):
+    publish(real)
+    with Proxy(real.port, 4_000_000, lambda: publish(real, DATA[::-1], 1_100_000_000)) as proxy:
+        assert fetch([Item(proxy.url, path="file")], tmp_path, retry=Retry(base=0.001)).errors == {}
+    assert (tmp_path / "file").read_bytes() == DATA[::-1]
+
+
+BODY, OTHER, CUT = DATA[:400_000], DATA[400_000:800_000], 1 << 18
+OLD = "Date: Mon, 01 Jan 2024 00:00:05 GMT\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT"
+
+
+def answer(status, headers, body, length=None):
+    head = f"HTTP/1.1 {status} X\r\n{headers}\r\nContent-Length: {length or len(body)}\r\nConnection: close\r\n\r\n"
+    return {"raw": [head.encode() + body, None]}
+
+
+def part(start, end=400_000, headers='ETag: "a"', body=BODY, size=400_000):
+    return answer(206, f"{headers}\r\nContent-Range: bytes {start}-{end - 1}/{size}", body[start:end])
+
+
+@pytest.mark.parametrize(
+    ("rest", "requests"),
+    [
+        pytest.param(lambda start: part(start), 2, id="the rest"),
+        pytest.param(lambda start: answer(200, 'ETag: "a"', BODY), 2, id="it ignores Range"),
+        pytest.param(lambda start: part(start - 1000), 2, id="an earlier start"),
+        pytest.param(lambda start: part(start, min(start + 50_000, 400_000)), 4, id="a piece at a time"),
+        pytest.param(lambda start: part(start + 1), 3, id="a later start"),
+        pytest.param(lambda start: part(start, headers='ETag: "b"', body=OTHER), 3, id="it ignores If-Range"),
+        pytest.param(lambda start: part(start, headers="X: y", body=OTHER), 3, id="no validator"),
+        pytest.param(lambda start: part(start, body=OTHER, size=400_001), 3, id="another size"),
+        pytest.param(lambda start: answer(206, 'ETag: "a"', BODY), 3, id="no Content-Range"),
+        pytest.param(lambda start: answer(416, "X: y", b"no"), 3, id="416"),
+    ],
+)
+def test_whatever_comes_for_the_rest_the_file_is_right(serve, http, tmp_path, rest, requests):
+    def rule(arrival):
+        if "range" in arrival.headers:
+            return rest(int(arrival.headers["range"][6:-1]))
+        return answer(200, 'ETag: "a"', BODY[: CUT if len(server.log) == 1 else None], len(BODY))
+
+    server = serve(rule=rule)
+    assert http.get(server.url(), to=tmp_path / "file").result(PATIENCE).status_code == 200
+    assert ((tmp_path / "file").read_bytes(), len(server.log)) == (BODY, requests)
+
+
+@pytest.mark.parametrize(
+    ("headers", "validator"),
+    [
+        ('ETag: "a"', '"a"'),
+        (OLD, "Mon, 01 Jan 2024 00:00:00 GMT"),
+        (f'ETag: W/"a"\r\n{OLD}', None),
+        (OLD.replace("05", "00"), None),
+        ("X: y", None),
+    ],
+)
+def test_only_a_strong_validator_allows_a_resume(serve, http, tmp_path, headers, validator):
+    server = serve(
+        rule=lambda _: answer(200, headers, BODY[: CUT if len(server.log) == 1 else None], len(BODY))
+    )
+    http.get(server.url(), to=tmp_path / "file").result(PATIENCE)
+    assert (server.log[1].headers.get("if-range"), "range" in server.log[1].headers) == (
+        validator,
+        bool(validator),
+    )
+
+
+def test_a_server_that_always_cuts_and_never_resumes_uses_up_the_retries(serve, http, tmp_path):
+    server = serve(rule=lambda _: answer(200, 'ETag: "a"', BODY[:CUT], len(BODY)))
+    assert http.get(server.url(), to=tmp_path / "file").exception(PATIENCE)
+    assert (len(server.log), os.listdir(tmp_path)) == (5, [])

@@ -1,0 +1,56 @@
+"""`update=True`, against a real nginx."""
+
+import os
+
+import pytest
+
+from priosched.fetch import fetch
+
+from ..support import until
+
+
+@pytest.fixture
+def mirror(real, tmp_path):
+    """Publishes three files, and gives a function that fetches them."""
+    for name in "abc":
+        publish(real, name, "first", 1_000_000_000)
+    return lambda **options: fetch(
+        [f"{real.base}/{name}" for name in "abc"], tmp_path, layout="flat", **options
+    )
+
+
+def publish(real, name, text, time):
+    (real.root / name).write_text(text)
+    os.utime(real.root / name, (time, time))
+
+
+def test_an_unchanged_tree_transfers_no_bodies(real, mirror, tmp_path):
+    mirror()
+    result = mirror(update=True)
+    until(lambda: len(real.log()) == 6)
+    assert (result.fetched, result.errors, real.log()[3:]) == (0, {}, [(304, 0)] * 3)
+    assert (tmp_path / "a").stat().st_mtime == 1_000_000_000
+
+
+def test_a_changed_file_is_replaced_only_with_update(real, mirror, tmp_path):
+    mirror(update=True)
+    publish(real, "b", "second", 1_100_000_000)
+    assert [mirror(update=update).fetched for update in (False, True, True)] == [0, 1, 0]
+    assert ((tmp_path / "b").read_text(), (tmp_path / "b").stat().st_mtime) == ("second", 1_100_000_000)
+
+
+def test_a_file_whose_update_fails_stays_and_still_counts_as_ours(real, mirror, tmp_path):
+    mirror()
+    (real.root / "a").unlink()
+    assert list(mirror(update=True).errors.values()) == ["HTTP 404"]
+    assert (mirror().errors, (tmp_path / "a").read_text()) == ({}, "first")
+    publish(real, "a", "second", 1_100_000_000)
+    assert mirror(update=True).fetched == 1
+
+
+def test_a_file_that_the_user_has_edited_is_not_replaced(real, mirror, tmp_path):
+    mirror()
+    (tmp_path / "a").write_text("mine")
+    publish(real, "a", "second", 1_100_000_000)
+    assert "edited" in mirror(update=True).errors[f"{real.base}/a"]
+    assert (tmp_path / "a").read_text() == "mine"
