@@ -1,5 +1,4 @@
-"""Carrying out what `rules/feedback.py` concludes from each attempt: pauses, failures, probes and warnings.
-"""
+"""Carrying out what `rules/feedback.py` concludes from each attempt: pauses, failures, probes and warnings."""
 
 from ..errors import Provisional, RetryAfter, TaskTimeout
 from ..policy import Settings

@@ -1,5 +1,4 @@
-"""When a service counts as down, and when the next task may find out whether it is back: a circuit breaker.
-"""
+"""When a service counts as down, and when the next task may find out whether it is back: a circuit breaker."""
 
 import math
 

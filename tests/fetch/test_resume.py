@@ -20,8 +20,7 @@ QUICK = Retry(1, base=0.001)
 
 
 class Proxy(socketserver.ThreadingTCPServer):
-    """It leads to a port, and calls `at_limit` and closes the connection once that has carried `limit` bytes.
-    """
+    """It leads to a port, and calls `at_limit` and closes the connection once that has carried `limit` bytes."""
 
     daemon_threads = True
 

@@ -126,8 +126,7 @@ def _decode_limits(stored: Any) -> Limits:
 
 
 async def upsert_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> None:
-    """Create these keys and those that they are inside, set their caps, and have their summaries refreshed.
-    """
+    """Create these keys and those that they are inside, set their caps, and have their summaries refreshed."""
     paths = {key: [encode(each) for each in path_of(decode_key(key))] for key in keys}
     paths |= {key: path[depth:] for path in paths.values() for depth, key in enumerate(path)}
     caps = [cap_of(batch.config.limits.limits_of(decode_key(path[0]))) for path in paths.values()]

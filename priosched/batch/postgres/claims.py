@@ -56,8 +56,7 @@ class ClusterClaim(Claim):
         return [Adjustment(chosen.rated_levels, change, at) for at, change in changes]
 
     def columns(self) -> tuple[object, ...]:
-        """Return the values to record: state, value, traceback, the three retry counts, and the crash count.
-        """
+        """Return the values to record: state, value, traceback, the three retry counts, and the crash count."""
         state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
         counts = self.decision.counts if self.decision else self.retry_counts
         crash_count = 0 if self.was_started else self.crash_count

@@ -200,8 +200,7 @@ class Queue:
         await self._sql.execute("UPDATE keys SET refresh_at = '-infinity' WHERE batch = $1", batch)
 
     async def running(self, batch: int) -> Any:
-        """The job's id, the seconds since the claim, and the worker, for each row that a live process holds.
-        """
+        """The job's id, the seconds since the claim, and the worker, for each row that a live process holds."""
         sql = f"""SELECT (SELECT id FROM jobs WHERE number = {_JOB}), date_part('epoch', clock_timestamp() - updated), worker
             FROM queue JOIN members ON members.id = queue_manager_id
             WHERE status = 'picked' AND {_OF_THE_BATCH} AND expires_at > clock_timestamp()
