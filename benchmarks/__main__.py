@@ -31,7 +31,7 @@ def main() -> None:
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the headline ratios as SVG")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the throttling suite as SVG")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}")
@@ -41,9 +41,9 @@ def main() -> None:
     for suite in options.suites or SUITES:
         print(f"\n== {suite}")
         importlib.import_module(f"benchmarks.{suite}").run(report)
-    if options.chart:
-        chart.draw(report.rows, options.chart)
-    sys.exit(not all(row.met for row in report.rows))
+        if options.chart and suite == "throttling":
+            chart.draw(report.outcomes, options.chart)
+    sys.exit(report.has_missed_a_bound)
 
 
 if __name__ == "__main__":

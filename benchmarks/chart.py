@@ -1,47 +1,40 @@
-"""The README's chart: the headline ratios of one run, as SVG."""
+"""The README's chart: what each client of the `throttling` suite lost, and how long it took, as SVG."""
 
 import statistics
+from html import escape
 from pathlib import Path
 
-from .harness import Row
+from .harness import Outcomes
 
-# Each row's label, and whether less is better.
-HEADLINES = {
-    "no-op tasks, submit": ("No-op tasks a second", False),
-    "memory per waiting task, submit": ("Waiting tasks per megabyte", True),
-    "round trips, submit": ("Submit-and-wait round trips", False),
-    "requests, keep-alive": ("Requests a second, keep-alive", False),
-    "requests, new TLS connections": ("Requests a second, new TLS", False),
-    "durable no-op jobs": ("Durable no-op jobs a second", False),
-}
-LEFT, SPAN, TOP, STEP = 230, 400, 40, 40
+# Each panel's figure, its title, and its left edge.
+PANELS = (("lost", "Calls lost", 210), ("refused", "Calls refused", 390), ("seconds", "Seconds", 570))
+WIDTH, LONGEST_BAR, TOP, LINE = 740, 120, 30, 20
+OURS, THEIRS = "#2a6fb0", "#999"
 
 
-def draw(rows: list[Row], path: Path) -> None:
-    bars = []
-    for row in rows:
-        if row.work in HEADLINES:
-            label, inverse = HEADLINES[row.work]
-            bars.append((label, row.peer, [1 / ratio if inverse else ratio for ratio in row.ratios]))
-    unit, height = SPAN / max((max(ratios) for _, _, ratios in bars), default=1), TOP + STEP * len(bars) + 24
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" '
-        'font-family="sans-serif" font-size="13" fill="#222">',
-        '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="12" y="22" font-weight="bold">As a multiple of the peer: median and range</text>',
-    ]
-    for n, (label, peer, ratios) in enumerate(bars):
-        y, median = TOP + n * STEP, statistics.median(ratios)
-        low, high = (LEFT + ratio * unit for ratio in (min(ratios), max(ratios)))
-        parts += [
-            f'<text x="12" y="{y + 12}">{label}</text>',
-            f'<text x="12" y="{y + 26}" font-size="11" fill="#666">against {peer}</text>',
-            f'<rect x="{LEFT}" y="{y + 2}" width="{median * unit:.1f}" height="22" fill="#5b9bd5"/>',
-            f'<path d="M{low:.1f} {y + 13}H{high:.1f}" stroke="#222" stroke-width="2"/>',
-            f'<text x="{high + 8:.1f}" y="{y + 18}">{median:.1f}x</text>',
-        ]
-    parts += [
-        f'<path d="M{LEFT + unit:.1f} {TOP - 4}V{height - 24}" stroke="#222" stroke-dasharray="3"/>',
-        f'<text x="{LEFT + unit:.1f}" y="{height - 10}" font-size="11" text-anchor="middle">the peer</text>',
-    ]
-    path.write_text("\n".join([*parts, "</svg>\n"]))
+def draw(outcomes: Outcomes, path: Path) -> None:
+    """Each bar is the median of the rounds, and each panel has one scale."""
+    every = [figures for clients in outcomes.values() for figures in clients.values()]
+    largest = {name: max(1, *(statistics.median(each[name]) for each in every)) for name, _, _ in PANELS}
+    parts = [f'<text x="{x}" y="22" font-weight="bold">{title}</text>' for _, title, x in PANELS]
+    y = TOP
+    for service, clients in outcomes.items():
+        y += LINE
+        parts.append(f'<text x="12" y="{y}" font-weight="bold">{escape(service)}</text>')
+        for (client, figures), colour in zip(clients.items(), (OURS, THEIRS), strict=True):
+            y += LINE
+            parts.append(f'<text x="24" y="{y}">{escape(client)}</text>')
+            for name, _, x in PANELS:
+                value = statistics.median(figures[name])
+                width = LONGEST_BAR * value / largest[name]
+                label = f"{value:.1f}" if name == "seconds" else f"{value:,.0f}"
+                parts += [
+                    f'<rect x="{x}" y="{y - 12}" width="{width:.1f}" height="15" fill="{colour}"/>',
+                    f'<text x="{x + width + 5:.1f}" y="{y}">{label}</text>',
+                ]
+        y += LINE // 2
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 4}" font-family="sans-serif" '
+        'font-size="13" fill="#222">\n<rect width="100%" height="100%" fill="#fff"/>'
+    )
+    path.write_text("\n".join([head, *parts, "</svg>\n"]))

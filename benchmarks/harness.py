@@ -6,22 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 Measure = Callable[[], float]
-
-
-@dataclass
-class Row:
-    work: str
-    peer: str
-    ratios: list[float]
-    met: bool
+# For each service of the `throttling` suite, each client and each figure: its value in every round.
+Outcomes = dict[str, dict[str, dict[str, list[float]]]]
 
 
 @dataclass
 class Report:
     rounds: int
-    rows: list[Row] = field(default_factory=list)
-    # For each service of the `throttling` suite, each client and each figure: its value in every round.
-    outcomes: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
+    has_missed_a_bound: bool = False
+    outcomes: Outcomes = field(default_factory=dict)
 
     def compare(
         self,
@@ -59,7 +52,7 @@ class Report:
         ratio = statistics.median(ratios)
         met = (at_least is None or ratio >= at_least) and (at_most is None or ratio <= at_most)
         bounds = [f"{sign} {bound:.3g}" for sign, bound in ((">=", at_least), ("<=", at_most)) if bound]
-        self.rows.append(Row(work, peer, ratios, met))
+        self.has_missed_a_bound |= not met
         print(
             f"{work}: {ratio:.3g}x {peer} ({min(ratios):.3g} to {max(ratios):.3g});",
             f"{_figure(ours)} against {_figure(theirs)} {unit}",
@@ -68,7 +61,7 @@ class Report:
         )
 
     def check(self, claim: str, met: bool) -> None:
-        self.rows.append(Row(claim, "", [], met))
+        self.has_missed_a_bound |= not met
         print(f"{claim} [{'ok' if met else 'MISSED'}]", flush=True)
 
 

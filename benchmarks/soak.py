@@ -1,6 +1,7 @@
 """1,000,000 mixed tasks and 100,000 requests to 200 hosts, with faults, cancels and reconfiguring."""
 
 import gc
+import itertools
 import os
 import random
 import sys
@@ -9,6 +10,8 @@ import time
 from collections import defaultdict
 from concurrent.futures import Future, wait
 from typing import Any
+
+import requests
 
 from priosched import Event, Limit, RequestScheduler, Retry, RetryAfter, current_task
 from priosched.events import EVENTS
@@ -19,9 +22,11 @@ from .harness import Report
 from .servers import hosts
 
 WAVES, TASKS, REQUESTS, HOSTS = 10, 100_000, 10_000, 200
+OUTAGE_CALLS = 1000  # in each wave, to a service that goes down; none may be lost
 BUSY_HOSTS = 5  # they get a quarter of the requests, so that their limits bind
 RATE, BURST, CAP = 40, 3, 2
 JITTER = 0.25  # seconds by which a request may arrive late, and so close to the next
+API_LIMITS = [Limit(concurrency=8), Limit(rate=200_000, burst=20_000, unit="tokens")]  # for nested keys
 PRIORITIES = (0, 0, 0, 0, 0, 0, 5, 5, 5, 10)
 
 
@@ -50,6 +55,20 @@ class Timings:
                 recorder.fold()
 
 
+class Outage:
+    """A service that is down for a second, from its hundredth call."""
+
+    def __init__(self) -> None:
+        self.calls, self.back_at = itertools.count(), 0.0
+
+    def __call__(self, number: int) -> int:
+        if next(self.calls) == 100:
+            self.back_at = time.monotonic() + 1
+        if time.monotonic() < self.back_at:
+            raise requests.ConnectionError
+        return number
+
+
 def task(number: int, fate: float) -> int:
     if fate < 0.02 and current_task().attempt == 1:
         raise RetryAfter(0.001) if fate < 0.001 else OSError()
@@ -59,8 +78,10 @@ def task(number: int, fate: float) -> int:
 
 
 def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[str]) -> int:
-    """Returns how many futures are unsettled or have another's result."""
+    """Returns how many futures are unsettled, have another's result, or were lost in the outage."""
     rng, calls = random.Random(number), []
+    outage = Outage()
+    through_outage = [http.schedule(outage, args=(n,), key=f"down {number}") for n in range(OUTAGE_CALLS)]
     for n in range(TASKS):
         options = rng.choice(
             [
@@ -68,6 +89,7 @@ def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[s
                 {},
                 {},
                 {"key": n % 1000},
+                {"key": ("api", n % 50), "cost": {"tokens": n % 100}},
                 {"dedupe_key": n // 8},
                 {"id": n, "total_timeout": 600},
                 {"delay": 0.01},
@@ -94,6 +116,9 @@ def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[s
     http.configure(concurrency=16)
     http.join()
     wrong = len(wait([future for future, _ in calls], 0).not_done)
+    wrong += sum(
+        future.exception() is not None or future.result() != n for n, future in enumerate(through_outage)
+    )
     for future, expected in calls:
         if future.done() and not future.cancelled() and future.exception() is None:
             result = future.result()
@@ -104,8 +129,8 @@ def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[s
     return wrong
 
 
-def host_limits(limit: Limit) -> dict[str, Limit]:
-    return {f"127.0.0.{n}": limit for n in range(1, HOSTS + 1)}
+def host_limits(limit: Limit) -> dict[str, Any]:
+    return {f"127.0.0.{n}": limit for n in range(1, HOSTS + 1)} | {"api": API_LIMITS}
 
 
 def snapshot() -> tuple[int, int, int]:
@@ -154,8 +179,10 @@ def run(report: Report) -> None:
             f"{name} {getattr(times, name) * 1000:,.1f}" for name in ("p50", "p95", "p99")
         )
         print(f"{kind} time at priority {priority}: {percentiles} ms")
-    settled = m.scheduled == m.completed + m.failed + m.cancelled == WAVES * (TASKS + REQUESTS)
-    report.check("every future settled, and none with another's result", settled and not wrong)
+    settled = m.scheduled == m.completed + m.failed + m.cancelled == WAVES * (TASKS + REQUESTS + OUTAGE_CALLS)
+    report.check(
+        "every future settled, none with another's result, and none lost in an outage", settled and not wrong
+    )
     check_log(report, log, cancelled)
     for name, series in zip(
         ("heap blocks", "threads", "descriptors"), zip(*snapshots, strict=True), strict=True

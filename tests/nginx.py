@@ -31,7 +31,8 @@ def nginx(in_http="", in_location=""):
         (folder / "nginx.conf").write_text(f"""
             daemon off; master_process off; pid {folder}/pid; error_log {folder}/errors crit; events {{}}
             http {{
-                log_format short '$status $body_bytes_sent'; access_log {folder}/log short; {temporary} {in_http}
+                log_format short '$status $body_bytes_sent'; access_log {folder}/log short;
+                {temporary} {in_http}
                 server {{ listen 127.0.0.1:{port}; location / {{ root {root}; {in_location} }} }}
             }}""")
 

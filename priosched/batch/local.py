@@ -54,7 +54,7 @@ class LocalBatch:
         self._running_again: set[JobId] = set()
 
     def review(self, decide: Callable[[Any, Any], Review]) -> None:
-        """Call `decide` with the id and the result of each job that has one, even if this call omits the job."""
+        """Call `decide` with the id and result of each job that has one, even if this call omits the job."""
 
         def new_state(id: Any, result: Any) -> int | None:
             if (review := decide(id, result)) is Review.RUN_AGAIN:

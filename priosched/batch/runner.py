@@ -179,7 +179,7 @@ class BatchRunner:
             self.store.release(claim)
 
     def _check_scheduler_error(self, claim: Claim, error: BaseException | None) -> None:
-        """Act on the errors with which the scheduler fails a job that waits, if they concern other jobs too."""
+        """Act on an error with which the scheduler has failed a waiting job, if it concerns others too."""
         if isinstance(error, RefusedTooLong):
             self._refused_keys[error.key] = error
         if isinstance(error, StoreError) and error.__traceback__ is None:

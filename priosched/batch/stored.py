@@ -20,7 +20,9 @@ def backend_of(store: Location) -> tuple[Backend, str]:
 
 
 def batch_status(store: Location) -> list[BatchStatus]:
-    """Return the counts, errors and running jobs of every batch in a store. This works while they run, and never writes.
+    """Return the counts, errors and running jobs of every batch in a store.
+
+    This works while they run, and never writes.
 
     Args:
         store: The path of the SQLite file, or the `postgresql://` URL.

@@ -80,7 +80,8 @@ class Dispatcher:
         self.bookings = Bookings(settings, self._ready) if settings.shares_rates else None
         self._slots = Slots(settings, self._ready, self.bookings, sink)
         self._endings = Endings(
-            settings, sink, self._deadlines, self._subscriptions, self._dedupe, self._ready, self._slots, self.bookings
+            settings, sink, self._deadlines, self._subscriptions, self._dedupe, self._ready, self._slots,
+            self.bookings,
         )  # fmt: skip
         self._queueing = Queueing(settings, self._ready, self._slots, self.bookings, self._endings)
         self._reactions = Reactions(

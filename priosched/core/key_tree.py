@@ -234,7 +234,7 @@ class KeyTree:
         self.reindex(queue, now)
 
     def clear(self) -> None:
-        """Begin a recovery: remove every task and listing, and keep the keys with their permits and pauses."""
+        """Begin a recovery: remove every task and listing, but keep the keys, their permits and pauses."""
         self.ready.rebuild([])
         if self.turns is not None:
             self.turns.clear()

@@ -1,4 +1,4 @@
-"""Carrying out what `rules/feedback.py` concludes from each attempt: pauses, failures, probes and warnings."""
+"""Carrying out what `rules/feedback.py` concludes from attempts: pauses, failures, probes and warnings."""
 
 from ..errors import Provisional, RetryAfter, TaskTimeout
 from ..policy import Settings
@@ -136,7 +136,8 @@ class Reactions:
                 cause, error = (
                     error,
                     TaskTimeout(
-                        f"the task's key pauses for {paused_until - now:,.1f} s, which is past its total_timeout"
+                        f"the task's key pauses for {paused_until - now:,.1f} s, "
+                        "which is past its total_timeout"
                     ),
                 )
                 error.__cause__ = cause

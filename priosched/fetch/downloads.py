@@ -6,6 +6,7 @@ replaces an older version is moved first, so that a record never claims a versio
 """
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,11 +19,13 @@ from requests import Response
 
 from ..batch.local import Review
 from ..http import RequestScheduler
-from .folder import PARTIAL, Folder
+from .folder import PARTIAL_SUFFIX, Folder
 from .headers import HostHeaders
 from .items import Wanted
 from .partial import KeptDownload
 from .reasons import reason_for
+
+logger = logging.getLogger("priosched")
 
 
 class Record(NamedTuple):
@@ -31,6 +34,12 @@ class Record(NamedTuple):
     sha256: str | None = None
     etag: str | None = None
     last_modified: str | None = None
+
+    def conditions(self) -> dict[str, str]:
+        """The headers that ask for the file only if it is no longer this version."""
+        if self.etag:
+            return {"If-None-Match": self.etag}
+        return {"If-Modified-Since": self.last_modified} if self.last_modified else {}
 
 
 def job_id(wanted: Wanted) -> str:
@@ -41,7 +50,7 @@ def job_id(wanted: Wanted) -> str:
     return f"{wanted.path} {hashlib.sha256(wanted.url.encode()).hexdigest()[:16]}"
 
 
-def _digest(path: str) -> str:
+def sha256_of(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
         digest = hashlib.sha256()
         while block := file.read(1 << 16):
@@ -77,7 +86,7 @@ class Downloads:
         if not self.folder.has(path):
             return Review.FORGET
         if wanted is not None and wanted.sha256 not in (None, record.sha256):
-            if wanted.sha256 != _digest(os.path.join(self.folder.root, path)):
+            if wanted.sha256 != sha256_of(os.path.join(self.folder.root, path)):
                 self._earlier[id] = Record(record.sha256)  # with no validator, as this version is not wanted
                 return Review.RUN_AGAIN
             record = record._replace(sha256=wanted.sha256)
@@ -98,13 +107,13 @@ class Downloads:
             refused: Future[Any] = Future()
             refused.set_exception(error)
             return refused
-        name, (_, etag, last_modified) = hashlib.sha256(id.encode()).hexdigest()[:32], earlier or Record()
-        conditions = (
-            {"If-None-Match": etag} if etag else {"If-Modified-Since": last_modified} if last_modified else {}
-        )
-        staged, may_exist = os.path.join(self.folder.staging, name), name + PARTIAL in self._staged_before
+        name = hashlib.sha256(id.encode()).hexdigest()[:32]
         self._downloads[id] = download = KeptDownload(
-            staged, wanted.path, self.max_size, conditions, may_exist
+            os.path.join(self.folder.staging, name),
+            wanted.path,
+            self.max_size,
+            earlier.conditions() if earlier else {},
+            may_exist=name + PARTIAL_SUFFIX in self._staged_before,
         )
         headers = self.headers.for_url(wanted.url)
         return self.http.get(
@@ -121,11 +130,12 @@ class Downloads:
         if status in (304, 404, 410):
             download.discard()
         try:
-            if status == 304 and earlier is not None and (earlier.etag or earlier.last_modified):
-                self._set_time(
-                    self.folder.full_path(wanted.path, must_be_free=False),
-                    response.headers.get("Last-Modified"),
-                )
+            if status == 304 and earlier is not None and earlier.conditions():
+                full = self.folder.full_path(wanted.path, must_be_free=False)
+                at = self._time_to_set(response)
+                # A file that has been edited keeps its own time.
+                if at is not None and at != os.path.getmtime(full) and sha256_of(full) == earlier.sha256:
+                    os.utime(full, (at, at))
                 record(earlier)
                 return None
             # A 202 means that the file is not ready, and a 206 that this is only a part of it.
@@ -135,7 +145,7 @@ class Downloads:
             failure = (
                 f"HTTP {status}"
                 if not 200 <= status < 300 or is_unfinished
-                else self._place(id, download.path, response, earlier, record)
+                else self._place(id, download, response, earlier, record)
             )
         except OSError as fault:
             failure = reason_for(fault)
@@ -147,33 +157,35 @@ class Downloads:
     def _place(
         self,
         id: str,
-        staged: str,
+        download: KeptDownload,
         response: Response,
         earlier: Record | None,
         record: Callable[[object], bool],
     ) -> str | None:
-        wanted = self.wanted[id]
-        new = Record(_digest(staged), response.headers.get("ETag"), response.headers.get("Last-Modified"))
+        wanted, staged = self.wanted[id], download.path
+        new = Record(sha256_of(staged), response.headers.get("ETag"), response.headers.get("Last-Modified"))
+        download.forget_version()
         if wanted.sha256 not in (None, new.sha256):
             return f"its sha256 is {new.sha256}, and not the one in the list"
-        self._set_time(staged, new.last_modified)
+        if (at := self._time_to_set(response)) is not None:
+            os.utime(staged, (at, at))
         full = self.folder.full_path(wanted.path, must_be_free=earlier is None)
         if earlier is None:
             if record(new):
                 self.folder.place(staged, full)
-        elif (
-            earlier.sha256 is not None
-            and os.path.exists(full)
-            and _digest(full) not in (earlier.sha256, new.sha256)
-        ):
-            return "the file has been edited since it was downloaded, and was not replaced"
         else:
+            if os.path.exists(full) and sha256_of(full) not in (earlier.sha256, new.sha256):
+                if earlier.sha256 is not None:
+                    return "the file has been edited since it was downloaded, and was not replaced"
+                copy = self.folder.set_aside(full)  # its record cannot tell whether it has been edited
+                logger.warning("%s is replaced, and its earlier content is kept as %s", wanted.path, copy)
             os.replace(staged, full)
             record(new)
         self.fetched.add(id)
         return None
 
-    def _set_time(self, path: str, last_modified: str | None) -> None:
-        if self.update and last_modified is not None:
-            with suppress(ValueError, OverflowError):
-                os.utime(path, (at := parsedate_to_datetime(last_modified).timestamp(), at))
+    def _time_to_set(self, response: Response) -> float | None:
+        with suppress(KeyError, ValueError, OverflowError):
+            if self.update:
+                return parsedate_to_datetime(response.headers["Last-Modified"]).timestamp()
+        return None

@@ -7,6 +7,8 @@ import io
 import itertools
 import os
 import re
+import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +16,8 @@ from ..batch.values import TIER_NAMES
 from . import names
 from .items import Unusable, Wanted
 
-PARTIAL, VERSION = ".part", ".version"  # the endings of the two files of a download that can be resumed
+# The endings of the two files of a download that can be resumed.
+PARTIAL_SUFFIX, VERSION_SUFFIX = ".part", ".version"
 
 
 def store_of(folder: str | os.PathLike[str]) -> str:
@@ -37,10 +40,13 @@ class Folder:
     def tidy_staging(self) -> None:
         """Delete all that is in the staging folder, but for the partial files that a later run can resume."""
         with suppress(OSError):
-            present = set(os.listdir(self.staging))
-            for name in present:
-                if not {f"{(stem := name.partition('.')[0])}{PARTIAL}", f"{stem}{VERSION}"} <= present:
+            for name in os.listdir(self.staging):
+                stem = os.path.join(self.staging, name.partition(".")[0])
+                is_complete, is_partial = os.path.exists(stem), os.path.exists(stem + PARTIAL_SUFFIX)
+                if not (is_complete or is_partial) or not os.path.exists(stem + VERSION_SUFFIX):
                     os.unlink(self.staging / name)
+                elif not is_partial:
+                    os.rename(stem, stem + PARTIAL_SUFFIX)  # it was complete, but had not been checked yet
             self.staging.rmdir()
 
     def has(self, path: str) -> bool:
@@ -74,6 +80,13 @@ class Folder:
         else:
             os.unlink(staged)
 
+    def set_aside(self, full: str) -> str:
+        """Keep a copy of a file that is about to be replaced, and return the copy's path."""
+        (replaced := self.root / names.STATE / "replaced").mkdir(exist_ok=True)
+        return shutil.copy2(
+            full, os.path.join(tempfile.mkdtemp(prefix="", dir=replaced), os.path.basename(full))
+        )
+
     def report(self, failures: list[tuple[Wanted, str]], unusable: list[Unusable]) -> Path | None:
         """Write the failures to a CSV file and return its path, or return None if there are none.
 
@@ -82,7 +95,7 @@ class Folder:
         """
         ours = self._reports.read_text().split() if self._reports.exists() else []
         for path in self.root.glob("failed*.csv"):
-            if names.is_report(path.name) and path.is_file() and _digest(path.read_bytes()) in ours:
+            if names.is_report(path.name) and path.is_file() and _hash(path.read_bytes()) in ours:
                 path.unlink()
         rows = [*(_report_row(*failure) for failure in failures), *map(_unusable_row, unusable)]
         if not rows:
@@ -92,7 +105,7 @@ class Folder:
             row[:width] for row in [("url", "priority", "path", "error", "sha256"), *rows]
         )
         data, staged = text.getvalue().encode("utf-8-sig"), self.staging / "failed"
-        self._reports.write_text(_digest(data))
+        self._reports.write_text(_hash(data))
         staged.write_bytes(data)
         paths = (self.root / f"failed{f'-{n}' * (n > 1)}.csv" for n in itertools.count(1))
         path = next(path for path in paths if not os.path.lexists(path))
@@ -100,7 +113,7 @@ class Folder:
         return path
 
 
-def _digest(data: bytes) -> str:
+def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 

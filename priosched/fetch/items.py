@@ -142,7 +142,7 @@ def _path_problems(every: Collection[Wanted]) -> Iterator[tuple[Wanted, str]]:
                 yield files[folder], f"its path is a folder in the path of line {each.line}"
 
 
-def _digest(value: object) -> str:
+def _checked_sha256(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"(sha256:)?[0-9a-f]{64}", value.lower()):
         raise ValueError("sha256 must be 64 hexadecimal digits")
     return value[-64:].lower()
@@ -154,7 +154,7 @@ def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
     if not isinstance(item.path, (str, os.PathLike, type(None))):
         raise checks.wrong_type("the path", "text", item.path)
     path = names.checked(os.fspath(item.path)) if item.path else ""
-    sha256 = None if item.sha256 is None else _digest(item.sha256)
+    sha256 = None if item.sha256 is None else _checked_sha256(item.sha256)
     first = wanted.setdefault(url, Wanted(url, priority, path, line, sha256))
     for field, own, other in (("path", path, first.path), ("sha256", sha256, first.sha256)):
         if own and other and own != other:

@@ -19,7 +19,10 @@ _HEADER_HINT = 'more than a URL? Add a header such as "url,priority", or "url" i
 
 
 def _without_comment(url: str) -> str:
-    return re.split(r"\s#", url, maxsplit=1)[0].strip()
+    """What looks like the end of a file's name, as in "Track #1.mp3", is not taken for a comment."""
+    before, *comment = re.split(r"\s#", url, maxsplit=1)
+    is_a_name = comment and comment[0][:1].strip() and re.search(r"\.\w{1,5}$", comment[0].rstrip())
+    return (url if is_a_name else before).strip()
 
 
 def _ends_in_a_priority(line: str) -> bool:
@@ -33,10 +36,10 @@ def _plain_rows(lines: list[str], url_column: str) -> Rows:
     if urls and all(map(_ends_in_a_priority, urls.values())):
         raise ListError([(next(iter(urls)), _HEADER_HINT)])
     for number, url in urls.items():
-        yield (
-            number,
-            _HEADER_HINT if "\t" in url else [(url_column, url[1:-1] if url[0] == url[-1] == '"' else url)],
-        )
+        if "\t" in url or '","' in url:
+            yield number, _HEADER_HINT
+        else:
+            yield number, [(url_column, url[1:-1] if url[0] == url[-1] == '"' else url)]
 
 
 def _json_row(value: object, url_column: str) -> Row | str:
@@ -115,9 +118,13 @@ def _item(row: Row, url_column: str, line: int) -> Item:
     ]
     if len(fields := dict(known)) < len(known):
         raise ValueError("url, priority, path or sha256 is given twice")
-    url = fields.get(url_column) or ""
+    url = fields.pop(url_column, None) or ""
+    if isinstance(url, str) and re.search(r"\s#", url := _without_comment(url)):
+        raise ValueError(
+            "write a # that is part of the URL as %23, or put a space after one that starts a comment"
+        )
     return Item(
-        _without_comment(url) if isinstance(url, str) else url,
+        url,
         priority=_priority(fields.get("priority")),
         path=fields.get("path"),
         sha256=fields.get("sha256") or None,

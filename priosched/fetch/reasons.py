@@ -20,8 +20,11 @@ _BY_CAUSE: list[tuple[type[BaseException], str]] = [
     (ConnectionRefusedError, "the host refused the connection"),
     (requests.ConnectTimeout, "the host did not accept the connection in time"),
     (requests.TooManyRedirects, "it was redirected too many times"),
-    (requests.exceptions.InvalidSchema, "it was redirected to a URL that is not http:// or https://"),
-    (requests.exceptions.InvalidURL, "it was redirected to a URL that is not valid"),
+    (
+        requests.exceptions.InvalidSchema,
+        "a redirect or the proxy setting has a kind of URL that is not supported",
+    ),
+    (requests.exceptions.InvalidURL, "a redirect or the proxy setting has a URL that is not valid"),
     (ContentDecodingError, "its compressed body is damaged"),
 ]
 
@@ -42,7 +45,7 @@ def reason_for(error: BaseException, download: Download | None = None) -> str:
             return f"the host's certificate was not accepted: {cause.verify_message}"
     so_far = f" after {format_part(download.saved, download.size)}" if download and download.saved else ""
     if isinstance(error, TaskTimeout):
-        return f"it took longer than the time limit{so_far and ', and was stopped' + so_far}"
+        return f"it was stopped at the time limit{so_far}"
     if any(isinstance(cause, TimeoutError) for cause in chain):
         return f"the host went silent{so_far}"
     if isinstance(error, ChunkedEncodingError) or any(
@@ -51,6 +54,8 @@ def reason_for(error: BaseException, download: Download | None = None) -> str:
         return f"the connection closed{so_far or ' before the file began'}"
     if isinstance(error, requests.exceptions.SSLError):
         return "no secure connection could be made"
+    if "CA certificate bundle" in str(error):  # requests raises a plain OSError
+        return "the file that REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE names does not exist"
     return next(
         (cause.strerror for cause in chain if isinstance(cause, OSError) and cause.strerror),
         type(error).__name__,

@@ -155,8 +155,8 @@ def fetch(
         default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED, on_progress=on_progress,
     ) as batch:  # fmt: skip
         http = RequestScheduler(
-            concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap), limit_store=limit_store,
-            max_bytes=_LARGEST_ERROR_PAGE, **settings,
+            concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap),
+            limit_store=limit_store, max_bytes=_LARGEST_ERROR_PAGE, **settings,
         )  # fmt: skip
         downloads = Downloads(http, folder, wanted, host_headers, update, max_size, options)
         batch.review(downloads.review)

@@ -11,6 +11,7 @@ COLUMNS = ("url", "priority", "path", "sha256")
 SAMPLE = 1000  # how many lines or rows are looked at to find out what a list is
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 100_000  # characters
+_MOST_TITLES = 10  # how far below a title with a link in it the header may be, in lines
 
 Row = list[tuple[str, Any]]  # each cell, with its column's name in lower case
 Rows = Iterator[tuple[int, Row | str]]  # a line's number, with its row or with what is wrong with it
@@ -45,43 +46,76 @@ def _names(line: str, delimiter: str) -> list[str]:
     return [cell.strip().lower().removeprefix("#").strip() for cell in _cells(line.lstrip(" "), delimiter)]
 
 
+def _has_url(line: str) -> bool:
+    return not is_skipped(line) and any(is_url(cell) for each in _DELIMITERS for cell in _cells(line, each))
+
+
 def find_header(lines: list[str], url_column: str) -> Header | None:
-    """The header is above the first URL.
+    """The header is the last line above the rows that has a cell named `url_column`.
 
-    It has a cell named `url_column`, or else as many cells as the rows.
+    If there is none, it is a line above the first URL that names another known column, or is as wide as the
+    rows.
     """
-    named = None
+    named = first_url = None
     for index, line in enumerate(lines[:SAMPLE]):
-        if not is_skipped(line) and any(is_url(cell) for each in _DELIMITERS for cell in _cells(line, each)):
-            if named or is_url(line) or url_column not in line.lower():
-                return named or _header_like_rows(lines, index)
-        else:
+        if not _has_url(line):
             named = _header_with(url_column, index, line) or named
-    return named
+            continue
+        first_url = index if first_url is None else first_url
+        if named or is_url(line) or index > first_url + _MOST_TITLES:
+            break
+    return named or (None if first_url is None else _header_like_rows(lines, first_url))
 
 
-def _header_with(url_column: str, index: int, line: str) -> Header | None:
-    for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True) if url_column in line.lower() else ():
+def _header_with(name: str, index: int, line: str) -> Header | None:
+    """The line as a header, if one of its cells is this name."""
+    for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True) if name in line.lower() else ():
         names = _names(line, delimiter)
         is_comment = is_skipped(line) and names[0] and not (len(names) > 1 and set(names) <= set(COLUMNS))
-        if url_column in names and not is_comment:
+        if name in names and not is_comment:
             return Header(index, delimiter, names)
     return None
 
 
 def _header_like_rows(lines: list[str], first_row: int) -> Header | None:
+    for index in reversed(range(first_row)):
+        for name in COLUMNS[1:]:
+            if header := _header_with(name, index, lines[index]):
+                return header
     above = [(index, line) for index, line in enumerate(lines[:first_row]) if not is_skipped(line)]
     sample = [f"{line}\n" for line in lines[first_row : first_row + SAMPLE] if not is_skipped(line)]
     for delimiter in _DELIMITERS if above else ():
         widths = [len(cells) for cells in islice(_reader(sample, delimiter), 100)]
         for index, line in above:
-            names = _names(line, delimiter)  # a title in a spreadsheet ends in empty cells
-            if len(names) > 1 and names[-1] and widths.count(len(names)) > len(widths) / 2:
+            names = _names(line, delimiter)
+            is_title = not any(names[1:])  # a spreadsheet saves a title with empty cells after it
+            if not is_title and widths.count(len(names)) > len(widths) / 2:
                 return Header(index, delimiter, names)
     # A single word above a plain list is the name of its one column.
     if above and is_url(lines[first_row]) and not any(sign in above[-1][1] for sign in f"./:{_DELIMITERS}"):
         return Header(above[-1][0], "\t", _names(above[-1][1], "\t"))
     return None
+
+
+def _is_row(line: str, delimiter: str) -> bool:
+    """A first cell such as "#12" or "#1 Dad mug" does not start a comment."""
+    if not is_skipped(line):
+        return True
+    first, *others = line.strip().split(delimiter)
+    if not others or is_url(first[1:]) or first[1:2] == " ":
+        return False
+    return " " not in first or any(map(is_url, others))
+
+
+def _has_swallowed_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether a row of several lines looks like several rows, the first of which has a stray quote."""
+    below = [cells for line in lines[1:] if any(map(is_url, cells := line.split(delimiter)))]
+    try:
+        if below:
+            next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    return any(len(cells) >= width for cells in below)
 
 
 def table_rows(lines: list[str], header: Header) -> Rows:
@@ -90,21 +124,18 @@ def table_rows(lines: list[str], header: Header) -> Rows:
 
     def source() -> Iterator[str]:
         for number, line in enumerate(islice(lines, header.position + 1, None), header.position + 2):
-            # A first cell such as "#12" is a row's label, and does not start a comment.
-            first, _, rest = line.strip().partition(delimiter)
-            is_label = rest and " " not in first and not is_url(first[1:])
-            if record or is_label or not is_skipped(line):
+            if record or _is_row(line, delimiter):
                 record.append((number, line))
                 yield f"{line}\n"
 
     try:
         for cells in _reader(source(), delimiter):
-            number, later_lines = record[0][0], [line.split(delimiter) for _, line in record[1:]]
+            number, its_lines = record[0][0], [line for _, line in record]
             record.clear()
-            if any(len(parts) >= len(names) and any(map(is_url, parts)) for parts in later_lines):
+            if _has_swallowed_rows(its_lines, delimiter, len(names)):
                 yield (
                     number,
-                    f"a quote is not closed on this line, and takes in the {len(later_lines):,} lines below",
+                    f"a quote is not closed, so nothing up to line {number + len(its_lines) - 1} is read",
                 )
             elif any(cell.strip() for cell in cells[len(names) :]):
                 yield number, f"it has more cells than the header: put quotes around one with a {delimiter!r}"

@@ -147,7 +147,8 @@ class RequestScheduler(Scheduler):
                 Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
             )
         return self._send(
-            session, spec, priority, normalize(checks.hashable("domain", domain)), checks.hashable("scope", scope),
+            session, spec, priority, normalize(checks.hashable("domain", domain)),
+            checks.hashable("scope", scope),
             to, dedupe, checks.hashable("dedupe_key", dedupe_key), id, total_timeout, cost,
             retry=check_retry("retry", retry), delay=checks.non_negative("delay", delay),
             attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),

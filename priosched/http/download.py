@@ -26,6 +26,12 @@ from .body import chunks
 from .errors import ResponseTooLarge
 
 PARTIAL = ".priosched-*.part"
+# The parts of a query that are new each time that S3, CloudFront, Google Cloud or Azure signs a link.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|key-pair-id|policy|signature|expires"
+    r"|sig|se|st|sk[et]|jwt)=.*",
+    re.IGNORECASE,
+)
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
 
 
@@ -36,14 +42,16 @@ class StartAgain(Exception):
 class Version(NamedTuple):
     """What identifies one version of a file on a server."""
 
-    source: str  # a hash of the URL without its query, since a signed link has a new query each time
+    source: str  # a hash of the URL, without any signature
     header: str  # the one that has the validator
     validator: str
     size: int | None
 
 
 def _source(url: str | None) -> str:
-    return hashlib.sha256(ascii(urlsplit(url or "")[:3]).encode()).hexdigest()[:16]
+    parts = urlsplit(url or "")
+    query = [each for each in parts.query.split("&") if not _SIGNING.fullmatch(each)]
+    return hashlib.sha256(ascii((*parts[:3], query)).encode()).hexdigest()[:16]
 
 
 def _is_encoded(headers: Mapping[str, str]) -> bool:
@@ -152,8 +160,7 @@ class Download:
             if self._version is None or isinstance(error, (StartAgain, ResponseTooLarge)):
                 self.discard()
             raise
-        self._is_complete = True
-        self._set_version(None)
+        self._is_complete, self._version = True, None
         response._content = b""
         if is_rest:  # the caller asked for the whole file, and has got it
             response.status_code, response.reason = 200, "OK"

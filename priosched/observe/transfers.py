@@ -41,7 +41,7 @@ class Transfers:
                 self._unfinished[event.serial] = cast(_Download, download)
 
     def describe(self) -> tuple[str, list[tuple[str, str, float | None]]]:
-        """The bytes and the speed as text, and for each of the largest transfers its name, bytes and share."""
+        """The bytes and the speed as text, and the name, bytes and share of each large transfer."""
         with self._lock:
             for serial in [serial for serial, each in self._unfinished.items() if each.is_over]:
                 self._received += self._unfinished.pop(serial).received

@@ -154,7 +154,10 @@ def _on_refusal(
     seconds = service.pause_length(verdict.seconds, decision.backoff, attempt.started_at, now)
     if verdict.seconds is not None and seconds > patience.max_pause:
         if service.refused_until <= now:
-            reaction.pause_warning = f"{{key}} asks for a wait of {seconds:,.0f} s, which is over max_pause; {{waiting}} waiting tasks fail"
+            reaction.pause_warning = (
+                f"{{key}} asks for a wait of {seconds:,.0f} s, which is over max_pause; "
+                "{waiting} waiting tasks fail"
+            )
         service.refused_until = max(service.refused_until, now + seconds)
         reaction.pause, reaction.is_refusing = seconds, True
     elif service.has_refused_for(patience.max_pause):
@@ -162,7 +165,10 @@ def _on_refusal(
             service.refused_for,
             decision._replace(action=Action.GIVE_UP),
         )
-        reaction.pause_warning = f"{{key}} has refused everything for {reaction.refused_for:,.0f} s; {{waiting}} waiting tasks fail"
+        reaction.pause_warning = (
+            f"{{key}} has refused everything for {reaction.refused_for:,.0f} s; "
+            "{waiting} waiting tasks fail"
+        )
         service.forget()
     else:
         _pause(reaction, service, min(seconds, patience.max_pause), now)

@@ -1,4 +1,4 @@
-"""When a service counts as down, and when the next task may find out whether it is back: a circuit breaker."""
+"""A circuit breaker: when a service counts as down, and when a task may find out whether it is back."""
 
 import math
 

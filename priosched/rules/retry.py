@@ -80,7 +80,7 @@ class ServiceCall(Operation):
 
 
 def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict | None:
-    """An SDK's error acts on the task's key only if the task has retries, and its policy selects the error."""
+    """An SDK's error acts on the key only if the task has retries, and its policy selects the error."""
     verdict = judge_error(error, policy.statuses if policy else (), time.time())
     return (
         verdict if isinstance(error, RetryAfter) or (policy and policy.retries) else without_effect(verdict)

@@ -56,7 +56,7 @@ class Service:
         return self.outage is not None and self.outage.down_since is not None
 
     def needs_probes(self, now: float) -> bool:
-        """Whether the next task is to come from anywhere in the backlog, as the first ones may be the cause."""
+        """Whether the next task may come from anywhere in the backlog, as the first ones may be the cause."""
         if self.outage is not None and self.is_down:
             return not self.outage.has_given_up(now)
         return self._pauses_in_a_row >= 2

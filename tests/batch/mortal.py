@@ -1,4 +1,6 @@
-"""The child process of `test_crashes.py`. For each line of its input, a fork does one thing and is killed in it.
+"""The child process of `test_crashes.py`.
+
+For each line of its input, a fork does one thing and is killed in it.
 
 A line has the name of that thing, the store, and the number of the point at which to die. There is a point
 just before and just after each statement that can commit. The answer is a line with the fork's exit status.

@@ -31,7 +31,8 @@ def is_killed(store):
         status = int(child.stdout.readline())
         assert status in (0, signal.SIGKILL), child.finish() or child.errors
         if not isinstance(store, Path):
-            sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name != ''"
+            sql = """SELECT count(*) FROM pg_stat_activity
+                WHERE datname = current_database() AND application_name != '' """
             until(lambda: query(store, sql) == [(0,)])
         return status != 0
 

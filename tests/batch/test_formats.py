@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from priosched import Job, Scheduler, StoreError, TierStatus, batch_status, open_batch
+from priosched import BatchError, Job, Scheduler, StoreError, TierStatus, batch_status, open_batch
 from priosched.fetch import Item, fetch
 
 from ..postgres import query
@@ -14,11 +14,16 @@ from ..support import Child
 from .test_sqlite import sql
 
 
-def load_version_1(store):
+def load(store, version):
+    fixture = Path(__file__).with_name(f"store-v{version}")
     if isinstance(store, Path):
-        shutil.copy(Path(__file__).with_name("store-v1.db"), store)
+        shutil.copy(fixture.with_suffix(".db"), store)
     else:
-        query(store, Path(__file__).with_name("store-v1.sql").read_text(encoding="utf-8"), script=True)
+        query(store, fixture.with_suffix(".sql").read_text(encoding="utf-8"), script=True)
+
+
+def load_version_1(store):
+    load(store, 1)
 
 
 def test_a_version_1_store_opens_whole(run, store):
@@ -50,9 +55,30 @@ def test_a_secret_in_a_version_1_error_is_not_shown_and_goes_at_the_first_write(
     assert "SECRET" not in repr(stored) and "example.com" in repr(stored)
 
 
-def test_a_version_1_fetch_folder_opens_whole(tmp_path):
+def test_a_version_2_store_opens_whole(run, store):
+    load(store, 2)
+    batch = open_batch(store, "v2")
+    assert dict(batch.results()) == {"done": {"n": [1]}, 7: None}
+    failed, unrecordable = sorted(batch.failures(), key=lambda job: job.id)
+    assert (failed.id, failed.error, unrecordable.id) == ("failed", "OSError: é", "not JSON")
+    assert "in handle" in failed.traceback
+    jobs = [Job("done", {"n": [1]}, priority="critical"), Job(7), Job("failed"), Job("not JSON")]
+    with pytest.raises(BatchError) as caught:
+        run(lambda job: [job.data, job.key, job.cost], jobs, name="v2", strict=False)
+    result = caught.value.result
+    assert result.results == {
+        "done": {"n": [1]},
+        7: None,
+        "failed": [None, None, 1],
+        "added": ["page 2", ["k", "inner"], {"tokens": 3}],
+    }
+    assert list(result.errors) == ["not JSON"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_fetch_folder_opens_whole(tmp_path, version):
     """Its URLs have port 1, where nothing answers. A file that counts as done is not asked for."""
-    shutil.copytree(Path(__file__).with_name("fetch-v1"), out := tmp_path / "out")
+    shutil.copytree(Path(__file__).with_name(f"fetch-v{version}"), out := tmp_path / "out")
     urls = [Item("http://127.0.0.1:1/named", path="sub/named.txt"), "http://127.0.0.1:1/report.pdf"]
     result = fetch(urls, out, retry=0)
     assert (result.fetched, result.errors) == (0, {})

@@ -189,7 +189,7 @@ class Model:
         return -urgency, turns, job.number
 
     def first_in_line(self, name):
-        """The most urgent job that nothing inside this key holds back, among those that its limits apply to."""
+        """The most urgent job that nothing inside this key holds back, among those under its limits."""
         if name not in self.firsts:
             jobs = [job for job in self.jobs if job.is_queued and name in self.limiting(job.key)]
             through = [job for job in jobs if self.passes(job, path(job.key).index(name))]

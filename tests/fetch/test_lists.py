@@ -68,6 +68,14 @@ VARIANTS = {
     .replace('"link"', ',"link"'),
     "a huge ignored cell": table().replace("\n", f',"{"x" * 500_000}"\n').replace("x" * 500_000, "note", 1),
     "a json array": json.dumps([{"link": u, "priority": p, "path": f} for u, p, f in ROWS], indent=2),
+    "a title with a link in a cell": "Source:,https://h.example/about\n" + table(),
+    "another name, under a title as wide": "Photos, 2024, all\n" + table(header=("link", "priority", "path")),
+    "another name, and an empty last column": table(header=("link", "priority", "path")).replace("\n", ",\n"),
+    "another name, and short rows": table(header=("link", "priority", "path", "note")),
+    "another name, and a numbered column": "#\tlink\tpriority\tpath\n"
+    + "".join("\t".join((str(n), *r)) + "\n" for n, r in enumerate(ROWS)),
+    "captions that begin with #": "title\turl\tpriority\tpath\n"
+    + "".join("\t".join(("#1 Dad mug", *r)) + "\n" for r in ROWS),
     "no last newline": table().rstrip(),
     "json lines": "\n\n".join(
         json.dumps({"URL": u, "priority": p or None, "path": f, "x": {}}) for u, p, f in ROWS
@@ -104,6 +112,11 @@ def test_plain_text_and_repeats():
         ("PK\3\4\0\0", 1, "not text"),
         ("url,priority\nhttp://h/?x=1,2,5", 2, "more cells"),
         ('url,path\nhttp://h/a,"a\nhttp://h/b,b', 2, "quote"),
+        ('url,note,path\nhttp://h/a,"hi\nhttp://h/b,x\nhttp://h/c,y\n', 2, "quote"),
+        ('url,note,path\nhttp://h/a,"hi\nhttp://h/b,12" single\n', 2, "quote"),
+        ("http://h/Track #1.mp3", 1, "%23"),
+        ("url,path\nhttp://h/Track #1.mp3,a", 2, "%23"),
+        ('"http://h/a","x"', 1, "header"),
         ("url,URL\nhttp://h/,http://i/", 2, "twice"),
         ("url,priority\n,5", 2, "missing"),
         ("url,priority\nhttp://h/,urgent", 2, "critical"),
@@ -175,6 +188,10 @@ def test_names_differ_for_urls_that_differ_only_in_case_or_query():
 def test_a_line_of_a_plain_list_is_one_url_whatever_commas_it_has(lines, header):
     assert urls(header + "\n".join(lines)) == lines
     assert urls(json.dumps(lines)) == lines
+
+
+def test_a_column_of_urls_that_is_named_path_does_not_name_the_files():
+    assert read("id,path\n1,http://h/a") == [("http://h/a", 0, name_for("http://h/a"))]
 
 
 def test_url_column_chooses_among_several():

@@ -20,7 +20,7 @@ QUICK = Retry(1, base=0.001)
 
 
 class Proxy(socketserver.ThreadingTCPServer):
-    """It leads to a port, and calls `at_limit` and closes the connection once that has carried `limit` bytes."""
+    """It leads to a port. Once a connection has carried `limit` bytes, it calls `at_limit` and cuts it."""
 
     daemon_threads = True
 
@@ -103,7 +103,8 @@ OLD = "Date: Mon, 01 Jan 2024 00:00:05 GMT\r\nLast-Modified: Mon, 01 Jan 2024 00
 
 
 def answer(status, headers, body, length=None):
-    head = f"HTTP/1.1 {status} X\r\n{headers}\r\nContent-Length: {length or len(body)}\r\nConnection: close\r\n\r\n"
+    head = f"HTTP/1.1 {status} X\r\n{headers}\r\nContent-Length: {length or len(body)}\r\n"
+    head += "Connection: close\r\n\r\n"
     return {"raw": [head.encode() + body, None]}
 
 
@@ -162,3 +163,46 @@ def test_a_server_that_always_cuts_and_never_resumes_uses_up_the_retries(serve, 
     server = serve(rule=lambda _: answer(200, 'ETag: "a"', BODY[:CUT], len(BODY)))
     assert http.get(server.url(), to=tmp_path / "file").exception(PATIENCE)
     assert (len(server.log), os.listdir(tmp_path)) == (5, [])
+
+
+@pytest.mark.parametrize(("query", "is_resumed"), [("id={}", False), ("id=1&X-Amz-Signature={}", True)])
+def test_a_redirect_to_another_query_is_another_file_unless_only_the_signature_is_new(
+    serve, tmp_path, query, is_resumed
+):
+    def rule(arrival):
+        if len(server.log) % 2:
+            return answer(302, f"Location: /file?{query.format(len(server.log))}", b"")
+        if "range" in arrival.headers:
+            return part(int(arrival.headers["range"][6:-1]))
+        return answer(200, 'ETag: "a"', BODY[: CUT if len(server.log) == 2 else None], len(BODY))
+
+    server = serve(rule=rule)
+    assert [fetch([server.url()], tmp_path, retry=0).fetched for _ in range(2)] == [0, 1]
+    assert ("range" in server.log[3].headers) == is_resumed
+
+
+def test_a_kill_while_a_complete_file_is_being_checked_does_not_lose_it(real, tmp_path):
+    publish(real)
+    script = """
+        import os, priosched.fetch
+        priosched.fetch.downloads.sha256_of = lambda path: os.kill(os.getpid(), 9)
+        priosched.fetch.fetch(sys.argv[1:2], sys.argv[2])
+    """
+    with Proxy(real.port, 2 * len(DATA)) as proxy:
+        Child(script, proxy.url, tmp_path).finish()
+        result = fetch([proxy.url], tmp_path, retry=0)
+    assert (result.fetched, (tmp_path / result.files[proxy.url]).read_bytes()) == (1, DATA)
+    assert proxy.carried <= 1.1 * len(DATA)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "reason"),
+    [
+        ("REQUESTS_CA_BUNDLE", "missing.pem", "REQUESTS_CA_BUNDLE"),
+        ("https_proxy", "http://127.0.0.1:x", "proxy"),
+    ],
+)
+def test_a_wrong_setting_is_named_as_the_reason(tmp_path, monkeypatch, variable, value, reason):
+    monkeypatch.setenv(variable, value)
+    (why,) = fetch(["https://127.0.0.1:1/"], tmp_path, retry=0).errors.values()
+    assert reason in why

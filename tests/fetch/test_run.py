@@ -162,7 +162,7 @@ def test_errors_are_short_and_quote_no_url(server, serve, tmp_path):
     ]
     assert list(fetch(urls, tmp_path, retry=0, max_time=0.5).errors.values()) == [
         "the host refused the connection",
-        "it took longer than the time limit",
+        "it was stopped at the time limit",
         "HTTP 404",
         "the connection closed after 1.4 of 3 MB",
     ]

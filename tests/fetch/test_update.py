@@ -6,6 +6,7 @@ import pytest
 
 from priosched.fetch import fetch
 
+from ..batch.test_sqlite import sql
 from ..support import until
 
 
@@ -54,3 +55,21 @@ def test_a_file_that_the_user_has_edited_is_not_replaced(real, mirror, tmp_path)
     publish(real, "a", "second", 1_100_000_000)
     assert "edited" in mirror(update=True).errors[f"{real.base}/a"]
     assert (tmp_path / "a").read_text() == "mine"
+
+
+def test_an_edited_file_keeps_its_own_time(mirror, tmp_path):
+    mirror()
+    (tmp_path / "a").write_text("mine")
+    mirror(update=True)
+    assert (tmp_path / "a").stat().st_mtime > 1_000_000_000
+
+
+def test_a_file_from_format_version_1_is_set_aside_as_it_may_have_been_edited(real, mirror, tmp_path, caplog):
+    mirror()
+    sql(tmp_path / ".priosched/jobs.db", "UPDATE outcomes SET value = 'null'")
+    (tmp_path / "a").write_text("mine")
+    mirror(update=True)
+    publish(real, "a", "second", 4_000_000_000)
+    assert (mirror(update=True).fetched, (tmp_path / "a").read_text()) == (1, "second")
+    (kept,) = (tmp_path / ".priosched/replaced").glob("*/a")
+    assert kept.read_text() == "mine" and str(kept) in caplog.text

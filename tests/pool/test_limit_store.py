@@ -63,7 +63,8 @@ def test_set_cost_has_reached_the_store_after_shutdown(make, store, real, room):
 def test_processes_together_keep_to_the_limit(store):
     script = """
         import json
-        sched, starts = Scheduler(4, limits={"k": Limit(rate=20, per=0.5, burst=10)}, limit_store=sys.argv[1]), []
+        sched = Scheduler(4, limits={"k": Limit(rate=20, per=0.5, burst=10)}, limit_store=sys.argv[1])
+        starts = []
         sched.on("sent", lambda event: starts.append(event.time))
         say("ready")
         sys.stdin.readline()

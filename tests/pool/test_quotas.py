@@ -17,8 +17,10 @@ def hourly(permits, **options):
 
 
 def started(sched, futures):
+    """Which of these tasks may start now. A task of the lowest priority starts only after all those."""
+    sched.schedule(int, -1000).result(PATIENCE)
     until(lambda: not sched.pending)
-    return [future.done() for future in futures]
+    return [future.running() or future.done() for future in futures]
 
 
 def test_a_full_burst_leaves_nothing_for_the_rest_of_its_window(make):

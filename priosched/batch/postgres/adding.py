@@ -35,8 +35,10 @@ async def _add_to_tier(db: Database, batch: BatchRow, rank: float, rows: list[Ro
         f"""INSERT INTO jobs (number, batch, run, rank, tier, id, data, key, named, cost, position, is_added)
         SELECT number, $1, $2, $3, $4, id, data, key, named, cost, {ADDED_POSITION} + number, true FROM (
             SELECT nextval('jobs_number_seq') AS number, *
-            FROM unnest($5::text[], $6::text[], $7::text[], $8::int[], $9::text[]) AS given (id, data, key, named, cost)
-        ) AS new ON CONFLICT (batch, md5(id)) DO UPDATE SET run = $2, rank = $3, tier = $4, data = excluded.data,
+            FROM unnest($5::text[], $6::text[], $7::text[], $8::int[], $9::text[])
+                AS given (id, data, key, named, cost)
+        ) AS new ON CONFLICT (batch, md5(id)) DO UPDATE SET
+            run = $2, rank = $3, tier = $4, data = excluded.data,
             key = excluded.key, named = excluded.named, cost = excluded.cost, is_added = true,
             position = {ADDED_POSITION} + jobs.number, {RESET_JOB_COLUMNS}
         WHERE jobs.run != $2 AND jobs.state IN ({PENDING}, {FAILED})
@@ -63,7 +65,7 @@ async def _free_tier(db: Database, batch: BatchRow, rank: float) -> int | None:
     # It stays close to the nearer neighbour, so that a rank which moves step by step does not use the gap up.
     step = min(gap // 2, _STEP if gap > _STEP**2 else max(1, gap // 64))
     tier = lower["tier"] + step if lower["rank"] - rank < rank - higher["rank"] else higher["tier"] - step
-    return tier
+    return int(tier)
 
 
 async def spread_tiers(db: Database, batch: BatchRow) -> None:

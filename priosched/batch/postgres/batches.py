@@ -16,7 +16,8 @@ from ..config import BatchConfig
 from ..rows import result_of
 from ..values import BatchProgress, BatchResult
 
-RESET_JOB_COLUMNS = f"state = {PENDING}, value = NULL, traceback = NULL, attempts = 0, failures = 0, retry_afters = 0, strikes = 0"
+RESET_JOB_COLUMNS = f"""state = {PENDING}, value = NULL, traceback = NULL,
+    attempts = 0, failures = 0, retry_afters = 0, strikes = 0"""
 _PAGE = 5000
 WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated
 # These are in the order of `BatchRow`'s fields, without `config_text`. `complaint` holds `stop_reason`.
@@ -126,7 +127,7 @@ def _decode_limits(stored: Any) -> Limits:
 
 
 async def upsert_keys(db: Database, batch: BatchRow, keys: Iterable[str]) -> None:
-    """Create these keys and those that they are inside, set their caps, and have their summaries refreshed."""
+    """Create these keys and their outer keys, set their caps, and have their summaries refreshed."""
     paths = {key: [encode(each) for each in path_of(decode_key(key))] for key in keys}
     paths |= {key: path[depth:] for path in paths.values() for depth, key in enumerate(path)}
     caps = [cap_of(batch.config.limits.limits_of(decode_key(path[0]))) for path in paths.values()]

@@ -81,7 +81,7 @@ class Chooser:
         return chosen
 
     def _ask(self, candidate: Candidate) -> Ask:
-        """A job is claimed a little before its permits are due, so that the commit does not lower the rate."""
+        """A job is claimed just before its permits are due, so that the commit does not lower the rate."""
         return Ask(candidate.rated_levels, candidate.cost, horizon=self._margin)
 
     async def _begin_exchange(self, items: list[Ask] | list[Adjustment]) -> None:

@@ -16,7 +16,7 @@ from ...rules.retry import CUT_SHORT, Action, Decision, RetryCounts
 from ...rules.shared import Adjustment
 from ...storage.format import DONE, PENDING, decode_key, encode
 from ...storage.postgres.database import Database
-from ...storage.postgres.queue import QueueRow, job_number, owner_of
+from ...storage.postgres.queue import QueueRow, owner_of
 from ..outcome import CRASH_TEXT, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Outcome
 from ..rows import Row
 from ..store import Claim
@@ -56,7 +56,7 @@ class ClusterClaim(Claim):
         return [Adjustment(chosen.rated_levels, change, at) for at, change in changes]
 
     def columns(self) -> tuple[object, ...]:
-        """Return the values to record: state, value, traceback, the three retry counts, and the crash count."""
+        """The values to record: state, value, traceback, the three retry counts, and the crash count."""
         state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
         counts = self.decision.counts if self.decision else self.retry_counts
         crash_count = 0 if self.was_started else self.crash_count
@@ -91,7 +91,8 @@ class ClaimTransaction:
         values = [(claim.queue_row.id, claim.number, *claim.columns()) for claim in claims]
         still_ours = await self.db.connection.fetch(
             f"""UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, strikes) = (
-                new.state, new.value, new.traceback, new.attempts, new.failures, new.retry_afters, new.strikes)
+                new.state, new.value, new.traceback, new.attempts, new.failures, new.retry_afters,
+                new.strikes)
             FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::text[], $7::int[], $8::int[],
                 $9::int[], $10::int[])
                 AS new (queued, job, state, value, traceback, attempts, failures, retry_afters, strikes)
@@ -192,7 +193,7 @@ class ClaimTransaction:
         claims: list[ClusterClaim] = []
         surplus: list[ClusterClaim] = []  # for another process, or for later
         for row in rows:
-            if (job := jobs.get(job_number(row))) is not None:
+            if (job := jobs.get(row.job)) is not None:
                 claim = self._new_claim(row, job, chosen[row.id])
                 if claim.outcome is None and claim.number in own_jobs:
                     # It has been given new data, and still runs here on the old.
@@ -205,7 +206,7 @@ class ClaimTransaction:
         self.may_claim_more = chooser.may_have_missed_jobs
         if surplus:
             await self.record(surplus)
-        await self._remove([row for row in rows if job_number(row) not in jobs])
+        await self._remove([row for row in rows if row.job not in jobs])
         return claims
 
     async def _note_starts(self, claimed: list[QueueRow], chosen: dict[int, Candidate]) -> dict[int, Any]:
@@ -218,7 +219,7 @@ class ClaimTransaction:
             WHERE number = ANY($1) AND number = job AND run = $4 AND rank = coalesce($5, rank)
             RETURNING number, id, data, key, rank, named, position, cost, attempts, failures, retry_afters,
                 (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crash_count""",
-            [job_number(row) for row in claimed],
+            [row.job for row in claimed],
             [chosen[row.id].failure is None for row in claimed],
             batch.starts,
             batch.run,

@@ -362,8 +362,9 @@ class WorkerStore(_PostgresStore):
             )
         if self._handler_name is not None and batch.config.handler_name not in (None, self._handler_name):
             raise StoreError(
-                f"the batch {self._name!r} was submitted with the handler {batch.config.handler_name}, and this worker "
-                f"has {self._handler_name}: if that is meant, pass --any-handler, or any_handler=True"
+                f"the batch {self._name!r} was submitted with the handler {batch.config.handler_name}, and "
+                f"this worker has {self._handler_name}: if that is meant, pass --any-handler, or "
+                "any_handler=True"
             )
         if not self._has_joined:
             self._has_joined = True

@@ -19,7 +19,8 @@ from .tables import WITH_OUTCOMES, BatchTables
 T = TypeVar("T")
 
 # A page goes on from a job's number. The `+` keeps SQLite from using an index that has another order.
-_PAGE = f"FROM {WITH_OUTCOMES} WHERE +batch = ? AND jobs.number > ? AND {{}} ORDER BY jobs.number LIMIT {PAGE_ROWS}"
+_PAGE = f"""FROM {WITH_OUTCOMES} WHERE +batch = ? AND jobs.number > ? AND {{}}
+    ORDER BY jobs.number LIMIT {PAGE_ROWS}"""
 
 
 def _read(location: str, reader: Callable[[sqlite3.Connection, str], T]) -> T:

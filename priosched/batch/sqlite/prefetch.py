@@ -89,7 +89,7 @@ class Prefetcher:
             self._has_reached_end = len(rows) < _PAGE
 
     def _take_in(self, added: Sequence[int]) -> None:
-        """The scan finds a new job by itself, unless the job is so urgent that the scan has passed its place."""
+        """The scan finds a new job by itself, unless it is so urgent that the scan has passed its place."""
         for number, row in self._tables.pending_among(added):
             if not self._first_rank <= row.rank <= self._last_rank:
                 continue

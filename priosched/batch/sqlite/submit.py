@@ -36,7 +36,8 @@ def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, last_board: Snapsh
         this_call,
     )
     db.execute(
-        f"UPDATE jobs INDEXED BY suspects SET crashes = 0 WHERE batch = :batch AND crashes > 0 AND {_STATE} != {PENDING}",
+        f"""UPDATE jobs INDEXED BY suspects SET crashes = 0
+        WHERE batch = :batch AND crashes > 0 AND {_STATE} != {PENDING}""",
         this_call,
     )
     db.execute(
@@ -55,7 +56,8 @@ def _count_crash(db: sqlite3.Connection, running: list[int]) -> None:
         )
         db.execute(
             f"""INSERT OR REPLACE INTO outcomes (job, state, value, attempts)
-            SELECT number, {NEEDS_RESET}, ?, crashes FROM jobs WHERE number = ? AND crashes >= {CRASHES_TO_FAIL}""",
+            SELECT number, {NEEDS_RESET}, ?, crashes FROM jobs
+            WHERE number = ? AND crashes >= {CRASHES_TO_FAIL}""",
             [error, number],
         )
 
@@ -96,7 +98,8 @@ def add(db: sqlite3.Connection, this_call: Mapping[str, int], rows: Sequence[Row
         else:
             continue
         db.execute(
-            f"INSERT OR REPLACE INTO jobs (number, {_COLUMNS}, is_added) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1)",
+            f"""INSERT OR REPLACE INTO jobs (number, {_COLUMNS}, is_added)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1)""",
             [number, this_call["batch"], this_call["run"], *row._replace(position=ADDED_POSITION + number)],
         )
         numbers.append(number)

@@ -102,7 +102,8 @@ class BatchTables:
         `new_state` is given each one's id and result. It returns None to forget the result, DONE to keep it,
         or PENDING to keep it and yet have the job run again.
         """
-        sql = f"SELECT job, id, value, state FROM {WITH_OUTCOMES} WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"
+        sql = f"""SELECT job, id, value, state FROM {WITH_OUTCOMES}
+            WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"""
         with self._query(sql) as cursor:
             changes = [
                 (state, job)
@@ -222,7 +223,8 @@ class BatchTables:
     def suspects(self) -> Numbered:
         """The jobs that are still to do and must run alone."""
         return self._rows(
-            f"{_select_pending('suspects', f'crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}')} ORDER BY rank, position"
+            _select_pending("suspects", f"crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}")
+            + " ORDER BY rank, position"
         )
 
     def _rows(self, sql: str, **values: object) -> Numbered:
@@ -237,7 +239,8 @@ class BatchTables:
 
     def result(self, load_results: bool) -> BatchResult[Any]:
         value = "value" if load_results else f"CASE WHEN state != {DONE} THEN value END"
-        sql = f"SELECT id, state, started, {value} FROM {WITH_OUTCOMES} WHERE {_THIS_CALL} ORDER BY started, rank, position"
+        sql = f"""SELECT id, state, started, {value} FROM {WITH_OUTCOMES}
+            WHERE {_THIS_CALL} ORDER BY started, rank, position"""
         with self._query(sql) as cursor:
             return result_of(cursor, load_results)
 

@@ -15,7 +15,8 @@ DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Internal
 
 # By SQLSTATE.
 _ADVICE = {
-    "42501": ". The user needs the privileges CREATE and TEMPORARY on the database, and all on the schema priosched",
+    "42501": ". The user needs the privileges CREATE and TEMPORARY on the database, "
+    "and all on the schema priosched",
     "57014": ". If the server's statement_timeout is the cause, raise it for this user",
 }
 

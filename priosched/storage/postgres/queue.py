@@ -1,23 +1,22 @@
 """PgQueuer's queue. This is the one file that knows its API and its tables.
 
 The queue has a row for each job of the open tier that has not ended. Each key of each batch is one of
-PgQueuer's entrypoints. PgQueuer's own way of claiming knows neither rates nor nested keys, so rows are chosen
-and claimed here. Every method runs in the caller's transaction, which for a claim holds the batch's lock.
+PgQueuer's entrypoints. PgQueuer's own way of claiming knows neither rates nor nested keys, so rows are
+chosen, claimed and given back here. Every method runs in the caller's transaction, which for a claim holds
+the batch's lock.
 """
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from uuid import UUID
 
 from pgqueuer import AsyncpgDriver, Queries
 from pgqueuer.adapters.persistence import qb
 from pgqueuer.domain.settings import DBSettings, Durability
-from pgqueuer.models import Job as QueueRow
+from pgqueuer.types import JobId
 
 from .connection import Connection
-
-__all__ = ["Queue", "QueueRow", "job_number", "owner_of"]
 
 # Every name is given, as the user's own PGQUEUER_ variables would fill in any that is not.
 _NAMES: dict[str, Any] = {
@@ -68,8 +67,8 @@ _CANDIDATES = f"""
 SELECT {_CANDIDATE_COLUMNS}
 FROM (
     SELECT * FROM (
-        SELECT * FROM keys WHERE {_KEY_IS_READY} AND head_id IS NOT NULL AND picked < coalesce(cap, picked + 1)
-            AND NOT (outers || entrypoint) && $4::text[]
+        SELECT * FROM keys WHERE {_KEY_IS_READY} AND head_id IS NOT NULL
+            AND picked < coalesce(cap, picked + 1) AND NOT (outers || entrypoint) && $4::text[]
         ORDER BY head_priority DESC, head_id LIMIT $3
     ) AS ready, LATERAL (
         SELECT id, priority, payload FROM queue WHERE entrypoint = ready.entrypoint
@@ -85,19 +84,23 @@ WHERE status = 'picked' AND heartbeat < now() - $3::interval AND id != ALL($4)
     AND EXISTS (SELECT FROM keys WHERE entrypoint = queue.entrypoint AND {_KEY_IS_READY})
 RETURNING entrypoint
 """
-_CLAIM = """
+_CLAIM = f"""
 WITH claimed AS (
     UPDATE queue SET status = 'picked', updated = now(), heartbeat = now(), queue_manager_id = $1
-    WHERE id = ANY($2) RETURNING *
+    WHERE id = ANY($2) RETURNING id, entrypoint, payload, priority
 ), changed AS (
     UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY(ARRAY(SELECT entrypoint FROM claimed))
 )
-SELECT * FROM claimed ORDER BY priority DESC, id
+SELECT id, entrypoint, {_JOB} FROM claimed ORDER BY priority DESC, id
 """
 
 
-def job_number(row: QueueRow) -> int:
-    return int(row.payload or b"")
+class QueueRow(NamedTuple):
+    """A row of the queue that has been claimed."""
+
+    id: int
+    entrypoint: str
+    job: int  # the number of its job
 
 
 def owner_of(row_id: str) -> str:
@@ -159,9 +162,7 @@ class Queue:
         return await self._sql.fetch(_CANDIDATES, batch, now, most, full)
 
     async def probe(self, batch: int, entrypoint: str, now: float) -> Any:
-        """Like `candidates`, but one row at random, among those under a key that have had the fewest
-        attempts.
-        """
+        """Like `candidates`, but one row under a key, at random among those with the fewest attempts."""
         return await self._sql.fetch(_PROBE, batch, entrypoint, now)
 
     async def count_under(self, batch: int, entrypoint: str, most: int | None) -> int:
@@ -172,18 +173,22 @@ class Queue:
         return count
 
     async def claim(self, owner: UUID, ids: list[int]) -> list[QueueRow]:
-        return [QueueRow.model_validate(dict(row)) for row in await self._sql.fetch(_CLAIM, owner, ids)]
+        return [QueueRow(*row) for row in await self._sql.fetch(_CLAIM, owner, ids)]
 
     async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
-        await self._queries.update_heartbeat([row.id for row in rows])
+        await self._queries.update_heartbeat([JobId(row.id) for row in rows])
 
     async def put_back(self, row: QueueRow, delay: float, new_entrypoint: str | None) -> None:
-        await self._queries.retry_job(row, timedelta(seconds=delay) if delay else _NO_DELAY, None)
-        if new_entrypoint is not None:
-            await self._sql.execute("UPDATE queue SET entrypoint = $2 WHERE id = $1", row.id, new_entrypoint)
+        await self._sql.execute(
+            """UPDATE queue SET status = 'queued', queue_manager_id = NULL, attempts = attempts + 1,
+                updated = now(), execute_after = now() + $2::interval, entrypoint = $3 WHERE id = $1""",
+            row.id,
+            timedelta(seconds=delay) if delay else _NO_DELAY,
+            new_entrypoint or row.entrypoint,
+        )
 
     async def remove(self, rows: Iterable[QueueRow]) -> None:
-        await self._queries.log_jobs([(row, "successful", None) for row in rows])
+        await self._sql.execute("DELETE FROM queue WHERE id = ANY($1)", [row.id for row in rows])
 
     async def clear_log(self, batch: int) -> None:
         await self._sql.execute("DELETE FROM queue_log WHERE entrypoint LIKE $1", f"{batch}:%")
@@ -194,14 +199,16 @@ class Queue:
     async def follow_tiers(self, batch: int) -> None:
         """Give a batch's rows the priorities that their jobs now have."""
         await self._sql.execute(
-            f"UPDATE queue SET priority = (SELECT tier FROM jobs WHERE number = {_JOB}) WHERE {_OF_THE_BATCH}",
+            f"""UPDATE queue SET priority = (SELECT tier FROM jobs WHERE number = {_JOB})
+            WHERE {_OF_THE_BATCH}""",
             batch,
         )
         await self._sql.execute("UPDATE keys SET refresh_at = '-infinity' WHERE batch = $1", batch)
 
     async def running(self, batch: int) -> Any:
-        """The job's id, the seconds since the claim, and the worker, for each row that a live process holds."""
-        sql = f"""SELECT (SELECT id FROM jobs WHERE number = {_JOB}), date_part('epoch', clock_timestamp() - updated), worker
+        """For each row that a live process holds: the job's id, the seconds it has run, and the worker."""
+        sql = f"""SELECT (SELECT id FROM jobs WHERE number = {_JOB}),
+                date_part('epoch', clock_timestamp() - updated), worker
             FROM queue JOIN members ON members.id = queue_manager_id
             WHERE status = 'picked' AND {_OF_THE_BATCH} AND expires_at > clock_timestamp()
                 AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity)) ORDER BY updated, queue.id"""

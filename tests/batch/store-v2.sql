@@ -1,0 +1,270 @@
+CREATE SCHEMA priosched;
+CREATE TYPE priosched.queue_status AS ENUM (
+    'queued',
+    'picked',
+    'successful',
+    'exception',
+    'canceled',
+    'deleted',
+    'failed'
+);
+CREATE FUNCTION priosched.queue_changed() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    to_emit BOOLEAN := false;  -- Flag to decide whether to emit a notification
+BEGIN
+    -- Check operation type and set the emit flag accordingly
+    IF TG_OP = 'UPDATE' AND OLD IS DISTINCT FROM NEW THEN
+        to_emit := true;
+    ELSIF TG_OP = 'DELETE' THEN
+        to_emit := true;
+    ELSIF TG_OP = 'INSERT' THEN
+        to_emit := true;
+    ELSIF TG_OP = 'TRUNCATE' THEN
+        to_emit := true;
+    END IF;
+    -- Perform notification if the emit flag is set
+    IF to_emit THEN
+        PERFORM pg_notify(
+            'priosched',
+            json_build_object(
+                'channel', 'priosched',
+                'operation', lower(TG_OP),
+                'sent_at', NOW(),
+                'table', TG_TABLE_NAME,
+                'type', 'table_changed_event'
+            )::text
+        );
+    END IF;
+    -- Return appropriate value based on the operation
+    IF TG_OP IN ('INSERT', 'UPDATE') THEN
+        RETURN NEW;
+    ELSIF TG_OP = 'DELETE' THEN
+        RETURN OLD;
+    ELSE
+        RETURN NULL; -- For TRUNCATE and other non-row-specific contexts
+    END IF;
+END;
+$$;
+CREATE TABLE priosched.batches (
+    number integer NOT NULL,
+    name text NOT NULL,
+    plan text DEFAULT ''::text NOT NULL,
+    takeover double precision,
+    revision integer DEFAULT 0 NOT NULL,
+    run integer DEFAULT 0 NOT NULL,
+    digest text,
+    total bigint DEFAULT 0 NOT NULL,
+    completed bigint DEFAULT 0 NOT NULL,
+    failed bigint DEFAULT 0 NOT NULL,
+    starts bigint DEFAULT 0 NOT NULL,
+    rank double precision,
+    outstanding bigint DEFAULT 0 NOT NULL,
+    complaint text
+);
+CREATE SEQUENCE priosched.batches_number_seq
+    AS integer
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE priosched.batches_number_seq OWNED BY priosched.batches.number;
+CREATE TABLE priosched.format (
+    version integer NOT NULL
+);
+CREATE TABLE priosched.jobs (
+    number bigint NOT NULL,
+    batch integer NOT NULL,
+    run integer NOT NULL,
+    id text NOT NULL,
+    data text NOT NULL,
+    key text NOT NULL,
+    rank double precision NOT NULL,
+    named integer NOT NULL,
+    "position" bigint NOT NULL,
+    tier integer NOT NULL,
+    state integer DEFAULT 0 NOT NULL,
+    started bigint,
+    value text,
+    attempts integer DEFAULT 0 NOT NULL,
+    failures integer DEFAULT 0 NOT NULL,
+    retry_afters integer DEFAULT 0 NOT NULL,
+    strikes integer DEFAULT 0 NOT NULL,
+    cost text DEFAULT '1'::text NOT NULL,
+    traceback text,
+    is_added boolean DEFAULT false NOT NULL
+)
+WITH (fillfactor='70');
+CREATE SEQUENCE priosched.jobs_number_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE priosched.jobs_number_seq OWNED BY priosched.jobs.number;
+CREATE TABLE priosched.keys (
+    entrypoint text NOT NULL,
+    batch integer NOT NULL,
+    key text NOT NULL,
+    cap bigint,
+    token_at double precision DEFAULT 0 NOT NULL,
+    paused_until double precision DEFAULT 0 NOT NULL,
+    refused_until double precision DEFAULT 0 NOT NULL,
+    picked bigint DEFAULT 0 NOT NULL,
+    head_priority integer,
+    head_id bigint,
+    refresh_at timestamp with time zone,
+    outers text[] DEFAULT '{}'::text[] NOT NULL
+)
+WITH (fillfactor='50');
+CREATE TABLE priosched.members (
+    id uuid NOT NULL,
+    name text NOT NULL,
+    is_caller boolean NOT NULL,
+    expires_at timestamp with time zone NOT NULL,
+    pid integer,
+    worker text NOT NULL
+);
+CREATE TABLE priosched.queue (
+    id bigint NOT NULL,
+    priority integer NOT NULL,
+    queue_manager_id uuid,
+    created timestamp with time zone DEFAULT now() NOT NULL,
+    updated timestamp with time zone DEFAULT now() NOT NULL,
+    heartbeat timestamp with time zone DEFAULT now() NOT NULL,
+    execute_after timestamp with time zone DEFAULT now() NOT NULL,
+    status priosched.queue_status NOT NULL,
+    entrypoint text NOT NULL,
+    dedupe_key text,
+    payload bytea,
+    headers jsonb,
+    attempts integer DEFAULT 0 NOT NULL,
+    slot bigint
+);
+CREATE SEQUENCE priosched.queue_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE priosched.queue_id_seq OWNED BY priosched.queue.id;
+CREATE TABLE priosched.queue_log (
+    id bigint NOT NULL,
+    created timestamp with time zone DEFAULT now() NOT NULL,
+    job_id bigint NOT NULL,
+    status priosched.queue_status NOT NULL,
+    priority integer NOT NULL,
+    entrypoint text NOT NULL,
+    traceback jsonb,
+    aggregated boolean DEFAULT false
+);
+ALTER TABLE priosched.queue_log ALTER COLUMN id ADD GENERATED BY DEFAULT AS IDENTITY (
+    SEQUENCE NAME priosched.queue_log_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+CREATE TABLE priosched.queue_schedules (
+    id bigint NOT NULL,
+    expression text NOT NULL,
+    entrypoint text NOT NULL,
+    heartbeat timestamp with time zone DEFAULT now() NOT NULL,
+    created timestamp with time zone DEFAULT now() NOT NULL,
+    updated timestamp with time zone DEFAULT now() NOT NULL,
+    next_run timestamp with time zone DEFAULT now() NOT NULL,
+    last_run timestamp with time zone,
+    status priosched.queue_status DEFAULT 'queued'::priosched.queue_status
+);
+CREATE SEQUENCE priosched.queue_schedules_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE priosched.queue_schedules_id_seq OWNED BY priosched.queue_schedules.id;
+CREATE TABLE priosched.queue_statistics (
+    id bigint NOT NULL,
+    created timestamp with time zone DEFAULT date_trunc('sec'::text, now()) NOT NULL,
+    count bigint NOT NULL,
+    priority integer NOT NULL,
+    status priosched.queue_status NOT NULL,
+    entrypoint text NOT NULL
+);
+CREATE SEQUENCE priosched.queue_statistics_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+ALTER SEQUENCE priosched.queue_statistics_id_seq OWNED BY priosched.queue_statistics.id;
+CREATE TABLE priosched.spending (
+    key text NOT NULL,
+    record text NOT NULL,
+    written_at double precision NOT NULL,
+    expires_at double precision NOT NULL
+);
+ALTER TABLE ONLY priosched.batches ALTER COLUMN number SET DEFAULT nextval('priosched.batches_number_seq'::regclass);
+ALTER TABLE ONLY priosched.jobs ALTER COLUMN number SET DEFAULT nextval('priosched.jobs_number_seq'::regclass);
+ALTER TABLE ONLY priosched.queue ALTER COLUMN id SET DEFAULT nextval('priosched.queue_id_seq'::regclass);
+ALTER TABLE ONLY priosched.queue_schedules ALTER COLUMN id SET DEFAULT nextval('priosched.queue_schedules_id_seq'::regclass);
+ALTER TABLE ONLY priosched.queue_statistics ALTER COLUMN id SET DEFAULT nextval('priosched.queue_statistics_id_seq'::regclass);
+INSERT INTO priosched.batches VALUES (1, '"v2"', '{"concurrency":1,"strict":true,"retry":{"retries":0,"base":0.5,"cap":30.0,"jitter":0.5},"statuses":[],"patience":{"max_pause":7200.0,"max_outage":300.0},"attempt_timeout":null,"handler":"handle","selective":false,"limits":[["\"k\"",[{"rate":100,"per":60,"burst":1,"concurrency":null,"unit":null},{"rate":1000,"per":60,"burst":1,"concurrency":null,"unit":"tokens"}]]],"default_limit":[]}', 10, 1, 1, '257a72b128b625f7048c5e1746786a6f3e771f18f1ad4f05713b385cce470e59b', 5, 2, 2, 4, 0, 0, 'job ''not JSON'': its result is not JSON (TypeError: JSON has no type for a value of type object). Its work was done, so it runs again only after: priosched reset STORE --name=v2 --failed');
+INSERT INTO priosched.format VALUES (2);
+INSERT INTO priosched.jobs VALUES (1, 1, 1, '"done"', '{"n":[1]}', '"k"', -20, 1, 0, 2, 1, 1, '{"n":[1]}', 1, 0, 0, 0, '{"tokens":5}', NULL, false);
+INSERT INTO priosched.jobs VALUES (5, 1, 1, '"added"', '"page 2"', '["k","inner"]', 10, 0, 1099511627781, -1023, 0, NULL, NULL, 0, 0, 0, 0, '{"tokens":3}', NULL, true);
+INSERT INTO priosched.jobs VALUES (2, 1, 1, '7', 'null', 'null', 0, 1, 1, 1, 1, 2, 'null', 1, 0, 0, 0, '1', NULL, false);
+INSERT INTO priosched.jobs VALUES (3, 1, 1, '"failed"', 'null', 'null', 0, 1, 2, 1, 2, 3, '"OSError: \u00e9"', 1, 1, 0, 0, '1', '"Traceback (most recent call last):\n  File \"export.py\", line 5, in handle\n    if job.id == \"failed\": raise OSError(\"\u00e9\")\nOSError: \u00e9\n"', false);
+INSERT INTO priosched.jobs VALUES (4, 1, 1, '"not JSON"', 'null', 'null', 0, 1, 3, 1, 3, 4, '"its result is not JSON (TypeError: JSON has no type for a value of type object). Its work was done, so it runs again only after: priosched reset STORE --name=v2 --failed"', 1, 0, 0, 0, '1', NULL, false);
+INSERT INTO priosched.keys VALUES ('1:37664d5895f78758ec8e94e4', 1, '"k"', NULL, 0, 0, 0, 0, NULL, NULL, NULL, '{}');
+INSERT INTO priosched.keys VALUES ('1:74234e98afe7498fb5daf1f3', 1, 'null', NULL, 0, 0, 0, 0, 1, 4, '-infinity', '{}');
+INSERT INTO priosched.spending VALUES ('"k"', '{"rates":{"60.0 None 1":[60.02000000000044,0.6000000000003638,[[0.020000000000436557,1]]],"60.0 ''tokens'' 1":[60.02000000000044,0.3000000000001819,[[0.020000000000436557,5]]]},"waiters":{}}', 1798716579.451254, 1798716639.4712539);
+SELECT pg_catalog.setval('priosched.batches_number_seq', 1, true);
+SELECT pg_catalog.setval('priosched.jobs_number_seq', 5, true);
+SELECT pg_catalog.setval('priosched.queue_id_seq', 4, true);
+SELECT pg_catalog.setval('priosched.queue_log_id_seq', 4, true);
+SELECT pg_catalog.setval('priosched.queue_schedules_id_seq', 1, false);
+SELECT pg_catalog.setval('priosched.queue_statistics_id_seq', 1, false);
+ALTER TABLE ONLY priosched.batches
+    ADD CONSTRAINT batches_pkey PRIMARY KEY (number);
+ALTER TABLE ONLY priosched.jobs
+    ADD CONSTRAINT jobs_pkey PRIMARY KEY (number);
+ALTER TABLE ONLY priosched.keys
+    ADD CONSTRAINT keys_pkey PRIMARY KEY (entrypoint);
+ALTER TABLE ONLY priosched.members
+    ADD CONSTRAINT members_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY priosched.queue_log
+    ADD CONSTRAINT queue_log_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY priosched.queue
+    ADD CONSTRAINT queue_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY priosched.queue_schedules
+    ADD CONSTRAINT queue_schedules_expression_entrypoint_key UNIQUE (expression, entrypoint);
+ALTER TABLE ONLY priosched.queue_schedules
+    ADD CONSTRAINT queue_schedules_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY priosched.queue_statistics
+    ADD CONSTRAINT queue_statistics_pkey PRIMARY KEY (id);
+CREATE UNIQUE INDEX batches_md5_idx ON priosched.batches USING btree (md5(name));
+CREATE UNIQUE INDEX jobs_batch_md5_idx ON priosched.jobs USING btree (batch, md5(id));
+CREATE INDEX jobs_batch_run_rank_position_idx ON priosched.jobs USING btree (batch, run, rank, "position");
+CREATE INDEX keys_batch_head_priority_head_id_idx ON priosched.keys USING btree (batch, head_priority DESC, head_id) WHERE (head_id IS NOT NULL);
+CREATE INDEX keys_batch_paused_until_idx ON priosched.keys USING btree (batch, paused_until);
+CREATE INDEX keys_batch_refresh_at_idx ON priosched.keys USING btree (batch, refresh_at);
+CREATE INDEX queue_entrypoint_idx ON priosched.queue USING btree (entrypoint) WHERE (status = 'picked'::priosched.queue_status);
+CREATE INDEX queue_ep_ea_idx ON priosched.queue USING btree (entrypoint, execute_after) WHERE (status = 'queued'::priosched.queue_status);
+CREATE INDEX queue_ep_prio_id_idx ON priosched.queue USING btree (entrypoint, priority DESC, id) WHERE (status = 'queued'::priosched.queue_status);
+CREATE INDEX queue_log_created ON priosched.queue_log USING btree (created);
+CREATE INDEX queue_log_job_id_status ON priosched.queue_log USING btree (job_id, created DESC);
+CREATE INDEX queue_log_not_aggregated ON priosched.queue_log USING btree ((1)) WHERE (NOT aggregated);
+CREATE INDEX queue_log_status ON priosched.queue_log USING btree (status);
+CREATE INDEX queue_picked_heartbeat_idx ON priosched.queue USING btree (heartbeat) WHERE (status = 'picked'::priosched.queue_status);
+CREATE UNIQUE INDEX queue_picked_slot_idx ON priosched.queue USING btree (entrypoint, slot) WHERE ((status = 'picked'::priosched.queue_status) AND (slot IS NOT NULL));
+CREATE INDEX queue_priority_id_id1_idx ON priosched.queue USING btree (priority, id DESC) INCLUDE (id) WHERE (status = 'queued'::priosched.queue_status);
+CREATE INDEX queue_queue_manager_id_idx ON priosched.queue USING btree (queue_manager_id) WHERE (queue_manager_id IS NOT NULL);
+CREATE UNIQUE INDEX queue_statistics_unique_count ON priosched.queue_statistics USING btree (priority, date_trunc('sec'::text, timezone('UTC'::text, created)), status, entrypoint);
+CREATE UNIQUE INDEX queue_unique_dedupe_key ON priosched.queue USING btree (dedupe_key) WHERE ((status = ANY (ARRAY['queued'::priosched.queue_status, 'picked'::priosched.queue_status])) AND (dedupe_key IS NOT NULL));
+CREATE INDEX queue_updated_id_id1_idx ON priosched.queue USING btree (updated, id DESC) INCLUDE (id) WHERE (status = 'picked'::priosched.queue_status);
+CREATE INDEX spending_expires_at_idx ON priosched.spending USING btree (expires_at);
+CREATE UNIQUE INDEX spending_md5_idx ON priosched.spending USING btree (md5(key));
