@@ -4,7 +4,7 @@ import random
 import sys
 import threading
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from time import perf_counter, sleep
@@ -69,6 +69,13 @@ def short_tasks(kind: Any, count: int = 30_000) -> float:
         return count / (perf_counter() - started)
 
 
+def mapped(results_of: Callable[[Scheduler, range], Iterable[int]], count: int = 100_000) -> float:
+    with Scheduler(8) as sched:
+        began = perf_counter()
+        assert sum(results_of(sched, range(count))) == sum(range(count))
+        return (perf_counter() - began) / count * 1e6
+
+
 def run(report: Report) -> None:
     # The standard pool has become faster with each Python, so the bounds depend on the version.
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
@@ -87,6 +94,11 @@ def run(report: Report) -> None:
             report.compare(
                 f"{work}, {queue.__name__}", unit, partial(measure, Scheduler, queue), peer, **bound
             )
+    in_order = {"map": partial(mapped, lambda sched, items: sched.map(abs, items, buffersize=1000))}
+    as_completed = partial(
+        mapped, lambda sched, items: (f.result() for _, f in sched.map_as_completed(abs, items))
+    )
+    report.compare("a task of map_as_completed", "us", as_completed, in_order, at_most=1.5)
     peer = {"ThreadPoolExecutor": partial(short_tasks, ThreadPoolExecutor)}
     report.compare(
         "1 ms tasks on 64 workers", "a second", partial(short_tasks, Scheduler), peer, at_least=0.9

@@ -11,11 +11,9 @@ from collections import defaultdict
 from concurrent.futures import Future, wait
 from typing import Any
 
-import requests
-
 from priosched import Event, Limit, RequestScheduler, Retry, RetryAfter, current_task
 from priosched.events import EVENTS
-from priosched.metrics import BATCH, Recorder
+from priosched.metrics import Recorder
 from tests.server import Arrival, content
 
 from .harness import Report
@@ -51,8 +49,8 @@ class Timings:
         if since is not None:
             recorder = self.times[kind, event.priority]
             recorder.samples.append(event.time - since)
-            if len(recorder.samples) >= BATCH:
-                recorder.fold()
+            if len(recorder.samples) >= 1000:
+                recorder.flush()
 
 
 class Outage:
@@ -65,7 +63,7 @@ class Outage:
         if next(self.calls) == 100:
             self.back_at = time.monotonic() + 1
         if time.monotonic() < self.back_at:
-            raise requests.ConnectionError
+            raise ConnectionRefusedError
         return number
 
 

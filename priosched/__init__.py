@@ -8,6 +8,7 @@ from .events import Event
 from .metrics import Histogram, KeyMetrics, Metrics
 from .policy import Limit, Operation, Retry
 from .pool.current import CurrentTask, current_task
+from .preset import PresetExecutor
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ __all__ = [
     "Limit",
     "Metrics",
     "Operation",
+    "PresetExecutor",
     "Provisional",
     "QueueFull",
     "RequestScheduler",

@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
-EVENTS = ("queued", "sent", "retry", "done", "error", "cancelled")
+EventName = Literal["queued", "sent", "retry", "done", "error", "cancelled"]
+EVENTS: tuple[EventName, ...] = get_args(EventName)
 
 
 @dataclass(frozen=True, slots=True)

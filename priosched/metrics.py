@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal
 
@@ -24,6 +24,7 @@ class Histogram:
         p95: The 95th percentile.
         p99: The 99th percentile.
         max: The longest duration.
+        buckets: For each of a fixed set of durations, how many durations were no longer than it.
     """
 
     count: int
@@ -32,6 +33,7 @@ class Histogram:
     p95: float
     p99: float
     max: float
+    buckets: Mapping[float, int] = field(default_factory=dict, repr=False, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +94,27 @@ class Metrics:
 
 
 _GROWTH = 1.08  # the ratio of neighbouring edges; it keeps a bucket's middle within 4% of both its edges
+_REPORTED_EDGES = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    300,
+    1800,
+    math.inf,
+)
 # The upper edge of each bucket, from 1 ns to 30 years.
-_EDGES = [1e-9 * _GROWTH**n for n in range(540)] + [math.inf]
+_EDGES = sorted([*(1e-9 * _GROWTH**n for n in range(540)), *_REPORTED_EDGES])
 
 
 class Recorder:
@@ -129,4 +150,5 @@ class Recorder:
         ranks = list(accumulate(self._buckets))
         tops = (_EDGES[bisect_left(ranks, ranks[-1] * percent / 100)] for percent in (50, 95, 99))
         p50, p95, p99 = (min(top / math.sqrt(_GROWTH), self._max) for top in tops)
-        return Histogram(ranks[-1], self._sum / max(ranks[-1], 1), p50, p95, p99, self._max)
+        buckets = {float(edge): ranks[bisect_left(_EDGES, edge)] for edge in _REPORTED_EDGES}
+        return Histogram(ranks[-1], self._sum / max(ranks[-1], 1), p50, p95, p99, self._max, buckets)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from . import checks
 from .errors import RetryAfter, TaskTimeout
@@ -217,6 +217,7 @@ class LimitTable:
 
 
 MAX_PAUSE, MAX_OUTAGE = 7200.0, 300.0  # the defaults, in seconds
+OnFull = Literal["block", "raise"]
 
 
 @dataclass(kw_only=True)
@@ -235,7 +236,7 @@ class Settings(LimitTable, Patience):
     retry: Retry | None = None
     dedupe_ttl: float = 0
     max_size: int | None = None
-    on_full: str = "block"
+    on_full: OnFull = "block"
     aging: float = 0
     fair: bool = False
     max_abandoned: int = 0
@@ -251,6 +252,24 @@ class Settings(LimitTable, Patience):
                 self.limits.pop(key, None)
             else:
                 self.limits[key] = limits
+
+
+class ChangeableSettings(TypedDict, total=False):
+    """The settings, apart from `concurrency`, that a scheduler takes both when it is made and later."""
+
+    limits: Mapping[Any, LimitOrList | None] | None
+    default_limit: LimitOrList | None
+    retry: Retry | int | None
+    dedupe_ttl: float
+    max_size: int | None
+    max_pause: float
+    max_outage: float
+
+
+class SettingChanges(ChangeableSettings, total=False):
+    """The keywords of `Scheduler.configure`."""
+
+    concurrency: int
 
 
 def check_retry(name: str, value: Retry | int | None) -> Retry | None:

@@ -3,29 +3,41 @@
 import itertools
 import os
 import weakref
-from collections import deque
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from types import TracebackType
-from typing import Any, ClassVar, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
 from . import checks
 from .core.task import SubscriberOptions, Task, TaskOptions
-from .events import EVENTS, Event
+from .events import EVENTS, Event, EventName
 from .keys import check_key
 from .metrics import Metrics
-from .policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry, Settings, check_changes, check_retry
-from .pool import process
+from .policy import (
+    MAX_OUTAGE,
+    MAX_PAUSE,
+    LimitOrList,
+    OnFull,
+    Retry,
+    SettingChanges,
+    Settings,
+    check_changes,
+    check_retry,
+)
+from .pool import mapping, process
 from .pool.future import TaskFuture
 from .pool.pool import Pool
+from .preset import PresetExecutor, PresetOptions
+from .priorities import Priority, check_priority
 from .rules.cost import ONE, CostArgument, check_cost
 from .rules.shared import LimitStore
 from .storage.location import Location, backend_for
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 P = ParamSpec("P")
 
 _serials = itertools.count()
@@ -103,7 +115,7 @@ class Scheduler(ThreadPoolExecutor):
         retry: Retry | int | None = None,
         dedupe_ttl: float = 0,
         max_size: int | None = None,
-        on_full: str = "block",
+        on_full: OnFull = "block",
         aging: float = 0,
         fair: bool = False,
         max_abandoned: int = 0,
@@ -156,15 +168,15 @@ class Scheduler(ThreadPoolExecutor):
 
     @overload
     def schedule(
-        self, task: Callable[..., Coroutine[Any, Any, T]], priority: float = 0, *, args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None, id: Hashable = None, key: Hashable = None,
-        dedupe_key: Hashable = None, retry: Retry | int | None = None, delay: float = 0,
+        self, task: Callable[..., Coroutine[Any, Any, T]], priority: Priority = 0, *,
+        args: Iterable[Any] = (), kwargs: Mapping[str, Any] | None = None, id: Hashable = None,
+        key: Hashable = None, dedupe_key: Hashable = None, retry: Retry | int | None = None, delay: float = 0,
         attempt_timeout: float | None = None, total_timeout: float | None = None, cost: CostArgument = 1,
     ) -> Future[T]: ...  # fmt: skip
 
     @overload
     def schedule(
-        self, task: Callable[..., T], priority: float = 0, *, args: Iterable[Any] = (),
+        self, task: Callable[..., T], priority: Priority = 0, *, args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None, id: Hashable = None, key: Hashable = None,
         dedupe_key: Hashable = None, retry: Retry | int | None = None, delay: float = 0,
         attempt_timeout: float | None = None, total_timeout: float | None = None, cost: CostArgument = 1,
@@ -173,7 +185,7 @@ class Scheduler(ThreadPoolExecutor):
     def schedule(
         self,
         task: Callable[..., Any],
-        priority: float = 0,
+        priority: Priority = 0,
         *,
         args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
@@ -190,8 +202,8 @@ class Scheduler(ThreadPoolExecutor):
 
         Args:
             task: The callable to run. If it returns a coroutine, the worker runs the coroutine to its end.
-            priority: A larger number is more urgent. Tasks of equal priority start in the order in which they
-                were scheduled.
+            priority: A larger number is more urgent. The names "critical", "high", "normal" and "low" stand
+                for 20, 10, 0 and -10. Tasks of equal priority start in the order of their scheduling.
             args: The positional arguments for `task`.
             kwargs: The keyword arguments for `task`.
             id: A name for the task, which `cancel` and `reprioritize` accept and which events report.
@@ -223,7 +235,7 @@ class Scheduler(ThreadPoolExecutor):
         if not callable(task):
             raise checks.not_callable("task", task)
         if type(priority) is not int or not -1_000_000_000 < priority < 1_000_000_000:
-            priority = checks.number("priority", priority)
+            priority = check_priority("priority", priority)
         if type(args) is not tuple:
             if isinstance(args, (str, bytes, Mapping)) or not isinstance(args, Iterable):
                 raise checks.wrong_type("args", "a tuple or a list", args)
@@ -284,7 +296,7 @@ class Scheduler(ThreadPoolExecutor):
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
-        priority: float = 0,
+        priority: Priority = 0,
     ) -> Iterator[T]:
         """Call `fn` on each item, as the built-in `map` does, but run the calls concurrently.
 
@@ -302,11 +314,32 @@ class Scheduler(ThreadPoolExecutor):
             it reaches that call, and `TimeoutError` if a result is not ready in time. If iteration ends
             early, the calls that are still waiting are cancelled.
         """
+        submit = self._submitter(fn, check_priority("priority", priority))
+        return mapping.map_in_order(submit, iterables, timeout, buffersize)
+
+    def map_as_completed(
+        self, fn: Callable[[Item], T], items: Iterable[Item], *, buffersize: int | None = None
+    ) -> Generator[tuple[Item, Future[T]], None, None]:
+        """Call `fn` on each item, and yield each item with its future as soon as that has an outcome.
+
+        Nothing is scheduled until iteration begins. To set a key, retries or other options, call this on the
+        result of `with_options`.
+
+        Args:
+            fn: The callable to run on each item.
+            items: The inputs. They are read only as they are needed, so they may be endless. If reading them
+                raises, the outcomes of the items before are yielded first.
+            buffersize: How many items may be read ahead of the outcomes that have been yielded. The default
+                is four times the concurrency, and at least 1,000.
+
+        Returns:
+            A generator of pairs. Closing it cancels the calls that have not started.
+        """
+        return mapping.map_as_completed(self._pool, self._submitter(fn, 0), items, buffersize)
+
+    def _submitter(self, fn: Callable[..., T], priority: float) -> Callable[[tuple[Any, ...]], Future[T]]:
         if not callable(fn):
             raise checks.not_callable("fn", fn)
-        priority = checks.number("priority", priority)
-        ahead = None if buffersize is None else checks.count("buffersize", buffersize)
-        deadline = None if timeout is None else monotonic() + checks.number("timeout", timeout)
 
         def submit(args: tuple[Any, ...]) -> Future[T]:
             work = Task(fn, args, None, copy_context() or None, priority, False, None)
@@ -314,8 +347,21 @@ class Scheduler(ThreadPoolExecutor):
             self._pool.add(work)
             return future
 
-        rest = map(submit, zip(*iterables, strict=False))
-        return _results_in_order(deque(itertools.islice(rest, ahead)), rest if ahead else iter(()), deadline)
+        return submit
+
+    def with_options(self, **options: Unpack[PresetOptions]) -> PresetExecutor:
+        """Return an executor that runs its calls on this scheduler, all with the same options.
+
+        Args:
+            **options: Any options of `schedule` but `args`, `kwargs` and `id`. Each of `priority`, `key`,
+                `cost` and `dedupe_key` may also be a function, which is called with the arguments of each
+                call and returns the value for that call.
+
+        Raises:
+            TypeError: A name is not one of those options, or a value has the wrong type.
+            ValueError: A value is out of range.
+        """
+        return PresetExecutor(self._pool, self.schedule, options)
 
     @property
     def size(self) -> int:
@@ -397,7 +443,7 @@ class Scheduler(ThreadPoolExecutor):
         """
         return self._pool.cancel(checks.hashable("id_or_future", id_or_future), True)
 
-    def reprioritize(self, id_or_future: Hashable, priority: float) -> bool:
+    def reprioritize(self, id_or_future: Hashable, priority: Priority) -> bool:
         """Change the priority of a waiting task.
 
         Args:
@@ -407,7 +453,7 @@ class Scheduler(ThreadPoolExecutor):
         Returns:
             True if the priority was set, and False if the task is unknown, running or finished.
         """
-        priority = checks.number("priority", priority)
+        priority = check_priority("priority", priority)
         return self._pool.reprioritize(checks.hashable("id_or_future", id_or_future), priority)
 
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
@@ -430,7 +476,7 @@ class Scheduler(ThreadPoolExecutor):
         """
         self._pool.resume(check_key("key", key))
 
-    def configure(self, **changes: Any) -> None:
+    def configure(self, **changes: Unpack[SettingChanges]) -> None:
         """Change settings while the scheduler runs. The changes also apply to tasks that already wait.
 
         Args:
@@ -453,7 +499,7 @@ class Scheduler(ThreadPoolExecutor):
         """
         return self._pool.metrics()
 
-    def on(self, event: str, callback: Callable[[Event], object]) -> Callable[[], None]:
+    def on(self, event: EventName, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Register a function to be called for every event of one kind.
 
         Args:
@@ -487,20 +533,3 @@ def _check_id(id: Hashable) -> Hashable:
     if isinstance(id, Future):
         raise checks.wrong_type("id", "a name for the task", id)
     return checks.hashable("id", id)
-
-
-def _results_in_order(
-    window: deque[Future[T]], rest: Iterator[Future[T]], deadline: float | None
-) -> Iterator[T]:
-    """Yield each future's result, and cancel the remaining futures if iteration ends early.
-
-    `window` holds the futures that are already scheduled. Taking a future from `rest` schedules one more.
-    """
-    try:
-        while window:
-            window[0].result(None if deadline is None else deadline - monotonic())
-            window.extend(itertools.islice(rest, 1))
-            yield window.popleft().result()
-    finally:
-        for future in reversed(window):
-            future.cancel()

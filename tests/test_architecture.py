@@ -15,19 +15,20 @@ import priosched
 from .support import ROOT, run_script
 
 LAYERS = {
-    **dict.fromkeys(("checks", "errors", "events", "keys", "metrics", "policy", "sizes"), 0),
+    **dict.fromkeys(("checks", "errors", "events", "keys", "metrics", "policy", "priorities", "sizes"), 0),
     **{
         "rules": 1,
         "core": 2,
         "storage": 2,
         "pool": 3,
-        "scheduler": 4,
-        "http": 5,
-        "batch": 5,
-        "observe": 5,
-        "fetch": 6,
+        "preset": 4,
+        "scheduler": 5,
+        "http": 6,
+        "batch": 6,
+        "observe": 6,
+        "fetch": 7,
     },
-    **dict.fromkeys(("cli", "__main__"), 7),
+    **dict.fromkeys(("cli", "__main__"), 8),
 }
 PURE = {"collections", "contextvars", "enum", "heapq", "itertools", "math", "types", "typing"}
 SOURCES = sorted(set((ROOT / "priosched").rglob("*.py")) - {ROOT / "priosched/__init__.py"})
@@ -70,7 +71,7 @@ def test_imports_point_down(path):
         if top != "priosched":
             assert here != "core" or top in PURE or name == "concurrent.futures.CancelledError", name
         elif there != here:
-            assert LAYERS[there] < LAYERS[here] or LAYERS[there] == LAYERS[here] in (0, 7), name
+            assert LAYERS[there] < LAYERS[here] or LAYERS[there] == LAYERS[here] in (0, 8), name
             assert not name.rpartition(".")[2].startswith("_"), name
             if LAYERS[here] > LAYERS["scheduler"] and there in ("core", "pool"):
                 assert name.rpartition(".")[2] in priosched.__all__, f"{name} is not public"

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import StoreError
+from ..priorities import TIER_NAMES
 from ..rules.cost import as_argument, check_cost
 from ..storage.format import DONE, FAILED, decode, decode_key, encode, redact_stored
 from .conversion import encode_data
-from .values import TIER_NAMES, BatchResult, BatchStatus, FailedJob, Job, JobId, TierStatus, priority_number
+from .values import BatchResult, BatchStatus, FailedJob, Job, JobId, TierStatus, priority_number
 
 
 class Row(NamedTuple):

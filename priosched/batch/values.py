@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .. import checks
 from ..keys import check_storable
+from ..priorities import check_priority
 from ..rules.cost import CostArgument, check_cost
-
-TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
-TIER_NAMES: dict[float, str] = {number: name for name, number in TIERS.items()}
 
 JobId = str | int
 
@@ -23,14 +21,10 @@ else:
 
 def priority_number(name: str, priority: object) -> float:
     """Convert a priority, which is a number or a tier's name, to a number that can be stored exactly."""
-    if not isinstance(priority, str):
-        number = checks.number(name, priority)
-        if float(number) != number:
-            raise ValueError(f"{name} {number} is too large to be stored exactly")
-        return number
-    if priority not in TIERS:
-        raise ValueError(f"{name} must be a number or one of {', '.join(TIERS)}, not {priority!r}")
-    return TIERS[priority]
+    number = check_priority(name, priority)
+    if float(number) != number:
+        raise ValueError(f"{name} {number} is too large to be stored exactly")
+    return number
 
 
 def check_id(id: object) -> JobId:

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..batch import BatchStatus, batch_status
-from ..batch.values import TIER_NAMES
+from ..priorities import TIER_NAMES
 from .stored import located, store_argument
 from .text import printable
 

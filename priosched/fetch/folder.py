@@ -12,7 +12,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ..batch.values import TIER_NAMES
+from ..priorities import TIER_NAMES
 from . import names
 from .items import Unusable, Wanted
 

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from ..batch.values import TIERS
+from ..priorities import TIERS
 from .items import Item, ListError
 from .tables import COLUMNS, SAMPLE, Row, Rows, find_header, is_skipped, is_url, table_rows
 from .text import read_lines

@@ -7,14 +7,15 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import requests
 from requests import RequestException, Response, Session
 
 from .. import checks
 from ..keys import path_of
-from ..policy import Retry, check_changes, check_retry
+from ..policy import Retry, SettingChanges, check_changes, check_retry
+from ..priorities import Priority, check_priority
 from ..rules.cost import CostArgument, check_cost
 from ..rules.final import LatestRequest
 from ..scheduler import Scheduler
@@ -25,6 +26,7 @@ from .download import Download
 from .environment import Environment
 from .fork import unlock_cookies_in_child
 from .interception import check_session
+from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsKeywords, SchedulerSettings
 from .links import AcceptedLinks
 from .session import ScheduledSession
 from .spec import RequestSpec, identity, method_name, prepare
@@ -61,12 +63,12 @@ class RequestScheduler(Scheduler):
         session: Session | None = None,
         dedupe: bool = True,
         max_bytes: int | None = 1 << 30,
-        **settings: Any,
+        **settings: Unpack[SchedulerSettings],
     ) -> None:
         if session is not None:
             check_session(session)
         most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
-        configured = {name: settings.pop(name, None) for name in ("limits", "retry")}
+        limits, retry = settings.pop("limits", None), settings.pop("retry", None)
         super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)
         self._given_session = session
         self._own_session: Session | None = None
@@ -75,7 +77,7 @@ class RequestScheduler(Scheduler):
         weakref.finalize(self, self._transport.close).atexit = False
         self._limited: dict[Hashable, object] = {}
         self._hosts = Hosts(Domains(self._limited), AcceptedLinks())
-        self.configure(**configured)
+        self.configure(limits=limits, retry=retry)
         if session is not None:
             unlock_cookies_in_child(session)
 
@@ -93,7 +95,7 @@ class RequestScheduler(Scheduler):
         method: str | bytes,
         url: str | bytes,
         *,
-        priority: float = 0,
+        priority: Priority = 0,
         id: Hashable = None,
         domain: Hashable = None,
         scope: Hashable = None,
@@ -105,7 +107,10 @@ class RequestScheduler(Scheduler):
         attempt_timeout: float | None = None,
         total_timeout: float | None = None,
         to: str | os.PathLike[str] | Download | None = None,
-        **keywords: Any,
+        params: Any = None,
+        data: Any = None,
+        json: Any = None,
+        **keywords: Unpack[RequestsKeywords],
     ) -> Future[Response]:
         """Schedule a request, and return a future of its `requests.Response`.
 
@@ -131,7 +136,10 @@ class RequestScheduler(Scheduler):
             total_timeout: The most seconds from this call to the outcome.
             to: A path to which a 2xx body is streamed, in place of being read into memory. If the transfer is
                 cut, a retry asks for only the rest.
-            keywords: The keywords of `requests.request`, such as `params`, `json`, `headers` and `timeout`.
+            params: What to put into the URL's query.
+            data: The body: a dict for a form, or text, bytes or a file.
+            json: An object to send as a JSON body.
+            keywords: The other keywords of `requests.request`, such as `headers` and `timeout`.
         """
         method, session = method_name(method), self._session
         if to is not None:
@@ -141,7 +149,7 @@ class RequestScheduler(Scheduler):
                 raise ValueError("to= needs a body to save: it goes with neither stream=True nor HEAD")
             to = to if isinstance(to, Download) else Download(os.path.abspath(to))
         try:
-            spec = prepare(session, method, url, **keywords)
+            spec = prepare(session, method, url, params=params, data=data, json=json, **keywords)
         except RequestException as error:
             return super().schedule(
                 Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
@@ -158,7 +166,7 @@ class RequestScheduler(Scheduler):
         self,
         session: Session,
         spec: RequestSpec,
-        priority: float,
+        priority: Priority,
         domain: Hashable = None,
         scope: Hashable = None,
         to: Download | None = None,
@@ -205,7 +213,7 @@ class RequestScheduler(Scheduler):
         LatestRequest.note(future)
         return future
 
-    def get(self, url: str | bytes, params: Any = None, **options: Any) -> Future[Response]:
+    def get(self, url: str | bytes, params: Any = None, **options: Unpack[GetOptions]) -> Future[Response]:
         """Schedule a GET request.
 
         Args:
@@ -215,16 +223,17 @@ class RequestScheduler(Scheduler):
         """
         return self.request("GET", url, params=params, **options)
 
-    def head(self, url: str | bytes, **options: Any) -> Future[Response]:
+    def head(self, url: str | bytes, **options: Unpack[AllOptions]) -> Future[Response]:
         """Schedule a HEAD request. Redirects are not followed by default.
 
         Args:
             url: The URL.
             options: The keywords of `request`.
         """
-        return self.request("HEAD", url, **{"allow_redirects": False, **options})
+        options.setdefault("allow_redirects", False)
+        return self.request("HEAD", url, **options)
 
-    def options(self, url: str | bytes, **options: Any) -> Future[Response]:
+    def options(self, url: str | bytes, **options: Unpack[AllOptions]) -> Future[Response]:
         """Schedule an OPTIONS request.
 
         Args:
@@ -233,7 +242,9 @@ class RequestScheduler(Scheduler):
         """
         return self.request("OPTIONS", url, **options)
 
-    def post(self, url: str | bytes, data: Any = None, json: Any = None, **options: Any) -> Future[Response]:
+    def post(
+        self, url: str | bytes, data: Any = None, json: Any = None, **options: Unpack[PostOptions]
+    ) -> Future[Response]:
         """Schedule a POST request.
 
         Args:
@@ -244,7 +255,7 @@ class RequestScheduler(Scheduler):
         """
         return self.request("POST", url, data=data, json=json, **options)
 
-    def put(self, url: str | bytes, data: Any = None, **options: Any) -> Future[Response]:
+    def put(self, url: str | bytes, data: Any = None, **options: Unpack[PutOptions]) -> Future[Response]:
         """Schedule a PUT request.
 
         Args:
@@ -254,7 +265,7 @@ class RequestScheduler(Scheduler):
         """
         return self.request("PUT", url, data=data, **options)
 
-    def patch(self, url: str | bytes, data: Any = None, **options: Any) -> Future[Response]:
+    def patch(self, url: str | bytes, data: Any = None, **options: Unpack[PutOptions]) -> Future[Response]:
         """Schedule a PATCH request.
 
         Args:
@@ -264,7 +275,7 @@ class RequestScheduler(Scheduler):
         """
         return self.request("PATCH", url, data=data, **options)
 
-    def delete(self, url: str | bytes, **options: Any) -> Future[Response]:
+    def delete(self, url: str | bytes, **options: Unpack[AllOptions]) -> Future[Response]:
         """Schedule a DELETE request.
 
         Args:
@@ -273,13 +284,13 @@ class RequestScheduler(Scheduler):
         """
         return self.request("DELETE", url, **options)
 
-    def as_session(self, priority: float = 0) -> Session:
+    def as_session(self, priority: Priority = 0) -> Session:
         """Return a Session whose blocking calls go through this scheduler, for libraries that take one.
 
         Args:
             priority: The priority of all its requests.
         """
-        priority = checks.number("priority", priority)
+        priority = check_priority("priority", priority)
 
         def send(session: Session, spec: RequestSpec) -> Response:
             future = self._send(session, spec, priority)
@@ -293,7 +304,7 @@ class RequestScheduler(Scheduler):
 
     if not TYPE_CHECKING:  # type checkers are to see the signature of the base class
 
-        def schedule(self, task: Any, priority: float = 0, *, key: Hashable = None, **options: Any) -> Any:
+        def schedule(self, task: Any, priority: Priority = 0, *, key: Hashable = None, **options: Any) -> Any:
             return super().schedule(task, priority, key=normalize(key), **options)
 
         schedule.__doc__ = Scheduler.schedule.__doc__
@@ -308,7 +319,7 @@ class RequestScheduler(Scheduler):
         self._hosts.domains.resume(checks.hashable("key", normalize(key)))
         super().resume(key=normalize(key))
 
-    def configure(self, **changes: Any) -> None:
+    def configure(self, **changes: Unpack[SettingChanges]) -> None:
         if "limits" in changes:
             changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)

@@ -1,5 +1,6 @@
 """Metrics for Prometheus."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from prometheus_client import Metric, registry
@@ -64,9 +65,13 @@ class Collector(registry.Collector):
             for field, (name, help) in _DURATIONS.items():
                 times = getattr(m, field)
                 for quantile, value in (("0.5", times.p50), ("0.95", times.p95), ("0.99", times.p99)):
-                    add(name, "summary", help, value, quantile=quantile)
-                add(name, "summary", help, times.count, "_count")
-                add(name, "summary", help, times.mean * times.count, "_sum")
+                    add(name, "summary", help, value if times.count else math.nan, quantile=quantile)
+                histogram = name.replace("_seconds", "_histogram_seconds")
+                for edge, count in times.buckets.items():
+                    add(histogram, "histogram", help, count, "_bucket", le=str(edge).replace("inf", "+Inf"))
+                for family, kind in ((name, "summary"), (histogram, "histogram")):
+                    add(family, kind, help, times.count, "_count")
+                    add(family, kind, help, times.mean * times.count, "_sum")
             for key in self._keys:
                 state = m.keys.get(key, _IDLE)
                 add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", state.size, key=str(key))

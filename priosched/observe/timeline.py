@@ -12,13 +12,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from ..errors import TaskTimeout
 from ..events import EVENTS, Event, task_name
 from ..scheduler import Scheduler
 
 _SAMPLE_EVERY = 1000  # the least time between two samples of the queue's depth, in microseconds
+_ENDING = b"\n]}\n"
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def trace(sched: Scheduler, path: str | os.PathLike[str]) -> Iterator[None]:
     Raises:
         OSError: The file cannot be opened or written. A failed write is raised when the block ends.
     """
-    with open(path, "w", encoding="utf-8") as file, ExitStack() as stack:
+    with open(path, "wb") as file, ExitStack() as stack:
         timeline = _Timeline(sched, file)
         stack.callback(timeline.close)
         for name in EVENTS:
@@ -68,7 +69,7 @@ class _Task:
 class _Timeline:
     """Turns a scheduler's events into trace records, and writes them to a file."""
 
-    def __init__(self, sched: Scheduler, file: TextIO) -> None:
+    def __init__(self, sched: Scheduler, file: BinaryIO) -> None:
         self._sched, self._file = sched, file
         self._started = time.monotonic()
         self._sampled = -_SAMPLE_EVERY
@@ -85,21 +86,29 @@ class _Timeline:
             "tid": 0,
             "args": {"name": "priosched"},
         }
-        file.write(f'{{"traceEvents": [\n{json.dumps(first)}')
+        file.write(f'{{"traceEvents": [\n{json.dumps(first)}'.encode())
+        self._make_valid()
+
+    def _make_valid(self) -> None:
+        """End the file as JSON, in case the process is killed. The next record overwrites the ending."""
+        if self._file.seekable():
+            self._file.write(_ENDING)
+            self._file.flush()
+            self._file.seek(-len(_ENDING), os.SEEK_CUR)
 
     def _microseconds(self, at: float) -> int:
         return max(0, round((at - self._started) * 1e6))
 
     def _write(self, phase: str, name: str, at: int, track: int = 0, **more: object) -> None:
-        self._file.write(
-            ",\n" + json.dumps({"ph": phase, "name": name, "ts": at, "pid": 1, "tid": track, **more})
-        )
+        record = json.dumps({"ph": phase, "name": name, "ts": at, "pid": 1, "tid": track, **more})
+        self._file.write(f",\n{record}".encode())
 
     def record(self, event: Event) -> None:
         with self._lock:
             if not (self._closed or self._write_error):
                 try:
                     self._record(event, self._microseconds(event.time))
+                    self._make_valid()
                 except OSError as error:
                     self._write_error = error
 
@@ -180,4 +189,4 @@ class _Timeline:
             for serial, task in self._tasks.items():
                 self._end_span(serial, task, now)
             self._sample_queue()
-            self._file.write("\n]}\n")
+            self._file.write(_ENDING)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
+from typing import Any
 
 from .. import checks
 from ..rules.cost import Cost, CostArgument, as_argument, corrected
@@ -125,8 +126,11 @@ class CurrentTask:
             call_and_log("an on_cancel callback", callback)
 
 
-def current_task() -> CurrentTask | None:
-    """Return the attempt that runs on the calling thread, or None outside a task."""
+def current_task() -> CurrentTask | Any:
+    """Return the attempt that runs on the calling thread, or None outside a task.
+
+    The annotation has `Any` in place of None, so that a task's code need not test for None to type-check.
+    """
     thread = calling_thread()
     handle: CurrentTask | None = thread.attempt_handle() if thread is not None else None
     return handle

@@ -9,10 +9,10 @@ each future's `_condition`, read its `_state`, and append to its `_waiters`.
 """
 
 import threading
-from _thread import LockType
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, _base
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ..core.task import ASSIGNED, CANCELLED, DONE, FAILED, OPEN, RUNNING, Subscriber, SubscriberOptions, Task
@@ -91,7 +91,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     __slots__ = ("_scheduler",)
     # Each of these is made on first need, by a `setdefault`, which is atomic.
-    _latches: list[LockType] | None = None  # one for each thread that is blocked in `result()`
+    _latches: list[parking.Latch] | None = None  # one for each thread that waits for the outcome
     _callbacks: list[Callable[[Any], object]] | None = None  # whoever removes a callback calls it
     _wait_state: _WaitState | None = None
 
@@ -171,9 +171,7 @@ class TaskFuture(Subscriber, Future[T]):
         task = self._task
         if parking.POLLS and timeout is None and task is not None and task.state is ASSIGNED and self._poll():
             return
-        latches, latch = self.__dict__.setdefault("_latches", []), parking.new_latch()
-        latches.append(latch)
-        self._has_blocked_thread = True
+        latches = self._add_latch(latch := parking.new_latch())
         try:
             if self._status:
                 return
@@ -185,6 +183,13 @@ class TaskFuture(Subscriber, Future[T]):
             latches.remove(latch)
         if not self._status:
             raise TimeoutError
+
+    def _add_latch(self, latch: parking.Latch) -> list[parking.Latch]:
+        """Have a latch opened at the outcome. The caller must then look whether that has come already."""
+        latches: list[parking.Latch] = self.__dict__.setdefault("_latches", [])
+        latches.append(latch)
+        self._has_blocked_thread = True
+        return latches
 
     def _poll(self) -> bool:
         """Watch for the outcome for some tens of microseconds, in which a quick task ends. True if it has."""
@@ -251,3 +256,45 @@ class TaskFuture(Subscriber, Future[T]):
     @property
     def _exception(self) -> BaseException | None:  # type: ignore[override]
         return self._read_error() if self._status == FAILED else None
+
+
+def wait_until_settled(future: Future[Any]) -> None:
+    """Wait as `result()` does, but leave the outcome unread, so that a failure can still be logged."""
+    assert isinstance(future, TaskFuture)
+    future._wait(None)
+
+
+class SettledQueue:
+    """Gives the number of each watched future once that has settled, and perhaps again later.
+
+    A done callback could do this too, but would cost the worker another turn at the scheduler's lock.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: SimpleQueue[int] = SimpleQueue()
+        self.is_empty = self._numbers.empty
+
+    def watch(self, future: Future[Any], number: int) -> None:
+        assert isinstance(future, TaskFuture)
+        future._add_latch(latch := _Announcement(self._numbers, number))
+        if future._status:
+            latch.release()
+
+    def take(self) -> int:
+        while True:
+            try:
+                return self._numbers.get(True, parking.SLICE)
+            except Empty:
+                continue
+
+
+class _Announcement:
+    """A latch that puts a future's number into a queue."""
+
+    __slots__ = ("_number", "_numbers")
+
+    def __init__(self, numbers: SimpleQueue[int], number: int) -> None:
+        self._numbers, self._number = numbers, number
+
+    def release(self) -> None:
+        self._numbers.put(self._number)

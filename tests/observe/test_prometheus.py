@@ -1,3 +1,6 @@
+import math
+import time
+
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,7 +23,21 @@ def test_the_output_parses_and_has_only_the_listed_keys(make, blocked):
     assert values["priosched_tasks_finished_total", "done", "failed"] == 1
     assert values["priosched_run_duration_seconds_sum", "done"] == pytest.approx(done.metrics().run_time.max)
     assert values["priosched_key_state", 'a"\n', "busy", "ready"] == 1
-    assert len(values) == 2 * 29 and {family.type for family in families} == {"gauge", "counter", "summary"}
+    assert len(values) == 2 * 86
+
+
+def test_durations_are_histograms_too_and_no_data_gives_no_quantile(make):
+    sched, registry = make(1), CollectorRegistry()
+    registry.register(Collector(sched))
+
+    def value(name, **labels):
+        return registry.get_sample_value(f"priosched_run_duration_{name}", {"scheduler": "default", **labels})
+
+    assert math.isnan(value("seconds", quantile="0.5"))
+    sched.submit(time.sleep, 0.011).result()
+    sched.join()
+    assert [value("histogram_seconds_bucket", le=le) for le in ("0.01", "300.0", "+Inf")] == [0, 1, 1]
+    assert value("histogram_seconds_sum") == value("seconds_sum") > 0.01
 
 
 def test_without_the_extra_the_error_says_what_to_install():

@@ -5,7 +5,7 @@ from collections import Counter
 from priosched import Retry, current_task
 from priosched.observe import trace
 
-from ..support import Flaky
+from ..support import Child, Flaky
 
 # What the Trace Event Format asks of each phase, beside ph, name, ts, pid and tid.
 FIELDS = {"M": {"args"}, "X": {"dur"}, "i": {"s"}, "C": {"args"}, "b": {"cat", "id"}, "e": {"cat", "id"}}
@@ -65,3 +65,16 @@ def test_a_trace_may_begin_and_end_in_the_middle_of_tasks(blocked, gate, tmp_pat
         gate.open()
         earlier.result()
     assert [span["name"] for span in checked(path)[1]] == ["int"] and not sched._pool._hooks.by_event
+
+
+def test_a_trace_opens_after_its_process_was_killed(tmp_path):
+    script = """
+        import os
+        from priosched.observe import trace
+        with Scheduler(2) as sched, trace(sched, sys.argv[1]):
+            list(sched.map(abs, range(50)))
+            sched.join()
+            os.kill(os.getpid(), 9)
+    """
+    Child(script, path := tmp_path / "run.json").finish()
+    assert len(checked(path)[1]) == 50

@@ -1,0 +1,234 @@
+"""The executor that `Scheduler.with_options` returns."""
+
+import functools
+from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from types import TracebackType
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from . import checks
+from .keys import check_key
+from .policy import Retry, check_retry
+from .pool import mapping
+from .pool.future import wait_until_settled
+from .pool.pool import Pool
+from .priorities import Priority, check_priority
+from .rules.cost import CostArgument, check_cost
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+P = ParamSpec("P")
+
+
+class PresetOptions(TypedDict, total=False):
+    """The keywords of `with_options`."""
+
+    priority: Priority | Callable[..., Priority]
+    key: Hashable | Callable[..., Hashable]
+    cost: CostArgument | Callable[..., CostArgument]
+    dedupe_key: Hashable | Callable[..., Hashable]
+    retry: Retry | int | None
+    delay: float
+    attempt_timeout: float | None
+    total_timeout: float | None
+
+
+_MAY_BE_FUNCTIONS = ("priority", "key", "cost", "dedupe_key")
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "priority": check_priority,
+    "key": check_key,
+    "cost": lambda name, cost: check_cost(cost),
+    "dedupe_key": checks.hashable,
+    "retry": check_retry,
+    "delay": checks.non_negative,
+    "attempt_timeout": checks.time_limit,
+    "total_timeout": checks.time_limit,
+}
+
+
+class PresetExecutor(Executor):
+    """An executor that runs its calls on a scheduler, all with the same options.
+
+    `Scheduler.with_options` makes one. It has no threads of its own, so it need not be shut down.
+
+    Args:
+        pool: The scheduler's pool.
+        schedule: The scheduler's `schedule` method.
+        options: The options for each call.
+        parent: The executor whose `with_options` has made this one, if any.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        schedule: Callable[..., Future[Any]],
+        options: Mapping[str, Any],
+        parent: "PresetExecutor | None" = None,
+    ) -> None:
+        self._pool, self._schedule, self._options = pool, schedule, options
+        self._functions = {name: options[name] for name in _MAY_BE_FUNCTIONS if callable(options.get(name))}
+        for name, value in options.items():
+            if name not in _CHECKS:
+                raise TypeError(f"unknown option {name!r}: choose from {', '.join(_CHECKS)}")
+            if name not in self._functions:
+                _CHECKS[name](name, value)
+        self._ancestors: tuple[PresetExecutor, ...] = (parent, *parent._ancestors) if parent else ()
+        self._unsettled: set[Future[Any]] = set()  # its own tasks, and those of executors made from it
+        self._is_shut_down = self._has_cancelled = False
+
+    def with_options(self, **options: Unpack[PresetOptions]) -> "PresetExecutor":
+        """Return an executor with some options added or changed. Its tasks count as this one's too.
+
+        Args:
+            **options: As for `Scheduler.with_options`.
+        """
+        return PresetExecutor(self._pool, self._schedule, {**self._options, **options}, self)
+
+    def _submit(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+    ) -> Future[Any]:
+        owners = (self, *self._ancestors)
+        if any(owner._refuses_calls() for owner in owners):
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        computed = {name: function(*args, **kwargs or {}) for name, function in self._functions.items()}
+        future = self._schedule(fn, args=args, kwargs=kwargs, **{**self._options, **computed})
+        for owner in owners:
+            owner._unsettled.add(future)
+            future.add_done_callback(owner._unsettled.discard)
+        # A shutdown that came meanwhile may have missed the task.
+        if any(owner._refuses_calls() for owner in owners) and future.cancel():
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        return future
+
+    def _refuses_calls(self) -> bool:
+        """As with a scheduler, running tasks may still add tasks, unless the backlog has been cancelled."""
+        return self._has_cancelled or (self._is_shut_down and not self._pool.is_own_thread())
+
+    @overload
+    def submit(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[T]: ...
+
+    @overload
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queue `fn(*args, **kwargs)` with this executor's options, and return its future.
+
+        Args:
+            fn: The callable to run. If it returns a coroutine, the worker runs the coroutine to its end.
+            *args: The positional arguments for `fn`.
+            **kwargs: The keyword arguments for `fn`.
+        """
+        return self._submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """Do what `Scheduler.map` does, with this executor's options.
+
+        Args:
+            fn: The callable to run. It receives one item from each iterable.
+            *iterables: The inputs.
+            timeout: How many seconds all the results may take. None means no limit.
+            chunksize: It is ignored.
+            buffersize: How many calls may be scheduled ahead of the results that have been read.
+        """
+        return mapping.map_in_order(functools.partial(self._submit, fn), iterables, timeout, buffersize)
+
+    @overload
+    def map_as_completed(
+        self,
+        fn: Callable[[Item], Coroutine[Any, Any, T]],
+        items: Iterable[Item],
+        *,
+        buffersize: int | None = None,
+    ) -> Generator[tuple[Item, Future[T]], None, None]: ...
+
+    @overload
+    def map_as_completed(
+        self, fn: Callable[[Item], T], items: Iterable[Item], *, buffersize: int | None = None
+    ) -> Generator[tuple[Item, Future[T]], None, None]: ...
+
+    def map_as_completed(
+        self, fn: Callable[[Item], Any], items: Iterable[Item], *, buffersize: int | None = None
+    ) -> Generator[tuple[Item, Future[Any]], None, None]:
+        """Do what `Scheduler.map_as_completed` does, with this executor's options.
+
+        Args:
+            fn: The callable to run on each item.
+            items: The inputs.
+            buffersize: How many items may be read ahead of the outcomes that have been yielded.
+        """
+        if not callable(fn):
+            raise checks.not_callable("fn", fn)
+        return mapping.map_as_completed(self._pool, functools.partial(self._submit, fn), items, buffersize)
+
+    @overload
+    def wrap(self, fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]: ...
+
+    @overload
+    def wrap(self, fn: Callable[P, T]) -> Callable[P, T]: ...
+
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A decorator. Each call of the function then runs as a task, and blocks until that has its outcome.
+
+        Args:
+            fn: The function to wrap.
+        """
+        if not callable(fn):
+            raise checks.not_callable("fn", fn)
+
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            future = self._submit(fn, args, kwargs)
+            try:
+                return future.result()
+            except BaseException:
+                self._pool.cancel(future, True)  # after Ctrl-C, nobody is waiting for it
+                raise
+
+        return call
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Stop accepting calls from outside the scheduler's tasks. The scheduler itself keeps running.
+
+        Args:
+            wait: Whether to block until this executor's tasks have their outcomes. Ctrl-C during the wait
+                cancels them.
+            cancel_futures: Whether to cancel this executor's waiting tasks instead of running them.
+        """
+        self._is_shut_down = True
+        if cancel_futures:
+            self._cancel(running_too=False)
+        try:
+            while wait and (futures := [each for each in self._unsettled.copy() if not each.done()]):
+                for future in futures:
+                    wait_until_settled(future)
+        except KeyboardInterrupt:
+            self._cancel(running_too=True)
+            raise
+
+    def _cancel(self, running_too: bool) -> None:
+        self._has_cancelled = True
+        futures = self._unsettled.copy()
+        # The waiting tasks go first, or they would take the slots of the running ones.
+        for future in futures:
+            future.cancel()
+        for future in futures if running_too else ():
+            self._pool.cancel(future, True)
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        if isinstance(exc_val, KeyboardInterrupt):
+            self._cancel(running_too=True)
+        self.shutdown()
