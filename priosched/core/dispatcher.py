@@ -237,8 +237,7 @@ class Dispatcher:
         task.attempts += 1
         task.started_at = now
         self._counters.add_queue_time(now - task.ready_at)
-        if not task.queue.bypasses_limiter:
-            task.queue.commit(task.cost, task.ready_at, now)
+        if not task.queue.bypasses_limiter and task.queue.commit(task.cost, task.ready_at, now):
             self._keys.reindex(task.queue, now)
         if task.options is not None and task.options.attempt_timeout is not None:
             task.ensure_attempt().deadline = self._deadlines.add(task, now + task.options.attempt_timeout)

@@ -106,9 +106,13 @@ class KeyQueue(HeapItem):
         for queue in self.path():
             queue.service.reserve(now)
 
-    def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
+    def commit(self, cost: Cost, waiting_since: float, now: float) -> bool:
+        """Returns whether any rate was involved. If none was, nothing has changed for the other tasks."""
+        has_rates = False
         for queue in self.limiting():
             queue.limiter.commit(cost, waiting_since, now)
+            has_rates |= bool(queue.limiter.rates)
+        return has_rates
 
     def unreserve(self, cost: Cost) -> None:
         for queue in self.limiting():

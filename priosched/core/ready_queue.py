@@ -70,6 +70,8 @@ class ReadyQueue:
                 _count_in_outer_keys(queue, 1)
             if self.keys.turns is not None and task.state is QUEUED:
                 self.keys.turns.add(queue, task.priority, has_turn)
+            elif was is INACTIVE and task.state is QUEUED and queue.queued.entries[0][2] is not task:
+                return  # a key is listed by its first task, which has not changed
             self.keys.reindex(queue, now)
 
     def set_priority(self, task: Task, priority: float, now: float, is_probe: bool = False) -> None:

@@ -115,6 +115,12 @@ class Transport(HTTPAdapter):
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
         """This does nothing, as `_new_pool` has done it once for the pool."""
 
+    def request_url(self, request: PreparedRequest, proxies: Any) -> str:
+        """With no proxy and an ordinary path, the base class would only take longer to say the same."""
+        if proxies or (path := request.path_url).startswith("//"):
+            return super().request_url(request, proxies)
+        return path
+
     def build_response(self, req: PreparedRequest, resp: Any) -> Response:
         if "set-cookie" in resp.headers or "set-cookie2" in resp.headers:
             return super().build_response(req, resp)

@@ -67,9 +67,7 @@ def retry_after(headers: Headers, wall_time: float) -> float | None:
 
 
 def _reset_in(text: str, headers: Headers, wall_time: float) -> float | None:
-    """A reset may be seconds from now, seconds or milliseconds since the epoch, a duration such as 6m0s, or a
-    date.
-    """
+    """A reset is a number of seconds, a time since the epoch, a duration such as 6m0s, or a date."""
     if (number := _number(text)) is not None:
         if number < _LONGEST:
             return number
@@ -93,6 +91,8 @@ def _quotas(headers: Headers) -> Iterator[tuple[str, str]]:
 
 def announcement(headers: Headers, wall_time: float) -> Announcement | None:
     """The quota of which the least remains."""
+    if "limit" not in "".join(headers).lower():  # most answers have no such header, and this is quick
+        return None
     found = [
         Announcement(int(min(remaining, _LONGEST)), _reset_in(reset, headers, wall_time))
         for text, reset in _quotas(headers)
