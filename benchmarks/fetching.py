@@ -17,8 +17,9 @@ from .servers import hosts
 
 # Linux's own count of the peak, which a child does not inherit.
 _MAIN = """
-import atexit, re
+import atexit, re, signal
 from priosched.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 main()
 """

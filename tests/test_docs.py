@@ -22,15 +22,21 @@ def environment(serve, ca):
     return {"HTTPS_PROXY": proxy.base, "HTTP_PROXY": proxy.base, "REQUESTS_CA_BUNDLE": ca.path}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+def run_example(name, folder, environment):
+    (folder / "example.py").write_text(EXAMPLES[name])
+    main = "import runpy; runpy.run_path('example.py', run_name='__main__')"
+    child = Child(main, prelude="", cwd=folder, env=environment)
+    output = child.finish()
+    assert child.returncode == 0 and "Traceback" not in child.errors, child.errors
+    return output
+
+
+# `sdks/test_recipes.py` runs the recipes, each against a server that answers as its service does.
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if not name.startswith("recipes")])
 def test_an_example_runs(name, tmp_path, environment, request):
     if "PRIOSCHED_STORE" in EXAMPLES[name]:
         environment["PRIOSCHED_STORE"] = request.getfixturevalue("database")
-    (tmp_path / "example.py").write_text(EXAMPLES[name])
-    main = "import runpy; runpy.run_path('example.py', run_name='__main__')"
-    child = Child(main, prelude="", cwd=tmp_path, env=environment)
-    child.finish()
-    assert child.returncode == 0 and "Traceback" not in child.errors, child.errors
+    run_example(name, tmp_path, environment)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
