@@ -202,6 +202,7 @@ class PresetExecutor(Executor):
             wait: Whether to block until this executor's tasks have their outcomes. Ctrl-C during the wait
                 cancels them.
             cancel_futures: Whether to cancel this executor's waiting tasks instead of running them.
+                A task that is running may still be retried.
         """
         self._is_shut_down = True
         if cancel_futures:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import Executor
 
@@ -171,7 +172,7 @@ def test_a_slow_input_does_not_hold_outcomes_back(make):
             yield n
 
     next(sched.map_as_completed(abs, items()))
-    assert len(read) == 2
+    assert len(read) <= 2
 
 
 def test_a_task_may_map_on_its_own_full_scheduler(make, racy):
@@ -190,3 +191,32 @@ def test_a_scheduler_that_is_stopped_ends_the_iteration(blocked):
     stopper.start()
     assert [future.cancelled() for _, future in sched.map_as_completed(abs, range(3))] == [True] * 3
     stopper.join()
+
+
+def test_inside_a_task_an_outcome_does_not_wait_for_an_earlier_item(make):
+    sched, first_was_seen = make(3), threading.Event()
+
+    def loop():
+        for item, _ in sched.map_as_completed(lambda n: n or first_was_seen.wait(PATIENCE / 2), [0, 1]):
+            first_was_seen.set()
+            yield item
+
+    assert sched.submit(list, loop()).result(PATIENCE) == [1, 0]
+
+
+def test_outcomes_do_not_fall_behind_a_slow_input(make):
+    sched, read = make(1), []
+
+    def items():
+        for n in range(10):
+            time.sleep(0.02)
+            sched.join()
+            read.append(n)
+            yield n
+
+    assert max(len(read) - item for item, _ in sched.map_as_completed(abs, items())) <= 2
+
+
+def test_stop_iteration_from_an_options_function_does_not_end_map_in_silence(make):
+    with pytest.raises(RuntimeError):
+        list(make(1).with_options(key=lambda n: next(iter(()))).map(abs, range(3)))

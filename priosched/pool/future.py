@@ -280,12 +280,12 @@ class SettledQueue:
         if future._status:
             latch.release()
 
-    def take(self) -> int:
-        while True:
-            try:
-                return self._numbers.get(True, parking.SLICE)
-            except Empty:
-                continue
+    def take(self) -> int | None:
+        """Wait for the next number, but only briefly, so that Ctrl-C works on every platform."""
+        try:
+            return self._numbers.get(True, parking.SLICE)
+        except Empty:
+            return None
 
 
 class _Announcement:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _LEAST_BUFFER, _BUFFER_PER_SLOT = 1000, 4
+_SLOW_READ = 0.01  # seconds
 
 
 def map_in_order(
@@ -26,7 +27,7 @@ def map_in_order(
     """The first calls are scheduled at once, before anybody iterates, as they are by `Executor.map`."""
     ahead = None if buffersize is None else checks.count("buffersize", buffersize)
     deadline = None if timeout is None else monotonic() + checks.number("timeout", timeout)
-    rest = map(submit, zip(*iterables, strict=False))
+    rest = (submit(args) for args in zip(*iterables, strict=False))
     return _results_in_order(deque(itertools.islice(rest, ahead)), rest if ahead else iter(()), deadline)
 
 
@@ -62,11 +63,16 @@ def _as_completed(
     """Taking a pair from `calls` schedules one more task."""
     window: dict[int, tuple[Item, Future[T]]] = {}  # by the number of the call
     numbered, settled, has_more, error = enumerate(calls), SettledQueue(), True, None
+    is_slow = False  # whether the latest item took long to read
     try:
         while has_more or window:
-            # Two calls for each outcome fill the window, but a slow input does not hold outcomes back.
+            # While outcomes are ready, two items are read for each, which fills the window. But if the input
+            # is slow, the outcomes go first.
             added = 0
-            while has_more and len(window) < buffersize and (added < 2 or settled.is_empty()):
+            while (
+                has_more and len(window) < buffersize and (settled.is_empty() or (added < 2 and not is_slow))
+            ):
+                began = monotonic()
                 try:
                     number, pair = next(numbered)
                 except StopIteration:
@@ -74,15 +80,18 @@ def _as_completed(
                 except Exception as caught:  # the outcomes of the work that has begun must not be lost
                     has_more, error = False, caught
                 else:
-                    window[number], added = pair, added + 1
+                    window[number], added, is_slow = pair, added + 1, monotonic() - began > _SLOW_READ
                     settled.watch(pair[1], number)
             if not window:
                 break
-            if settled.is_empty() and pool.is_own_thread():
-                # Only a wait for one particular task lends this thread's slot to it.
+            # A task that iterates may hold the only slot. It can lend that only by waiting for one call.
+            is_task_waiting = settled.is_empty() and pool.is_own_thread()
+            if is_task_waiting and not any(
+                future.running() or future.done() for _, future in window.values()
+            ):
                 wait_until_settled(next(iter(window.values()))[1])
-            if (number := settled.take()) in window:
-                yield window.pop(number)
+            if (latest := settled.take()) is not None and latest in window:
+                yield window.pop(latest)
         if error is not None:
             raise error
     finally:
