@@ -197,11 +197,11 @@ def test_inside_a_task_an_outcome_does_not_wait_for_an_earlier_item(make):
     sched, first_was_seen = make(3), threading.Event()
 
     def loop():
-        for item, _ in sched.map_as_completed(lambda n: n or first_was_seen.wait(PATIENCE / 2), [0, 1]):
+        for _, future in sched.map_as_completed(lambda n: n or first_was_seen.wait(PATIENCE / 2), [0, 7]):
             first_was_seen.set()
-            yield item
+            yield future.result()
 
-    assert sched.submit(list, loop()).result(PATIENCE) == [1, 0]
+    assert sched.submit(list, loop()).result(PATIENCE) == [7, True]
 
 
 def test_outcomes_do_not_fall_behind_a_slow_input(make):
