@@ -123,7 +123,7 @@ def test_plain_text_and_repeats():
         ("url,priority\nhttp://h/,nan", 2, "priority"),
         ("url;priority\nhttp://h/;1,000", 2, "thousands"),
         ('{"url": "http://h/"}\n{"url": ', 2, "one object"),
-        ('[\n"http://h/",\n]', 3, "not JSON"),
+        ('[\n"http://h/",\nx]', 3, "not JSON"),
         ('["http://h/", 5]', 2, "not a URL"),
         ('{"url": 5}', 1, "text"),
         ("url,path\nhttp://h/,a\nhttp://h/,b", 3, "another path"),
