@@ -1,5 +1,6 @@
 import signal
 import socket
+import threading
 from concurrent.futures import wait
 
 import pytest
@@ -121,14 +122,18 @@ def test_an_account_with_no_quota_left_holds_back_no_other(client, serve, spent_
 
 
 def test_a_backlog_waits_out_an_outage(client, serve, caplog):
-    is_down = True
-    server, http = serve(rule=lambda _: {"status": 502} if is_down else {}), client(8, retry=1)
+    def rule(arrival):
+        """Once the outage is known, answers wait for the test. A probe that failed would spend a retry."""
+        return {} if "is down" in caplog.text and is_back.wait(PATIENCE) else {"status": 502}
+
+    is_back = threading.Event()
+    server, http = serve(rule=rule), client(8, retry=Retry(1, base=1, jitter=0))
     http.pause()
     futures = [*many(http, server, 60), *(http.post(server.url()) for _ in range(5))]
     http.resume()
     until(lambda: "is down" in caplog.text)
     assert http.metrics().keys[server.host].state == "down"
-    is_down = False
+    is_back.set()
     assert statuses(futures[:60]) == [200] * 60
     assert len(server.log) < 65 + 25
 
