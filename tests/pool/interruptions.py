@@ -119,6 +119,7 @@ def ctrl_c_in_callbacks():
     def callback(future):
         called.append(future)
         if threading.current_thread() is threading.main_thread():
+            gate.set()  # after Ctrl-C, `shutdown` waits for the task that is running
             ctrl_c()
 
     for future in futures:

@@ -8,7 +8,7 @@ from ..support import PATIENCE, until
 
 
 @pytest.mark.parametrize(
-    "options", [{"total_timeout": 0.1}, {"attempt_timeout": 0.1, "retry": Retry(base=100)}], ids=str
+    "options", [{"total_timeout": 0.5}, {"attempt_timeout": 0.1, "retry": Retry(base=100)}], ids=str
 )
 def test_such_a_task_gives_up_its_slot_and_its_place_in_the_cap(make, gate, options, caplog):
     sched = make(1, max_abandoned=1, limits={"k": Limit(concurrency=1)})
