@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from ..errors import TaskTimeout
 from ..events import EVENTS, Event, task_name
 from ..scheduler import Scheduler
 
@@ -49,7 +48,7 @@ class _Track:
     """The row of the timeline that shows one worker thread's attempts."""
 
     number: int
-    last_end: int = 0
+    free_from: int = 0  # the earliest time at which its next attempt may begin
     latest: "_Task | None" = None
 
 
@@ -148,7 +147,9 @@ class _Timeline:
             self._tracks[event.worker] = _Track(len(self._tracks) + 1)
             self._write("M", "thread_name", 0, len(self._tracks), args={"name": event.worker})
         track = task.track = self._tracks[event.worker]
-        task.began, task.next_task_began = max(at, track.last_end), None
+        # Events may come out of order, but the attempts on one track must not overlap.
+        task.began, task.next_task_began = max(at, track.free_from), None
+        track.free_from = task.began
         if track.latest is not None and track.latest.track is track:
             track.latest.next_task_began = task.began
         track.latest = task
@@ -164,11 +165,11 @@ class _Timeline:
             task.details["outcome"] = event.name if event else "unfinished"
             if event is not None and event.error is not None:
                 task.details["error"] = type(event.error).__name__
-                if isinstance(event.error, TaskTimeout) and task.next_task_began is not None:
-                    # A timeout can be reported after the function has returned and the worker has started
-                    # another task. End the attempt there, so that the two do not overlap on the track.
-                    at = task.next_task_began
-            task.track.last_end = at = max(at, task.began)
+            if task.next_task_began is not None:
+                # An outcome, such as a timeout, can be reported after the worker has started another task.
+                at = min(at, task.next_task_began)
+            at = max(at, task.began)
+            task.track.free_from = max(task.track.free_from, at)
             self._write(
                 "X",
                 task.name,
