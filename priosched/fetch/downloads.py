@@ -52,10 +52,7 @@ def job_id(wanted: Wanted) -> str:
 
 def sha256_of(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
-        digest = hashlib.sha256()
-        while block := file.read(1 << 16):
-            digest.update(block)
-        return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass
