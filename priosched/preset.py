@@ -1,6 +1,7 @@
 """The executor that `Scheduler.with_options` returns."""
 
 import functools
+import threading
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from types import TracebackType
@@ -49,7 +50,8 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
 class PresetExecutor(Executor):
     """An executor that runs its calls on a scheduler, all with the same options.
 
-    `Scheduler.with_options` makes one. It has no threads of its own, so it need not be shut down.
+    `Scheduler.with_options` makes one. It has no threads of its own, so it need not be shut down. Each
+    call goes through `Scheduler.schedule`, so if it returns a coroutine, the worker runs that to its end.
 
     Args:
         pool: The scheduler's pool.
@@ -74,6 +76,8 @@ class PresetExecutor(Executor):
                 _CHECKS[name](name, value)
         self._ancestors: tuple[PresetExecutor, ...] = (parent, *parent._ancestors) if parent else ()
         self._unsettled: set[Future[Any]] = set()  # its own tasks, and those of executors made from it
+        # Each call that is being submitted holds one of these locks, so that `shutdown` can wait for it.
+        self._submissions: set[threading.RLock] = set()
         self._is_shut_down = self._has_cancelled = False
 
     def with_options(self, **options: Unpack[PresetOptions]) -> "PresetExecutor":
@@ -87,17 +91,23 @@ class PresetExecutor(Executor):
     def _submit(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
     ) -> Future[Any]:
-        owners = (self, *self._ancestors)
-        if any(owner._refuses_calls() for owner in owners):
-            raise RuntimeError("cannot schedule new futures after shutdown")
         computed = {name: function(*args, **kwargs or {}) for name, function in self._functions.items()}
-        future = self._schedule(fn, args=args, kwargs=kwargs, **{**self._options, **computed})
-        for owner in owners:
-            owner._unsettled.add(future)
-            future.add_done_callback(owner._unsettled.discard)
-        # A shutdown that came meanwhile may have missed the task.
-        if any(owner._refuses_calls() for owner in owners) and future.cancel():
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        owners = (self, *self._ancestors)
+        with (submission := threading.RLock()):
+            try:
+                for owner in owners:
+                    owner._submissions.add(submission)
+                    if owner._refuses_calls():
+                        raise RuntimeError("cannot schedule new futures after shutdown")
+                future = self._schedule(fn, args=args, kwargs=kwargs, **{**self._options, **computed})
+                for owner in owners:
+                    owner._unsettled.add(future)
+                    future.add_done_callback(owner._unsettled.discard)
+                if any(owner._has_cancelled for owner in owners):  # that came meanwhile, and missed the task
+                    future.cancel()
+            finally:
+                for owner in owners:
+                    owner._submissions.discard(submission)
         return future
 
     def _refuses_calls(self) -> bool:
@@ -116,20 +126,32 @@ class PresetExecutor(Executor):
         """Queue `fn(*args, **kwargs)` with this executor's options, and return its future.
 
         Args:
-            fn: The callable to run. If it returns a coroutine, the worker runs the coroutine to its end.
+            fn: The callable to run.
             *args: The positional arguments for `fn`.
             **kwargs: The keyword arguments for `fn`.
         """
         return self._submit(fn, args, kwargs)
 
+    @overload
+    def map(
+        self, fn: Callable[..., Coroutine[Any, Any, T]], *iterables: Iterable[Any],
+        timeout: float | None = None, chunksize: int = 1, buffersize: int | None = None,
+    ) -> Iterator[T]: ...  # fmt: skip
+
+    @overload
+    def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None,
+        chunksize: int = 1, buffersize: int | None = None,
+    ) -> Iterator[T]: ...  # fmt: skip
+
     def map(
         self,
-        fn: Callable[..., T],
+        fn: Callable[..., Any],
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
-    ) -> Iterator[T]:
+    ) -> Iterator[Any]:
         """Do what `Scheduler.map` does, with this executor's options.
 
         Args:
@@ -189,9 +211,8 @@ class PresetExecutor(Executor):
             future = self._submit(fn, args, kwargs)
             try:
                 return future.result()
-            except BaseException:
-                self._pool.cancel(future, True)  # after Ctrl-C, nobody is waiting for it
-                raise
+            finally:
+                future.cancel()  # after Ctrl-C, a call that has not started is no longer wanted
 
         return call
 
@@ -200,29 +221,34 @@ class PresetExecutor(Executor):
 
         Args:
             wait: Whether to block until this executor's tasks have their outcomes. Ctrl-C during the wait
-                cancels them.
+                cancels those that have not started.
             cancel_futures: Whether to cancel this executor's waiting tasks instead of running them.
                 A task that is running may still be retried.
         """
         self._is_shut_down = True
         if cancel_futures:
-            self._cancel(running_too=False)
+            self._cancel_waiting()
         try:
-            while wait and (futures := [each for each in self._unsettled.copy() if not each.done()]):
-                for future in futures:
-                    wait_until_settled(future)
+            if wait:
+                self._wait()
         except KeyboardInterrupt:
-            self._cancel(running_too=True)
+            self._cancel_waiting()
             raise
 
-    def _cancel(self, running_too: bool) -> None:
+    def _wait(self) -> None:
+        for submission in self._submissions.copy():
+            with submission:
+                pass
+        settled: set[Future[Any]] = set()
+        while futures := self._unsettled.copy() - settled:  # running tasks may have added more
+            for future in futures:
+                wait_until_settled(future)
+            settled |= futures
+
+    def _cancel_waiting(self) -> None:
         self._has_cancelled = True
-        futures = self._unsettled.copy()
-        # The waiting tasks go first, or they would take the slots of the running ones.
-        for future in futures:
+        for future in self._unsettled.copy():
             future.cancel()
-        for future in futures if running_too else ():
-            self._pool.cancel(future, True)
 
     def __exit__(
         self,
@@ -230,6 +256,6 @@ class PresetExecutor(Executor):
         exc_val: BaseException | None,
         exc_tb: TracebackType | None,
     ) -> None:
-        if isinstance(exc_val, KeyboardInterrupt):
-            self._cancel(running_too=True)
-        self.shutdown()
+        # If Ctrl-C goes on to stop the scheduler, that signals the running tasks and waits for them.
+        is_ctrl_c = isinstance(exc_val, KeyboardInterrupt)
+        self.shutdown(wait=not is_ctrl_c, cancel_futures=is_ctrl_c)
