@@ -47,6 +47,12 @@ def query(url, sql, script=False):
     return asyncio.run(ask())
 
 
+def until_disconnected(url):
+    """Wait until the server has closed the named connections, which outlive their processes a little."""
+    named = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name != ''"
+    until(lambda: not query(url, named))
+
+
 @contextmanager
 def new_database(url):
     name = f"priosched_{uuid.uuid4().hex}"
@@ -109,9 +115,9 @@ class Postgres:
         if self.user:
             for path in (self.folder, file.name):
                 shutil.chown(path, self.user)
-        self.port = free_port()
-        self.url = f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self.run("initdb", "--no-sync", "--locale=C", "-EUTF8", "-Utester", "-Apassword", "--pwfile=password")
+        self.port = free_port()  # as late as possible, since another process may take it meanwhile
+        self.url = f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self.start()
         return self
 

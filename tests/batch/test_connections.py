@@ -134,8 +134,9 @@ class Relay(ExitStack):
     def accept(self):
         with suppress(OSError):
             while True:
+                near = self.listener.accept()[0]
                 self.open.append(silent := threading.Event())
-                in_thread(self.pump, self.listener.accept()[0], silent)
+                in_thread(self.pump, near, silent)
 
     def pump(self, near, silent):
         with suppress(OSError), near, socket.create_connection(self.target) as far:
@@ -152,16 +153,16 @@ class Relay(ExitStack):
                     return
 
     def silence(self):
-        for silent in self.open[:-1]:  # the last is for the next connection
+        for silent in list(self.open):
             silent.set()
 
 
 def test_a_connection_that_goes_silent_is_logged_and_replaced(database, make, gate, caplog):
     with Relay(database) as relay:
-        options = {"store": f"{relay.url}?takeover=1.5", "name": "test", "concurrency": 1}
+        options = {"store": f"{relay.url}?takeover=2.5", "name": "test", "concurrency": 1}
         call = make(1).submit(run_batch, lambda job: gate(), jobs("a", "b"), **options)
         gate.reached()
         relay.silence()
         gate.open()
-        until(lambda: "no answer for 2.25 s" in caplog.text)
+        until(lambda: "no answer for 3.75 s" in caplog.text)
         assert call.result(PATIENCE).completed == 2

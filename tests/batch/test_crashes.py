@@ -8,11 +8,14 @@ import pytest
 
 from priosched import BatchError, batch_status, open_batch, run_batch
 
-from ..postgres import query
-from ..support import Child, until
+from ..postgres import query, until_disconnected
+from ..support import Child
 from .mortal import PAGES, V1_JOBS, export
 from .test_contract import jobs, never
 from .test_formats import load_version_1
+
+# On a slow machine each run sends more heartbeats, and so there are also more points to sweep.
+pytestmark = pytest.mark.timeout(300)
 
 ALL_PAGES = [(f"page-{n}", n) for n in range(PAGES)]
 
@@ -31,9 +34,7 @@ def is_killed(store):
         status = int(child.stdout.readline())
         assert status in (0, signal.SIGKILL), child.finish() or child.errors
         if not isinstance(store, Path):
-            sql = """SELECT count(*) FROM pg_stat_activity
-                WHERE datname = current_database() AND application_name != '' """
-            until(lambda: query(store, sql) == [(0,)])
+            until_disconnected(store)
         return status != 0
 
     yield is_killed

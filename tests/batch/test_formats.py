@@ -8,7 +8,7 @@ import pytest
 from priosched import BatchError, Job, Scheduler, StoreError, TierStatus, batch_status, open_batch
 from priosched.fetch import Item, fetch
 
-from ..postgres import query
+from ..postgres import query, until_disconnected
 from ..server import content
 from ..support import Child
 from .test_sqlite import sql
@@ -129,4 +129,6 @@ def test_a_store_is_not_migrated_while_an_older_process_works_on_it(run, store):
         with pytest.raises(StoreError, match="an older priosched is still working on it"):
             write()
     older.finish()
+    if not isinstance(store, Path):
+        until_disconnected(store)
     assert run(lambda job: 1, [Job("a")]).completed == 1

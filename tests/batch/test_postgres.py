@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import logging
+import os
 import re
 import signal
 import threading
@@ -26,8 +28,8 @@ from priosched import (
 )
 from priosched.cli.commands import priosched
 
-from ..postgres import PASSWORD, new_database, query
-from ..support import PATIENCE, ROOT, Child, most_in_any_window, until
+from ..postgres import PASSWORD, new_database, query, until_disconnected
+from ..support import PATIENCE, ROOT, Child, until
 from . import cluster_jobs
 from .test_contract import jobs, never
 
@@ -43,8 +45,13 @@ SCRIPT = """
 
 class Cluster:
     def __init__(self, url, folder):
-        self.url, self.log, self.go, self.children = url, folder / "log", folder / "go", []
+        self.database, self.log, self.go, self.children = url, folder / "log", folder / "go", []
         self.waiting = {"until": str(self.go)}
+        self.takeover = 60  # so that a process which is merely late keeps its jobs
+
+    @property
+    def url(self):
+        return self.database + (f"?takeover={self.takeover}" if self.takeover else "")
 
     def child(self, script, *args, **options):
         env = {"JOB_LOG": str(self.log), "PRIOSCHED_STORE": self.url}
@@ -74,15 +81,29 @@ class Cluster:
         return json.loads(lines[0])
 
     def events(self, kind):
-        """The time, process and job of each start or end."""
-        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        """The time, process and job of each claim, start or end."""
+        text = self.log.read_text() if self.log.exists() else ""
+        lines = text.split("\n")[:-1]  # without one that is being written
         return sorted((at, pid, id) for at, pid, name, id in map(json.loads, lines) if name == kind)
 
-    def orphan(self, batch, **options):
+    def busy_processes(self):
+        return {pid for _, pid, _ in self.events("start")}
+
+    def orphan(self, batch, starts=1, **options):
         """Submit a batch, and kill the script before it has recorded any job that waits for `go`."""
         script = self.submit(batch, **options)
-        until(lambda: self.events("start"))
+        until(lambda: len(self.events("start")) >= starts)
         script.kill()
+        script.wait()
+        until_disconnected(self.url)
+
+    def age_heartbeats(self):
+        """Have the claimed jobs taken over now."""
+        query(self.url, "UPDATE priosched.queue SET heartbeat = heartbeat - interval '1 hour'")
+
+    def until_at_work(self, worker):
+        sql = f"SELECT FROM priosched.members WHERE worker LIKE '%:{worker.pid}'"
+        until(lambda: query(self.url, sql))
 
     def done(self):
         return sum(tier.done for batch in batch_status(self.url) for tier in batch.tiers)
@@ -90,7 +111,7 @@ class Cluster:
 
 @pytest.fixture
 def cluster(database, tmp_path):
-    cluster = Cluster(f"{database}?takeover=1.5", tmp_path)
+    cluster = Cluster(database, tmp_path)
     yield cluster
     for child in cluster.children:
         child.kill()
@@ -103,21 +124,22 @@ def store(database):
 
 
 def test_tiers_caps_and_rates_hold_over_all_processes(cluster):
-    cluster.url = cluster.url.replace("1.5", "10")
     workers = cluster.workers(3, "-j", 2)
-    keys = ["capped", "rated", None]
-    batch = [Job(f"{keys[n % 3]}/{n}", {"sleep": 0.05}, priority=n % 4, key=keys[n % 3]) for n in range(96)]
+    keys, data = ["capped", "rated", None], {"sleep": 0.05} | cluster.waiting
+    batch = [Job(f"{keys[n % 3]}/{n}", data, priority=n % 4, key=keys[n % 3]) for n in range(96)]
     limits = {"capped": Limit(concurrency=2), "rated": Limit(rate=20, burst=2)}
-    results = cluster.result(cluster.submit(batch, concurrency=1, limits=limits))
+    script = cluster.submit(batch, concurrency=1, limits=limits)
+    until(lambda: len(cluster.events("start")) == 7)  # every slot is taken, so no permit is spent until `go`
+    began = time.monotonic()
+    cluster.go.touch()
+    results = cluster.result(script)
     starts, ends = ({id: at for at, _, id in cluster.events(kind)} for kind in ("start", "end"))
     assert len(cluster.events("start")) == 96 and set(results.values()) >= {worker.pid for worker in workers}
     assert all(ends[a.id] <= starts[b.id] for a in batch for b in batch if a.priority > b.priority)
     capped = [id for id in starts if id.startswith("capped")]
     assert max(sum(starts[other] <= starts[id] < ends[other] for other in capped) for id in capped) <= 2
-    began = min(starts.values()) - 0.3  # a permit is spent at the claim, a little before the start
-    assert all(
-        n <= 2 + (at - began) * 20 for n, at in enumerate((starts[id] for id in starts if "rated" in id), 1)
-    )
+    rated = [at for id, at in starts.items() if "rated" in id and at > began]
+    assert all(n <= 2 + (at - began) * 20 for n, at in enumerate(rated, 1))
     for worker in workers:
         worker.terminate()
         assert (worker.finish(), worker.returncode) == ([], 0)
@@ -125,13 +147,15 @@ def test_tiers_caps_and_rates_hold_over_all_processes(cluster):
 
 
 def test_priority_holds_across_keys_and_processes(cluster, run):
-    cluster.url = cluster.url.replace("1.5", "10")
     cluster.workers(3, "-j", 2)
-    batch = [Job(str(n), {"sleep": 0.01}, priority=n * 7 % 10, key=str(n % 30)) for n in range(150)]
-    cluster.result(cluster.submit(batch, concurrency=1, strict=False))
+    data = {"sleep": 0.01} | cluster.waiting
+    batch = [Job(str(n), data, priority=n * 7 % 10, key=str(n % 30)) for n in range(150)]
+    script = cluster.submit(batch, concurrency=1, strict=False)
+    until(lambda: len(cluster.busy_processes()) == 4)
+    cluster.go.touch()
+    cluster.result(script)
     order = run(never, batch, strict=False).order
     assert order == [job.id for job in sorted(batch, key=lambda job: -job.priority)]
-    assert len({pid for _, pid, _ in cluster.events("start")}) > 2
 
 
 def test_twenty_throttled_keys_do_not_delay_an_idle_one(cluster):
@@ -143,7 +167,6 @@ def test_twenty_throttled_keys_do_not_delay_an_idle_one(cluster):
 
 
 def test_scripts_that_start_together_create_one_schema_and_share_the_work(cluster, run):
-    cluster.url = cluster.url.replace("1.5", "10")
     batch = jobs(*"abcdef", data=cluster.waiting)
     scripts = [cluster.submit(batch, concurrency=2) for _ in range(3)]
     until(lambda: len(cluster.events("start")) == 6)
@@ -159,7 +182,7 @@ def test_scripts_that_start_together_create_one_schema_and_share_the_work(cluste
 
 
 def test_by_default_a_killed_submitters_jobs_are_taken_over_and_every_tier_finishes(cluster, database):
-    cluster.url = database
+    cluster.takeover = None
     cluster.orphan([Job(str(n), cluster.waiting, priority=-(n // 2)) for n in range(8)])
     cluster.go.touch()
     cluster.workers(2)
@@ -170,21 +193,26 @@ def test_by_default_a_killed_submitters_jobs_are_taken_over_and_every_tier_finis
 
 
 def test_a_live_job_is_not_taken_over_and_sigterm_finishes_it(cluster):
+    cluster.takeover = 3
     cluster.orphan(jobs("a", "b", data=cluster.waiting), concurrency=1)
+    cluster.age_heartbeats()
     first = cluster.worker("-j", 2)
     until(lambda: len(cluster.events("start")) == 3)
-    cluster.worker()
     first.terminate()
-    time.sleep(3)  # twice the time for a take-over
+    stale_at = time.monotonic() + cluster.takeover  # if the heartbeats ended here
+    cluster.until_at_work(cluster.worker())
+    time.sleep(max(0, stale_at - time.monotonic()) + 1)
     cluster.go.touch()
     assert first.finish() == [] and first.returncode == 0
     assert cluster.done() == 2 and len(cluster.events("start")) == 3
 
 
 def test_a_frozen_process_cannot_overwrite_a_result(cluster):
+    cluster.takeover = 1.5
     script = cluster.submit(jobs("a", data=cluster.waiting))
     until(lambda: cluster.events("start"))
     script.send_signal(signal.SIGSTOP)
+    os.waitpid(script.pid, os.WUNTRACED)
     cluster.go.touch()
     worker = cluster.worker()
     until(lambda: cluster.done())
@@ -193,6 +221,7 @@ def test_a_frozen_process_cannot_overwrite_a_result(cluster):
 
 
 def test_a_job_that_kills_its_process_fails_and_its_neighbours_do_not(cluster):
+    cluster.takeover = 1.5
     batch = [Job("deadly", {"deadly": True, "sleep": 0.1}), *jobs("a", "b", data={"sleep": 0.3})]
     cluster.submit(batch).finish()
     worker = cluster.worker()
@@ -207,20 +236,24 @@ def test_a_job_that_kills_its_process_fails_and_its_neighbours_do_not(cluster):
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
 def test_a_restart_of_the_server_loses_nothing_and_ends_no_worker(own_postgres, tmp_path, mode):
     with new_database(own_postgres.url) as url:
-        cluster = Cluster(f"{url}?takeover=4", tmp_path)
+        cluster = Cluster(url, tmp_path)
+        cluster.takeover = 4
         workers = cluster.workers(2, "-j", 2)
         try:
-            script = cluster.submit(
-                [Job(str(n), {"sleep": 0.03}, priority=n % 2) for n in range(150)], concurrency=2
-            )
+            batch = [Job(str(n), {"sleep": 0.03}, priority=n % 2) for n in range(149)]
+            script = cluster.submit([*batch, Job("last", cluster.waiting)], concurrency=2)
             until(lambda: len(cluster.events("end")) > 30)
             own_postgres.stop(mode)
             own_postgres.start()
+            cluster.go.touch()
             assert len(cluster.result(script)) == 150 and len(cluster.events("start")) <= 150 + 6
             assert all(worker.poll() is None for worker in workers)
+            logged = b""
+            while b"connected again" not in logged and (line := workers[0].stderr.readline()):
+                logged += line
+            assert re.search(b"trying again until it is back.*connected again", logged, re.S)
             workers[0].terminate()
             workers[0].finish()
-            assert re.search("trying again until it is back.*connected again", workers[0].errors, re.S)
         finally:
             for child in cluster.children:
                 child.kill()
@@ -313,54 +346,55 @@ def test_a_process_that_freezes_inside_a_statement_loses_the_lock(cluster, run):
             await db.copy_to_table("t", source=frozen())
         asyncio.run(main())
     """
+    cluster.takeover = 3  # the child has half of this to get from the lock into its statement
     submitter = cluster.submit(jobs("a", data=cluster.waiting))
     until(lambda: cluster.events("start"))
-    cluster.child(script, cluster.url.partition("?")[0]).expect("frozen")
+    cluster.child(script, cluster.database).expect("frozen")
     cluster.go.touch()
     assert list(cluster.result(submitter)) == ["a"]
 
 
 def test_jobs_that_are_taken_over_together_keep_to_their_rate(cluster):
-    cluster.submit(jobs(*"abc", data=cluster.waiting, key="k"), limits={"k": Limit(rate=5)})
-    until(lambda: len(cluster.events("start")) == 3)
-    cluster.children[0].kill()
+    cluster.orphan(jobs(*"abc", data=cluster.waiting, key="k"), starts=3, limits={"k": Limit(rate=3)})
     cluster.go.touch()
-    until(
-        lambda: (
-            not query(cluster.url, "SELECT FROM priosched.queue WHERE heartbeat > now() - interval '1.5 s'")
-        )
-    )
+    cluster.until_at_work(cluster.worker())
     began = time.monotonic()
-    cluster.worker()
+    cluster.age_heartbeats()
     until(lambda: cluster.done() == 3)
     again = [at for at, _, _ in cluster.events("start")[3:]]
-    assert len(again) == 3 and again[2] - max(began, again[0] - 0.2) >= 0.4
+    assert len(again) == 3 and again[2] - began >= 2 / 3
 
 
 def test_a_job_that_was_running_at_a_crash_may_be_given_other_data(cluster, run):
     cluster.orphan(jobs("a", data=cluster.waiting))
-    connected = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name != ''"
-    until(lambda: not query(cluster.url, connected))
     assert run(lambda job: job.data, jobs("a", data="mended")).results == {"a": "mended"}
 
 
 def test_windows_costs_and_nested_keys_hold_over_three_processes(cluster):
-    cluster.url = cluster.url.replace("1.5", "10")
     workers = cluster.workers(2, "-j", 2)
-    batch = [Job(n, {"sleep": 0.05}, key=("api", n % 4), cost={"tokens": 5 + n % 2 * 10}) for n in range(60)]
+    data = {"sleep": 0.05, "notes_claim": True} | cluster.waiting
+    batch = [Job(n, data, key=("api", n % 4), cost={"tokens": 5 + n % 2 * 10}) for n in range(60)]
     tokens = Limit(rate=120, per=0.5, burst=120, unit="tokens")
-    limits = {"api": [tokens, Limit(concurrency=3)], ("api", 0): Limit(rate=2, per=0.5, burst=2)}
+    limits = {"api": [tokens, Limit(concurrency=5)], ("api", 0): Limit(rate=2, per=0.5, burst=2)}
     began = time.monotonic()
-    results = cluster.result(cluster.submit(batch, concurrency=2, limits=limits))
-    starts, ends = ({id: at for at, _, id in cluster.events(kind)} for kind in ("start", "end"))
+    script = cluster.submit(batch, concurrency=2, limits=limits)
+    until(lambda: len(cluster.events("start")) >= 5)  # which takes all three processes
+    time.sleep(0.3)  # in which the sixth slot would be filled, but for the cap
+    cluster.go.touch()
+    results = cluster.result(script)
+    claims, starts, ends = (
+        {id: at for at, _, id in cluster.events(kind)} for kind in ("claim", "start", "end")
+    )
     assert set(results.values()) > {worker.pid for worker in workers}
-    assert max(sum(starts[other] <= at < ends[other] for other in starts) for at in starts.values()) <= 3
+    assert max(sum(starts[other] <= at < ends[other] for other in starts) for at in starts.values()) == 5
     spent = itertools.accumulate(batch[id].cost["tokens"] for id in starts)
     assert all(
         at >= began + (total - 1) // 120 * 0.5 for at, total in zip(starts.values(), spent, strict=True)
     )
-    assert most_in_any_window([(at, batch[id].cost["tokens"]) for id, at in starts.items()], 0.4) <= 120
-    assert most_in_any_window([at for id, at in starts.items() if id % 4 == 0], 0.4) <= 2
+    for since in claims.values():  # a job counts if both its claim and its start are in the window
+        inside = [job for job in batch if since <= claims[job.id] and starts[job.id] < since + 0.45]
+        assert sum(job.cost["tokens"] for job in inside) <= 120
+        assert sum(job.key == ("api", 0) for job in inside) <= 2
 
 
 def test_jobs_whose_claim_was_slow_do_not_start_on_their_old_permits(run, store):
@@ -369,32 +403,43 @@ def test_jobs_whose_claim_was_slow_do_not_start_on_their_old_permits(run, store)
         $$ BEGIN IF nextval('public.commits') = 1 THEN PERFORM pg_sleep(0.6); END IF; RETURN NULL; END $$;
         CREATE TRIGGER slow AFTER INSERT ON priosched.spending EXECUTE FUNCTION slow()"""
     query(store, slow_once, script=True)
+    began = time.monotonic()
     result = run(
         lambda job: time.monotonic(), jobs(*range(10), key="k"), limits={"k": Limit(rate=5, burst=5)}
     )
-    assert most_in_any_window(result.results.values(), 0.8) == 5
+    # The first five spend new permits after the slow claim, and the sixth waits for a second from then.
+    assert sorted(result.results.values())[5] >= began + 0.6 + 1
 
 
-def test_a_worker_with_another_handler_is_refused_unless_that_is_meant(run, store):
+def test_a_worker_with_another_handler_is_refused_unless_that_is_meant(run, store, make, caplog):
     def send(job):
         return 1
 
     run(send, jobs("a"))
     with pytest.raises(StoreError, match=r"handler send, and this worker has never.*--any-handler"):
         run_worker(never, store=store, name="test")
-    threading.Timer(0.5, (stop := threading.Event()).set).start()
-    assert run_worker(never, store=store, name="test", stop=stop, any_handler=True) is None
-
-
-def test_workers_run_the_jobs_that_jobs_add_and_are_shown_as_running(cluster):
-    (worker,) = cluster.workers(1)
-    script = cluster.submit(
-        [Job("parent", {"adds": [f"child {n}" for n in range(6)]} | cluster.waiting)], concurrency=3
+    caplog.set_level(logging.INFO, "priosched")
+    stop = threading.Event()
+    working = make(1).schedule(
+        lambda: run_worker(never, store=store, name="test", stop=stop, any_handler=True)
     )
+    try:
+        until(lambda: "has joined" in caplog.text)
+    finally:
+        stop.set()
+    assert working.result(PATIENCE) is None
+
+
+def test_workers_run_the_jobs_that_jobs_add_and_are_shown_as_running(cluster, tmp_path):
+    (worker,) = cluster.workers(1)
+    children = {f"child {n}": {"until": str(tmp_path / "go on")} for n in range(6)}
+    script = cluster.submit([Job("parent", {"adds": children} | cluster.waiting)], concurrency=3)
     until(lambda: cluster.events("start"))
     (first,) = open_batch(cluster.url, "test").running()
     assert (first.id, first.worker.rpartition(":")[2]) == ("parent", str(cluster.events("start")[0][1]))
     cluster.go.touch()
+    until(lambda: len(cluster.events("start")) == 7)
+    (tmp_path / "go on").touch()
     assert set(cluster.result(script).values()) == {script.pid, worker.pid}
 
 
