@@ -49,10 +49,9 @@ RAISING = {"response": lambda response, **_: response.raise_for_status()}
         ("POST", {"status": 503}, {}, 1),
         ("GET", {"status": 503}, {}, 4),
         ("POST", {"fault": "reset"}, {}, 1),
-        ("POST", {"fault": "hang"}, {"total_timeout": 0.5}, 1),
         ("POST", {"status": 503, "h": "Retry-After:0"}, {"hooks": RAISING}, 1),
     ],
-    ids=["post", "get", "cut", "timed out", "told to wait"],
+    ids=["post", "get", "cut", "told to wait"],
 )
 def test_what_a_request_scheduler_has_given_up_is_not_retried(
     run, http, server, method, plan, options, times
@@ -60,6 +59,18 @@ def test_what_a_request_scheduler_has_given_up_is_not_retried(
     handler = lambda job: http.request(method, server.url(**plan), **options).result().raise_for_status()  # noqa: E731
     failing(run, handler, jobs("a"))
     assert len(server.log) == times
+
+
+def test_nor_is_a_request_that_has_timed_out(run, http, server):
+    attempts = []
+
+    def handler(job):
+        attempts.append(current_task().attempt)
+        http.post(server.url(fault="hang"), total_timeout=0.5).result()
+
+    assert "Timeout" in failing(run, handler, jobs("a")).result.errors["a"]
+    assert attempts == [1]
+    assert len(server.log) <= 1  # on a busy machine, the time may be over before it is sent
 
 
 def test_nor_is_an_error_that_the_handler_makes_of_it(run, http, server):

@@ -1,5 +1,7 @@
 """A batch rides out throttling and outages as a scheduler does, on any store."""
 
+import math
+import threading
 from collections import Counter
 
 import requests
@@ -21,9 +23,22 @@ def test_an_unknown_limit_is_learned_and_spends_no_retry(run, serve):
 
 
 def test_the_jobs_wait_out_an_outage_and_other_keys_go_on(run, serve, caplog):
-    server = serve(rule=lambda arrival: {"status": 502} if arrival.time < server.log[0].time + 1.5 else {})
+    other_has_run, back_at = threading.Event(), math.inf
+
+    def rule(arrival):
+        """The outage goes on for a second after it has been noticed and the other key has had its turn."""
+        nonlocal back_at
+        if caplog.messages and other_has_run.is_set():
+            back_at = min(back_at, arrival.time + 1)
+        return {"status": 502} if arrival.time < back_at else {}
+
+    def handler(job):
+        return other_has_run.set() if job.key == "other" else getter(server)(job)
+
+    server = serve(rule=rule)
     batch = [*(Job(n, priority=1, key=("api", n % 3)) for n in range(70)), Job("other", key="other")]
-    result = run(lambda job: job.key == "other" or getter(server)(job), batch, strict=False, retry=1)
+    # The backoff is so long that no job's one retry comes before the outage is noticed.
+    result = run(handler, batch, strict=False, retry=Retry(1, base=3, jitter=0))
     assert result.order.index("other") < 40
     assert sum(arrival.status == 502 for arrival in server.log) <= 35
     assert [message.split()[2] for message in caplog.messages] == ["down;", "back"]
