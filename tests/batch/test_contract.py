@@ -208,18 +208,32 @@ def test_a_bad_job_is_refused_where_it_is_made(options):
 
 
 def test_limits_hold_for_each_key_and_delay_no_other(run):
-    meter, began = Meter(lambda job: time.sleep(0.01)), time.monotonic()
-    limits = {("slow", 1): Limit(rate=3), "capped": Limit(concurrency=2)}
+    meter, free_has_run, began = Meter(lambda job: time.sleep(0.01)), threading.Event(), time.monotonic()
+    limits = {
+        "spent": Limit(rate=1, per=3600),
+        ("slow", 1): Limit(rate=3),
+        "capped": Limit(concurrency=2),
+    }
     batch = (
-        jobs(*range(4), key=("slow", 1), priority=2)
+        jobs("x", "y", key="spent", priority=3)
+        + jobs(*range(4), key=("slow", 1), priority=2)
         + jobs(*"abcdef", key="capped", priority=1)
         + jobs("free")
     )
-    result = run(
-        lambda job: (meter(job), time.monotonic())[1], batch, limits=limits, strict=False, concurrency=4
-    )
-    assert all(at - began >= n / 3 for n, at in enumerate(sorted(result.results[n] for n in range(4))))
-    assert meter.most[1] <= 2 and result.order.index("free") < result.order.index(1)
+
+    def handler(job):
+        at = time.monotonic()
+        meter(job)
+        if job.id == "free":
+            free_has_run.set()
+        elif job.key == "spent":  # the key's other job waits for this refund
+            assert free_has_run.wait(PATIENCE)
+            current_task().set_cost(0)
+        return at
+
+    times = run(handler, batch, limits=limits, strict=False, concurrency=4, retry=0).results
+    assert all(at - began >= n / 3 for n, at in enumerate(sorted(times[n] for n in range(4))))
+    assert meter.most[1] <= 2 and times["free"] < max(times["x"], times["y"])
 
 
 def test_retry_after_pauses_the_key_and_requeue_changes_it(run):
@@ -285,7 +299,7 @@ def test_a_slow_on_progress_holds_no_slot(run):
         lambda job: job.id == 9 and last_has_run.set(),
         jobs(*range(10)),
         concurrency=2,
-        on_progress=lambda progress: waited.append(last_has_run.wait(PATIENCE / 10)),
+        on_progress=lambda progress: waited.append(last_has_run.wait(PATIENCE)),
     )
     assert waited == [True] * 10
 

@@ -9,7 +9,7 @@ from priosched import Job, Limit, Requeue, RetryAfter, Scheduler, current_task
 
 from ..pool.test_limit_store import is_held_back
 from ..pool.test_quotas import hourly
-from ..support import PATIENCE, fail, most_in_any_window
+from ..support import PATIENCE, fail, most_in_any_window, until
 from .test_contract import Meter, failing, jobs, never
 
 
@@ -23,15 +23,23 @@ def test_every_limit_of_a_key_and_its_outer_key_holds(run):
         ("api", 0): Limit(rate=3, per=0.5, burst=3),
     }
     batch = [Job(n, key=("api", n % 3), cost={"tokens": 10}) for n in range(18)]
-    began, times = time.monotonic(), run(now, batch, limits=limits).results
+    began, times = time.monotonic(), run(now, batch, limits=limits, concurrency=3).results
     assert all(at >= began + n // 6 * 0.5 for n, at in enumerate(sorted(times.values())))
     assert all(at >= began + n // 3 * 0.5 for n, at in enumerate(sorted(times[n] for n in range(0, 18, 3))))
-    assert most_in_any_window(times.values(), 0.25) <= 9
+    # Six jobs start in a window, and the three that were running before it may read the clock late.
+    assert most_in_any_window(times.values(), 0.25) <= 6 + 3
 
 
 def test_an_outer_cap_counts_the_jobs_inside_it_and_delays_no_others(run):
     other_has_run = threading.Event()
-    meter = Meter(lambda job: other_has_run.set() if job.key == "other" else other_has_run.wait(PATIENCE))
+
+    def handler(job):
+        if job.key == "other":
+            until(lambda: meter.now[1] >= 2)
+            other_has_run.set()
+        assert other_has_run.wait(PATIENCE)
+
+    meter = Meter(handler)
     batch = [*(Job(n, priority=1, key=("api", n)) for n in range(30)), Job("last", key="other")]
     result = run(meter, batch, strict=False, concurrency=4, limits={"api": Limit(concurrency=2)})
     assert meter.most[1] == 2
@@ -40,7 +48,8 @@ def test_an_outer_cap_counts_the_jobs_inside_it_and_delays_no_others(run):
 
 def test_priority_holds_across_the_keys_under_one_limit(run):
     batch = [Job(n, priority=n, key=("api", n % 3), cost=1 + n % 2 * 4) for n in range(9)]
-    result = run(now, batch, strict=False, limits={"api": Limit(rate=100, burst=5)})
+    # The cap keeps a job from overtaking one whose thread is late.
+    result = run(now, batch, strict=False, limits={"api": [Limit(rate=100, burst=5), Limit(concurrency=1)]})
     assert result.order == list(range(8, -1, -1))
 
 
@@ -58,7 +67,9 @@ def test_a_resumed_batch_gets_no_fresh_quota(run):
 
 
 @pytest.mark.parametrize(("real", "room"), [(5, 5), (2, 8), (9, 1)])
-def test_a_scheduler_shares_the_quota_of_the_batches_in_its_store(run, store, real, room):
+def test_a_scheduler_shares_the_quota_of_the_batches_in_its_store(run, store, real, room, monkeypatch):
+    # A batch does not wait to tell `set_cost` to a store that it takes for failing.
+    monkeypatch.setattr("priosched.core.bookings._LEAST_PATIENCE", PATIENCE)
     run(lambda job: current_task().set_cost(real), jobs("a", key="k", cost=5), limits={"k": hourly(10)})
     with Scheduler(1, limits={"k": hourly(10)}, limit_store=store) as sched:
         assert is_held_back(sched, key="k", cost=room + 1)

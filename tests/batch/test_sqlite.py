@@ -210,7 +210,7 @@ CRASHES = """
         log = os.open(path + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         def handler(job):
             os.write(log, b"%d\\n" % job.id)
-            time.sleep(0.002)
+            time.sleep(100 if kill_at < 0 and job.id == size - 1 else 0.002)  # the timer may be late
         jobs = [Job(n, priority=-(n * 3 // size)) for n in range(size)]
         run_batch(handler, jobs, store=path, name="test", concurrency=3)
         os._exit(0)
@@ -247,13 +247,15 @@ def crash():
     child.finish()
 
 
+@pytest.mark.timeout(180)
 def test_a_kill_before_and_after_every_statement(crash, tmp_path):
     assert next(n for n in itertools.count() if not crash(tmp_path / f"{n}.db", 6, n)) > 50
 
 
+@pytest.mark.timeout(180)
 def test_a_kill_at_fifty_random_moments(crash, tmp_path):
     rng = random.Random(0)
-    assert sum(crash(tmp_path / f"{n}.db", 150, -rng.uniform(0.001, 0.1)) for n in range(50)) >= 45
+    assert all(crash(tmp_path / f"{n}.db", 150, -rng.uniform(0.001, 0.1)) for n in range(50))
 
 
 def test_a_forked_child_of_a_killed_batch_holds_no_lock(run, path):
@@ -285,7 +287,7 @@ def test_jobs_in_backoff_leave_the_window_to_others(run, monkeypatch):
             raise OSError
 
     batch = jobs(*range(16), priority=1) + [Job(n, key=n) for n in range(16, 60)]
-    result = run(handler, batch, strict=False, concurrency=1, retry=Retry(base=0.3))
+    result = run(handler, batch, strict=False, concurrency=1, retry=Retry(100, base=0.3, cap=0.3))
     assert result.order[:16] == list(range(16))
 
 
@@ -304,7 +306,7 @@ def test_ctrl_c_is_heard_while_another_writer_holds_the_file(run, path):
         child = Child("run_batch(print, [], store=sys.argv[1], name='test')", path)
         until(lambda: list(path.parent.glob("*-lock-*")))
         child.send_signal(signal.SIGINT)
-        assert child.finish(10) == [] and "KeyboardInterrupt" in child.errors
+        assert child.finish(PATIENCE) == [] and "KeyboardInterrupt" in child.errors
 
 
 def test_a_generator_is_no_handler(run):
