@@ -9,9 +9,14 @@ def test_the_demo_shows_urgent_requests_waiting_less():
     shown = subprocess.run(
         [sys.executable, "-m", "priosched", "demo"], cwd=ROOT, capture_output=True, check=True
     )
-    row = next(line for line in shown.stdout.decode().splitlines() if "urgent" in line)
-    fifo, ours = map(float, re.findall(r"([\d.]+) s", row))
-    assert ours < fifo
+
+    def our_wait(kind):
+        row = next(line for line in shown.stdout.decode().splitlines() if kind in line)
+        _fifo, ours = map(float, re.findall(r"([\d.]+) s", row))
+        return ours
+
+    # They were queued last. Both waits are from the same run, so a stall of the machine adds to both.
+    assert our_wait("urgent") < our_wait("background")
 
 
 def test_without_the_extra_the_command_says_what_to_install():

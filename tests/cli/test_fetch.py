@@ -41,6 +41,7 @@ def test_it_reads_standard_input_and_ends_with_one_line(server, tmp_path):
 
 def test_failures_exit_with_1(server, tmp_path):
     result = command("-", "-o", tmp_path, "--retries", 0, "--timeout", 0.1, input=server.url(fault="hang"))
+    until(lambda: server.log)
     assert result.exit_code == 1 and "1 failed, see" in result.stdout and len(server.log) == 1
     assert "the host went silent" in (tmp_path / "failed.csv").read_text()
 
@@ -85,9 +86,15 @@ def test_killed_then_interrupted_then_finished_it_has_every_file(serve, tmp_path
     for url in urls:
         expected[name_for(url)] = content("/" + url.split("/")[-1].split("?")[0], 9000)
     (tmp_path / "list").write_text("\n".join(urls))
+    # One file never comes in a run that is to be stopped, so that the run cannot end before its signal.
+    servers[-1].rule = lambda arrival: (
+        {"fault": "hang"} if arrival.path == "/0" and arrival.headers["x-status"] != "0" else {}
+    )
     for stop, after, status in ((signal.SIGKILL, 60, -9), (signal.SIGINT, 150, 130), (None, 0, 0)):
-        child = Child("from priosched.cli import main; main()", "fetch", tmp_path / "list", "-o", out)
+        words = ("fetch", tmp_path / "list", "-o", out, "--header-for", "*", f"X-Status: {status}")
+        child = Child("from priosched.cli import main; main()", *words)
         if stop:
+            until(lambda run=str(status): any(each.headers["x-status"] == run for each in servers[-1].log))
             until(lambda after=after: len(list(out.glob("127*/*"))) > after)
             child.send_signal(stop)
         child.finish()
