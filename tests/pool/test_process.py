@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ..support import PRELUDE, Child, run_script
+from ..support import PATIENCE, PRELUDE, Child, run_script
 
 
 def test_a_script_that_just_ends_finishes_its_work_first():
@@ -61,28 +61,34 @@ def test_a_failure_still_unread_at_exit_is_logged_once():
     assert child.errors.count("ZeroDivisionError") == 1
 
 
-BACKLOG = """
+WHEN_CLOSING = """
+    def when_closing(pool):
+        while not pool.monitor.predicates:
+            time.sleep(0.005)
+        say("ready")
+"""
+BACKLOG = f"""{WHEN_CLOSING}
     def running():
         say("running")
         sys.stdin.readline()
         say("ended", current_task().cancelled)
     def fill(sched):
         sched.submit(running)
-        rest = [sched.submit(time.sleep, 1) for _ in range(200)]
+        rest = [sched.submit(say, "backlog") for _ in range(200)]
         rest[-1].add_done_callback(lambda future: say("cancelled", future.cancelled()))
         rest[0].add_done_callback(lambda future: None)
         return rest
-    def when_closing(pool):
-        while not pool.monitor.predicates:
-            time.sleep(0.005)
+    def idle():
         say("ready")
+        while True:
+            time.sleep(0.05)  # CPython misses a signal that comes just as a sleep begins, until that ends
     def watch(sched):
         threading.Thread(target=when_closing, args=(sched._pool,), daemon=True).start()
 """
 PLACES = {
-    "in a with block": "with Scheduler(1) as s: fill(s); say('ready'); time.sleep(100)",
-    "in two with blocks": "with Scheduler(1) as s, Scheduler(1): fill(s); say('ready'); time.sleep(100)",
-    "in the inner of two": "with Scheduler(1), Scheduler(1) as s: fill(s); say('ready'); time.sleep(100)",
+    "in a with block": "with Scheduler(1) as s: fill(s); idle()",
+    "in two with blocks": "with Scheduler(1) as s, Scheduler(1): fill(s); idle()",
+    "in the inner of two": "with Scheduler(1), Scheduler(1) as s: fill(s); idle()",
     "leaving a with block": "with Scheduler(1) as s: fill(s); watch(s)",
     "inside shutdown": "s = Scheduler(1); fill(s); watch(s); s.shutdown()",
     "in result": "s = Scheduler(1); rest = fill(s); say('ready'); rest[0].result()",
@@ -93,7 +99,6 @@ PLACES = {
 def interrupted(place):
     child = Child(f"{BACKLOG}    {PLACES[place]}")
     assert {child.stdout.readline(), child.stdout.readline()} == {b"running\n", b"ready\n"}
-    time.sleep(0.05)  # CPython misses a signal that comes just as a thread enters a wait
     child.send_signal(signal.SIGINT)
     child.expect("cancelled True")
     return child
@@ -105,26 +110,26 @@ def test_ctrl_c_drops_the_backlog_and_waits_only_for_what_runs(place):
     assert child.poll() is None
     child.stdin.write(b"\n")
     child.expect("ended True")
-    assert child.finish(timeout=1) == []
+    assert child.finish() == []
     assert "KeyboardInterrupt" in child.errors
     assert child.returncode == -signal.SIGINT
 
 
 @pytest.mark.parametrize("ending", ["", "sys.exit(0)", "threading.Timer(100, print).start()"])
 def test_ctrl_c_after_the_last_line_still_runs_exit_handlers_and_flushes_files(tmp_path, ending):
-    script = f"""
-        import atexit
-        atexit.register(print, "registered later")
-        never_closed = open(sys.argv[1], "w")
-        never_closed.write("kept")
-        sched = Scheduler(1)
-        sched.schedule(say, args=("draining",), delay=0.3)
-        sched.schedule(say, args=("backlog",), delay=100)
-        {ending}
+    script = f"""{WHEN_CLOSING}
+    import atexit
+    atexit.register(print, "registered later")
+    never_closed = open(sys.argv[1], "w")
+    never_closed.write("kept")
+    sched = Scheduler(1)
+    sched.submit(when_closing, sched._pool)
+    sched.schedule(say, args=("backlog",), delay=100)
+    {ending}
     """
     prelude = "import atexit; atexit.register(print, 'registered first')\n" + PRELUDE
     child = Child(script, tmp_path / "file", prelude=prelude)
-    child.expect("draining")
+    child.expect("ready")
     child.send_signal(signal.SIGINT)
     assert child.finish() == ["registered later", "registered first"]
     assert child.returncode == -signal.SIGINT
@@ -136,7 +141,7 @@ def test_a_second_ctrl_c_leaves_at_once(place):
     child = interrupted(place)
     time.sleep(0.05)
     child.send_signal(signal.SIGINT)
-    child.wait(10)
+    child.wait(PATIENCE)
     assert child.finish() == []
 
 
@@ -154,30 +159,30 @@ AT_EVERY_STEP = """
                 fired.append(n)
                 action()
         sys.setprofile(hook)
-    OPTIONS = [{}, {"key": "k", "id": "a", "dedupe_key": 1, "total_timeout": 99}, {"delay": 0.001}]
-    def scenes():
-        for options in OPTIONS:
-            for backlog in (0, 1, 12):
-                for n in range(1000):
-                    sched, gate = Scheduler(1, limits={"k": Limit(rate=1000)}), threading.Event()
-                    sched.schedule(int, key="k").result()
-                    before = [sched.schedule(gate.wait, dedupe_key=i or None) for i in range(backlog)]
-                    fired.clear()
-                    yield n, sched, gate, before, options
-                    if not fired:
-                        assert n > 10
-                        break
+    def scenes(options):
+        for backlog in (0, 1, 12):
+            for n in range(1000):
+                sched, gate = Scheduler(1, limits={"k": Limit(rate=1000)}), threading.Event()
+                sched.schedule(int, key="k").result()
+                before = [sched.schedule(gate.wait, dedupe_key=i or None) for i in range(backlog)]
+                fired.clear()
+                yield n, sched, gate, before, options
+                if not fired:
+                    assert n > 10
+                    break
     fired = []
 """
+OPTIONS = [{}, {"key": "k", "id": "a", "dedupe_key": 1, "total_timeout": 99}, {"delay": 0.001}]
 
 
-def test_ctrl_c_at_any_step_of_schedule_leaves_a_working_scheduler():
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_ctrl_c_at_any_step_of_schedule_leaves_a_working_scheduler(options):
     lines = run_script(
         AT_EVERY_STEP
-        + """
+        + f"""
     def interrupt():
         raise KeyboardInterrupt
-    for n, sched, gate, before, options in scenes():
+    for n, sched, gate, before, options in scenes({options}):
         try:
             at_step(n, interrupt)
             sched.schedule(int, **options)
@@ -197,12 +202,13 @@ def test_ctrl_c_at_any_step_of_schedule_leaves_a_working_scheduler():
     assert lines == ["ok"]
 
 
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("cancel", [False, True])
-def test_shutdown_in_a_signal_handler_at_any_step_of_schedule_strands_nothing(cancel):
+def test_shutdown_in_a_signal_handler_at_any_step_of_schedule_strands_nothing(cancel, options):
     lines = run_script(
         AT_EVERY_STEP
         + f"""
-    for n, sched, gate, futures, options in scenes():
+    for n, sched, gate, futures, options in scenes({options}):
         signal.signal(signal.SIGTERM, lambda *_: sched.shutdown(wait=False, cancel_futures={cancel}))
         try:
             at_step(n, lambda: signal.raise_signal(signal.SIGTERM))
@@ -365,13 +371,13 @@ def test_work_that_comes_too_late_for_exit_is_refused():
 
 
 def test_sys_exit_in_a_signal_handler_ends_the_wait_after_the_last_line_with_its_status():
-    child = Child("""
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-        sched = Scheduler(1)
-        sched.schedule(say, args=("draining",), delay=0.3)
-        sched.schedule(say, args=("backlog",), delay=100)
+    child = Child(f"""{WHEN_CLOSING}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    sched = Scheduler(1)
+    sched.submit(when_closing, sched._pool)
+    sched.schedule(say, args=("backlog",), delay=100)
     """)
-    child.expect("draining")
+    child.expect("ready")
     child.terminate()
     assert (child.finish(), child.returncode, child.errors) == ([], 143, "")
 
