@@ -148,7 +148,7 @@ def test_an_endless_input_is_read_only_so_far_ahead_and_nothing_is_kept(make, wi
 
 def test_closing_the_iterator_cancels_what_has_not_started(make):
     sched = make(4, limits={"k": Limit(rate=1, per=3600)})
-    pairs = sched.with_options(key="k").map_as_completed(abs, range(100))
+    pairs = sched.with_options(key="k").map_as_completed(lambda _: until(lambda: sched.size), range(100))
     next(pairs)
     assert sched.size
     pairs.close()

@@ -10,11 +10,12 @@ from ..support import PATIENCE, until
 @pytest.mark.parametrize(
     "options", [{"total_timeout": 0.5}, {"attempt_timeout": 0.1, "retry": Retry(base=100)}], ids=str
 )
-def test_such_a_task_gives_up_its_slot_and_its_place_in_the_cap(make, gate, options, caplog):
+def test_such_a_task_gives_up_its_slot_and_its_place_in_the_cap(make, gate, clock, options, caplog):
     sched = make(1, max_abandoned=1, limits={"k": Limit(concurrency=1)})
     sched.on("error", lambda event: None)
     sched.schedule(gate, key="k", **options)
     gate.reached()
+    clock.start()
     assert sched.schedule(int, key="k").result(PATIENCE / 2) == 0
     assert "max_abandoned" not in caplog.text
 
@@ -32,7 +33,7 @@ def test_beyond_the_number_they_keep_their_slots_and_one_warning_names_them(make
     until(lambda: caplog.records)
     sched.submit(int)
     (warning,) = caplog.records
-    assert "(stubborn)" in warning.message and "max_abandoned (now 1)" in warning.message
+    assert "(stubborn)" in warning.getMessage() and "max_abandoned (now 1)" in warning.getMessage()
     assert not waiting[0].done()
     gate.open()
     assert waiting[1].result(PATIENCE) == 0

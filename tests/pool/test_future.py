@@ -40,7 +40,7 @@ def test_wait_mixes_ours_with_stock_futures(blocked, gate):
     sched, stock = blocked(), Future()
     good, bad = sched.submit(int), sched.submit(fail, KeyError())
     assert futures.wait([good, bad, stock], timeout=0).done == set()
-    gate.open()
+    in_thread(lambda: (until(lambda: bad._waiters), gate.open()))
     assert futures.wait([good, bad, stock], return_when=futures.FIRST_EXCEPTION).done == {good, bad}
     assert futures.wait([bad, stock], return_when=futures.FIRST_EXCEPTION).done == {bad}
     assert isinstance(bad.exception(), KeyError)
@@ -63,7 +63,7 @@ def test_each_callback_runs_once_whenever_it_is_added(make, racy):
     sched, calls = make(4), []
     for n in range(3000):
         sched.submit(int).add_done_callback(lambda _, n=n: calls.append(n))
-    sched.join()
+    sched.shutdown()  # `join` can miss a callback that is added just as its future settles
     assert sorted(calls) == list(range(3000))
 
 

@@ -9,7 +9,7 @@ import pytest
 from priosched import Retry
 from priosched.events import EVENTS
 
-from ..support import PATIENCE, Flaky, fail, in_thread
+from ..support import PATIENCE, Flaky, fail, in_thread, until
 
 
 def listen(sched):
@@ -45,6 +45,7 @@ def test_one_tasks_events_keep_their_order_under_races(make, racy):
         if n % 4 == 0:
             sched.cancel(n)
     sched.join()
+    until(lambda: sched.pending == 0)  # the worker of an abandoned task may still be delivering its events
     for event in events:
         stories[event.id].append(event.name)
     assert len(stories) == 1500

@@ -20,6 +20,12 @@ def store(request, tmp_path):
     return str(tmp_path / "quota.db") if request.param == "sqlite" else request.getfixturevalue("database")
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """A store fails only by an error, and not by being slow to answer."""
+    monkeypatch.setattr("priosched.core.bookings._LEAST_PATIENCE", PATIENCE)
+
+
 def stored_keys(store):
     if store.startswith("postgres"):
         return [key for (key,) in query(store, "SELECT key FROM priosched.spending")]
@@ -52,7 +58,7 @@ def test_a_rate_with_another_period_or_unit_is_not_shared(make, store, other):
 
 
 @pytest.mark.parametrize(("real", "room"), [(2, 8), (9, 1)])
-def test_set_cost_has_reached_the_store_after_shutdown(make, store, real, room):
+def test_set_cost_has_reached_the_store_after_shutdown(make, store, patient, real, room):
     with Scheduler(1, limits={"k": hourly(10)}, limit_store=store) as first:
         first.schedule(lambda: current_task().set_cost(real), key="k", cost=5)
     second = make(1, limits={"k": hourly(10)}, limit_store=store)
@@ -173,7 +179,7 @@ def test_a_locked_store_holds_back_only_the_tasks_that_need_it(make, tmp_path):
     assert [future.result(PATIENCE) for future in needy] == [0] * 5
 
 
-def test_tasks_fail_when_the_store_stays_broken(make, tmp_path, monkeypatch):
+def test_tasks_fail_when_the_store_stays_broken(make, patient, tmp_path, monkeypatch):
     monkeypatch.setattr("priosched.core.bookings.LONGEST_FAILURE", 0.3)
     sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
     (tmp_path / "quota.db").write_text("no longer a database")
@@ -196,7 +202,7 @@ def test_a_refund_makes_room_in_the_same_scheduler(make, store):
     assert [future.result(PATIENCE) for future in futures] == [None] * 3
 
 
-def test_tasks_fail_when_the_store_can_be_read_but_not_written(make, tmp_path, monkeypatch):
+def test_tasks_fail_when_the_store_can_be_read_but_not_written(make, patient, tmp_path, monkeypatch):
     monkeypatch.setattr("priosched.core.bookings.LONGEST_FAILURE", 1)
     sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
     with closing(sqlite3.connect(tmp_path / "quota.db")) as db:

@@ -1,4 +1,5 @@
 import gc
+import sys
 import threading
 import time
 
@@ -24,10 +25,11 @@ def test_a_task_lends_its_slot_but_not_its_thread_local_state(make):
     assert sched.schedule(parent, id="p").result(PATIENCE) == ((["child"], 1, "c"), ["parent"], "p")
 
 
-def test_extra_threads_are_reused_and_end_when_idle(make):
+def test_extra_threads_are_reused_and_end_when_idle(make, clock):
     sched = make(1, "nesting")
     threads = sched.submit(lambda: {sched.submit(threading.current_thread).result() for _ in range(50)})
     assert len(threads.result(PATIENCE)) == 1
+    clock.start()
     until(lambda: len(threads_of("nesting")) == 1)
 
 
@@ -39,9 +41,11 @@ def test_an_awaited_task_that_can_get_no_thread_fails_with_the_systems_error(mak
 
 
 @pytest.mark.parametrize("limit", ["attempt_timeout", "total_timeout"])
-def test_a_time_limit_on_the_awaited_task_frees_its_waiter(make, gate, limit):
+def test_a_time_limit_on_the_awaited_task_frees_its_waiter(make, gate, clock, limit):
     sched = make(1)
     parent = sched.submit(lambda: sched.schedule(gate, **{limit: 0.2}).exception())
+    gate.reached()
+    clock.start()
     assert isinstance(parent.result(PATIENCE / 2), TaskTimeout)
     assert sched.pending == 1  # the abandoned task now has the slot
 
@@ -160,7 +164,8 @@ def test_waiting_for_oneself_is_a_deadlock(blocked, gate):
     assert isinstance(future.exception(PATIENCE), DeadlockError)
 
 
-def test_endless_nesting_is_a_recursion_error_and_harms_nothing(make):
+def test_endless_nesting_is_a_recursion_error_and_harms_nothing(make, monkeypatch):
+    monkeypatch.setattr(sys, "getrecursionlimit", lambda: 20)  # each level takes a thread, which is slow
     sched = make(1)
 
     def deeper():
@@ -219,8 +224,10 @@ def test_the_callbacks_of_awaited_tasks_do_not_raise_the_number_that_run(make):
     assert most == [1] * 10
 
 
-def test_awaited_tasks_that_are_abandoned_do_not_pile_up(make, gate):
+def test_awaited_tasks_that_are_abandoned_do_not_pile_up(make, gate, clock):
     sched = make(1)
     parent = sched.submit(lambda: [sched.schedule(gate, total_timeout=0.1).exception() for _ in range(5)])
+    gate.reached()
+    clock.start()
     parent.result(PATIENCE)
     assert sched.pending == 1

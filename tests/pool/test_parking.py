@@ -8,13 +8,14 @@ from priosched.pool.parking import SLICE
 
 
 @pytest.fixture
-def timeouts(monkeypatch):
-    """The timeout of each wait that priosched makes on the main thread."""
+def timeouts(monkeypatch, clock):
+    """The timeout of each wait that priosched makes on the main thread. The first wait starts the clock."""
     seen, new_lock = [], threading.Lock
 
     def note(timeout):
         if threading.current_thread() is threading.main_thread():
             seen.append(timeout)
+            clock.start()
 
     class Latch:
         def __init__(self):

@@ -23,11 +23,14 @@ def started(sched, futures):
     return [future.running() or future.done() for future in futures]
 
 
-def test_a_full_burst_leaves_nothing_for_the_rest_of_its_window(make):
+def test_a_full_burst_leaves_nothing_for_the_rest_of_its_window(make, clock):
     sched, starts = make(8, limits={"k": Limit(rate=100, per=0.5, burst=100)}), []
     sched.on("sent", lambda event: starts.append(event.time))
     for _ in range(199):
         sched.schedule(int, key="k")
+    clock.advance(0.25)
+    until(lambda: len(starts) >= 100)
+    clock.start()
     sched.join()
     assert most_in_any_window(starts, 0.5) == 100
 
@@ -55,7 +58,7 @@ def test_awaited_cheap_tasks_do_not_starve_an_urgent_costly_one(make):
 
     def keep_asking():
         for count in range(200):
-            if costly.done():
+            if costly.running() or costly.done():
                 return count
             sched.schedule(int, key="k").result()
 

@@ -74,7 +74,7 @@ def test_a_long_retry_after_fails_the_keys_tasks_until_resume(blocked, gate):
     assert sched.schedule(never, key="k").result() == "ok"
 
 
-def test_requeue_moves_a_task_with_its_id_and_time_limit(make):
+def test_requeue_moves_a_task_with_its_id_and_time_limit(make, clock):
     sched, seen = make(1, limits={"slow": Limit(rate=1, per=3600)}), []
 
     def hop():
@@ -82,6 +82,8 @@ def test_requeue_moves_a_task_with_its_id_and_time_limit(make):
         raise Requeue("slow")
 
     future = sched.schedule(hop, id="it", key="first", total_timeout=0.5)
+    until(lambda: len(seen) >= 2)
+    clock.advance(0.5)
     assert isinstance(future.exception(PATIENCE), TaskTimeout)
     assert seen == [("it", "first", 1), ("it", "slow", 2)]
 

@@ -6,6 +6,7 @@ import pytest
 
 from priosched import DeadlockError, Limit, Retry, RetryAfter, Scheduler, current_task
 from priosched.pool.lifecycle import Phase
+from priosched.rules.limiter import WAKE_UP_ALLOWANCE
 
 from ..support import PATIENCE, Flaky, fail, in_thread, threads_of, until
 
@@ -43,7 +44,8 @@ def test_shutdown_honours_limits_and_timed_pauses():
     with Scheduler(4, limits={"k": Limit(rate=20)}) as sched:
         sched.pause(seconds=0.1)
         times = [sched.schedule(time.monotonic, key="k") for _ in range(3)]
-    assert times[0].result(0) - started >= 0.1 and times[2].result(0) - started >= 0.2
+    assert times[0].result(0) - started >= 0.1
+    assert times[2].result(0) - started >= 0.2 - WAKE_UP_ALLOWANCE
 
 
 @pytest.mark.parametrize("key", [None, "k"])

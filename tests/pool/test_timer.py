@@ -18,46 +18,57 @@ def test_delay_holds_a_task_back_and_no_worker(make):
     assert sched.size == 1 and far.cancel()
 
 
-def test_attempt_timeout_signals_the_task_and_fails_the_attempt(make):
+def test_attempt_timeout_signals_the_task_and_fails_the_attempt(make, clock):
     sched, seen = make(1), []
 
     def slow_twice():
         seen.append(current_task())
-        current_task().sleep(100 if current_task().attempt < 3 else 0)
+        if current_task().attempt < 3:
+            clock.advance(0.02)
+            current_task().sleep(100)
         return "ok"
 
     error = sched.schedule(slow_twice, attempt_timeout=0.02).exception(PATIENCE)
     assert isinstance(error, TaskTimeout) and not isinstance(error, TimeoutError)
-    assert sched.schedule(slow_twice, attempt_timeout=0.3, retry=Retry(base=0)).result(PATIENCE) == "ok"
+    assert sched.schedule(slow_twice, attempt_timeout=0.02, retry=Retry(base=0)).result(PATIENCE) == "ok"
     assert [task.cancelled for task in seen[-3:]] == [True, True, False]
 
 
-def test_a_result_that_comes_after_the_attempt_timed_out_is_dropped(make):
+def test_a_result_that_comes_after_the_attempt_timed_out_is_dropped(make, clock):
     def late():
-        until(lambda: current_task().cancelled or current_task().attempt == 2)
+        if current_task().attempt == 1:
+            clock.advance(0.02)
+            until(lambda: current_task().cancelled)
         return current_task().attempt
 
-    assert make(1).schedule(late, attempt_timeout=0.2, retry=Retry(base=0)).result(PATIENCE) == 2
+    assert make(1).schedule(late, attempt_timeout=0.02, retry=Retry(base=0)).result(PATIENCE) == 2
 
 
-def test_attempts_never_overlap(make, gate):
-    sched, began = make(2), time.monotonic()
+def test_attempts_never_overlap(make, gate, clock):
+    sched, began = make(2), clock()
     future = sched.schedule(gate, attempt_timeout=0.02, retry=Retry(base=0))
-    assert isinstance(future.exception(PATIENCE), TaskTimeout) and time.monotonic() - began >= 1
     gate.reached()
+    clock.start()
+    assert isinstance(future.exception(PATIENCE), TaskTimeout) and clock() - began >= 1
     assert not gate.entered.acquire(blocking=False) and sched.pending == 1
 
 
-def test_total_timeout_fires_while_every_worker_and_callback_is_stuck(blocked, gate):
+def test_total_timeout_fires_while_every_worker_and_callback_is_stuck(blocked, gate, clock):
     sched = blocked()
     sched.on("error", lambda event: gate())
     sched.schedule(int, total_timeout=0.05)
+    clock.advance(0.05)
     gate.reached()
-    assert isinstance(sched.schedule(int, total_timeout=0.05).exception(PATIENCE / 2), TaskTimeout)
+    future = sched.schedule(int, total_timeout=0.05)
+    clock.advance(0.05)
+    assert isinstance(future.exception(PATIENCE / 2), TaskTimeout)
 
 
-def test_total_timeout_covers_backoff(make):
-    future = make(1).schedule(lambda: 1 / 0, retry=Retry(base=100), total_timeout=0.05)
+def test_total_timeout_covers_backoff(make, clock):
+    sched = make(1)
+    future = sched.schedule(lambda: 1 / 0, retry=Retry(base=100), total_timeout=0.05)
+    until(lambda: sched.metrics().retried)
+    clock.advance(0.05)
     assert isinstance(future.exception(PATIENCE), TaskTimeout)
 
 
@@ -89,7 +100,7 @@ def test_a_timeout_racing_the_finish_settles_once(make, racy, limit):
         futures.append(sched.schedule(time.sleep, args=(0.001,), **{limit: 0.0005 + n % 20 / 10_000}))
         futures[-1].add_done_callback(settled.append)
         assert isinstance(futures[-1].exception(PATIENCE), (TaskTimeout, type(None)))
-    sched.join()
+    sched.shutdown()  # `join` can miss a callback that is added just as its future settles
     until(lambda: sched.pending == 0)
     m = sched.metrics()
     assert len(settled) == len(set(settled)) == m.completed + m.failed == 300
@@ -115,17 +126,18 @@ def test_at_the_thread_limit_retries_and_rates_go_on(make, thread_limit, threads
 
 
 @pytest.mark.parametrize("threads", [1, 2], ids=["no timer", "no callback thread"])
-def test_at_the_thread_limit_a_time_limit_still_calls_back(make, thread_limit, threads):
+def test_at_the_thread_limit_a_time_limit_still_calls_back(make, clock, thread_limit, threads):
     sched, called = make(1), threading.Event()
     thread_limit(threads)
     sched.submit(int).result()
     sched.schedule(int, delay=100, total_timeout=0.05).add_done_callback(
         lambda f: f.exception() and called.set()
     )
+    clock.start()
     assert called.wait(PATIENCE) and sched.join(PATIENCE)
 
 
-def test_a_timeouts_hook_may_wait_for_a_task_that_needs_the_callback_thread(make):
+def test_a_timeouts_hook_may_wait_for_a_task_that_needs_the_callback_thread(make, clock):
     sched, got = make(1, retry=Retry(1, base=0, on=lambda error: True)), []
 
     def fallback(_):
@@ -133,38 +145,49 @@ def test_a_timeouts_hook_may_wait_for_a_task_that_needs_the_callback_thread(make
 
     sched.on("error", lambda event: event.id and fallback(event))
     sched.schedule(int, id="first", delay=100, total_timeout=0.1)
+    clock.start()
     assert sched.join(PATIENCE) and isinstance(got[0], TaskTimeout)
 
 
-def test_a_slow_hook_does_not_delay_the_signal_to_a_timed_out_task(make, gate):
+def overrun(clock, on_cancel, told):
+    """A task that sets its callback, and only then passes a time limit of 0.05 seconds."""
+    current_task().on_cancel(on_cancel)
+    clock.advance(0.05)
+    told.wait(PATIENCE)
+
+
+def test_a_slow_hook_does_not_delay_the_signal_to_a_timed_out_task(make, gate, clock):
     sched, told = make(1), threading.Event()
     sched.on("error", lambda event: gate())
     sched.schedule(int, delay=100, total_timeout=0.01)
+    clock.advance(0.01)
     gate.reached()
-    sched.schedule(lambda: (current_task().on_cancel(told.set), told.wait(PATIENCE)), attempt_timeout=0.05)
+    sched.schedule(overrun, args=(clock, told.set, told), attempt_timeout=0.05)
     assert told.wait(PATIENCE / 2)
 
 
-def test_nor_does_another_tasks_slow_on_cancel_callback(make, gate):
+def test_nor_does_another_tasks_slow_on_cancel_callback(make, gate, clock):
     sched, told = make(2), threading.Event()
-    slow = sched.schedule(lambda: (current_task().on_cancel(gate), told.wait(PATIENCE)), attempt_timeout=0.05)
+    slow = sched.schedule(overrun, args=(clock, gate, told), attempt_timeout=0.05)
     gate.reached()
-    quick = sched.schedule(
-        lambda: (current_task().on_cancel(told.set), told.wait(PATIENCE)), total_timeout=0.2
-    )
+    quick = sched.schedule(overrun, args=(clock, told.set, told), total_timeout=0.05)
     assert told.wait(PATIENCE / 2)
     assert slow.exception() and quick.exception()
 
 
-def test_a_callback_thread_that_could_not_start_is_tried_again(make, gate, thread_limit):
+def test_a_callback_thread_that_could_not_start_is_tried_again(make, gate, clock, thread_limit):
     sched, called = make(1), threading.Semaphore(0)
     thread_limit(2)
     sched.submit(gate)
+    gate.reached()
     sched.on("error", lambda event: called.release())
-    assert sched.schedule(int, total_timeout=0.01).exception(PATIENCE)
+    future = sched.schedule(int, total_timeout=0.01)
+    clock.advance(0.01)
+    assert future.exception(PATIENCE)
     until(lambda: sched._pool._helpers.thread_start_has_failed)
     thread_limit(5)
     sched.schedule(int, total_timeout=0.01)
+    clock.advance(0.01)
     assert called.acquire(timeout=PATIENCE / 2) and called.acquire(timeout=PATIENCE / 2)
 
 
