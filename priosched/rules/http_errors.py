@@ -26,19 +26,23 @@ def causes(error: BaseException, implicit_too: bool = False) -> Iterator[BaseExc
 
 def answer_in(error: BaseException) -> Answer | None:
     """The HTTP answer that this error, or one that it was raised from, reports."""
-    for cause in causes(error):
-        response: Any = getattr(cause, "response", None)
-        aws_code = None
-        if isinstance(response, Mapping):  # botocore
-            metadata, aws_code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
-            status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
-        elif hasattr(response, "status_code"):  # requests, httpx, openai and anthropic
-            status, headers = response.status_code, getattr(response, "headers", None)
-        elif hasattr(cause, "headers"):  # urllib, aiohttp and PyGithub
-            status, headers = getattr(cause, "status", None), cause.headers
-        else:
-            continue
-        if isinstance(status, int) and 100 <= status < 600:
-            pairs = headers.items() if headers is not None and hasattr(headers, "items") else ()
-            return Answer(status, {str(name).lower(): str(value).strip() for name, value in pairs}, aws_code)
-    return None
+    return next(filter(None, map(answer_of, causes(error))), None)
+
+
+def answer_of(error: BaseException) -> Answer | None:
+    """The HTTP answer that this error itself reports."""
+    response: Any = getattr(error, "response", None)
+    aws_code = None
+    if isinstance(response, Mapping):  # botocore
+        metadata, aws_code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
+        status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+    elif hasattr(response, "status_code"):  # requests, httpx, openai and anthropic
+        status, headers = response.status_code, getattr(response, "headers", None)
+    elif hasattr(error, "headers"):  # urllib, aiohttp and PyGithub
+        status, headers = getattr(error, "status", None), error.headers
+    else:
+        return None
+    if not (isinstance(status, int) and 100 <= status < 600):
+        return None
+    pairs = headers.items() if headers is not None and hasattr(headers, "items") else ()
+    return Answer(status, {str(name).lower(): str(value).strip() for name, value in pairs}, aws_code)

@@ -1,8 +1,10 @@
+from urllib.error import HTTPError
+
 import pytest
 
 from priosched.rules.headers import announcement, retry_after
 from priosched.rules.http_errors import Answer
-from priosched.rules.verdict import Kind, judge
+from priosched.rules.verdict import Kind, judge, judge_error
 
 DATE, EPOCH = {"date": "Sun, 09 Sep 2001 01:46:50 GMT"}, 1_000_000_010
 
@@ -84,3 +86,19 @@ USED_UP = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"}
 def test_the_first_rule_that_fits_decides(status, headers, kind, seconds):
     verdict = judge(Answer(status, headers), {423}, wall_time=0)
     assert (verdict[:2] if verdict else (None, None)) == (kind, seconds)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "kind"),
+    [
+        (429, {}, Kind.THROTTLED),
+        (502, {}, Kind.UNAVAILABLE),
+        (404, {}, None),
+        (400, {"x-should-retry": "false"}, None),
+    ],
+)
+def test_an_answer_that_was_being_handled_counts_only_if_the_service_is_in_trouble(status, headers, kind):
+    error = RuntimeError("the upload has failed")
+    error.__context__ = HTTPError("http://127.0.0.1/", status, "", headers, None)
+    verdict = judge_error(error, (), wall_time=0)
+    assert (verdict and verdict.kind) is kind

@@ -35,7 +35,7 @@ def with_anthropic(base, timeout):
     return lambda: client.messages.create(model="m", max_tokens=5, messages=MESSAGES)
 
 
-def with_boto3(base, timeout, retries=None):
+def s3_client(base, timeout=60, retries=None):
     import boto3
     from botocore.config import Config
 
@@ -43,7 +43,11 @@ def with_boto3(base, timeout, retries=None):
         retries=retries or {"total_max_attempts": 1}, read_timeout=timeout, max_pool_connections=32
     )
     credentials = {"aws_access_key_id": "made-up", "aws_secret_access_key": "made-up"}
-    client = boto3.client("s3", endpoint_url=base, region_name="us-east-1", config=config, **credentials)
+    return boto3.client("s3", endpoint_url=base, region_name="us-east-1", config=config, **credentials)
+
+
+def with_boto3(base, timeout, retries=None):
+    client = s3_client(base, timeout, retries)
     return lambda: client.delete_object(Bucket="bucket", Key="key")
 
 
