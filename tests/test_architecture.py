@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import functools
 import graphlib
 import importlib
 import importlib.util
@@ -86,6 +87,7 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
+@functools.cache
 def private_members(path):
     """The private names that a file gives to its classes and objects."""
     names = {node.attr for node in nodes(path, ast.Attribute) if isinstance(node.ctx, ast.Store)}
