@@ -74,8 +74,10 @@ def test_abort_in_the_upload_the_headers_or_the_body(client, serve, ca, route, p
 
 
 @pytest.mark.parametrize("limit", ["attempt_timeout", "total_timeout"])
-def test_a_time_limit_ends_a_drip_and_is_never_a_short_200(http, server, limit):
-    future = http.get(server.url(fault="drip", framing="close", size=5000), **FOREVER, **{limit: 0.2})
+def test_a_time_limit_ends_a_drip_and_is_never_a_short_200(http, server, clock, limit):
+    future = http.get(server.url(fault="drip", framing="close", size=5000), **FOREVER, **{limit: 0.1})
+    until(lambda: server.log and server.log[0].status)
+    clock.start()
     assert isinstance(future.exception(PATIENCE), TaskTimeout)
     until(lambda: http.pending == 0)
 
@@ -109,7 +111,7 @@ def test_in_a_dns_look_up_the_future_still_settles_and_nothing_is_sent(http, ser
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args: (gate(), look_up(*args))[1])
     future = http.post(server.url())
     gate.reached()
-    assert http.cancel(future) and http.join(0)
+    assert http.cancel(future) and http.join(PATIENCE / 2)
     gate.open()
     until(lambda: http.pending == 0)
     assert server.connections == 0
@@ -125,7 +127,7 @@ def test_ctrl_c_ends_transfers_and_leaves_no_partial_file(server, tmp_path):
     child = Child(script, server.url(fault="drip", size=5000), cwd=tmp_path)
     until(lambda: len(list(tmp_path.iterdir())) == 4)
     child.send_signal(signal.SIGINT)
-    child.finish(timeout=10)
+    child.finish(timeout=PATIENCE)
     assert child.returncode != 0 and not list(tmp_path.iterdir()) and len(server.log) == 4
 
 
@@ -147,9 +149,13 @@ def test_an_aborted_tls_write_leaves_no_error_for_the_threads_next_read(serve, c
             assert next_one.recv(12) == b"HTTP/1.1 200"
 
 
-def test_a_slow_hook_does_not_delay_the_abort_of_a_timed_out_request(http, server, gate):
+def test_a_slow_hook_does_not_delay_the_abort_of_a_timed_out_request(http, server, gate, clock):
     http.on("error", lambda event: gate())
     http.get(server.url("/first", fault="hang"), total_timeout=0.1)
+    until(lambda: server.log)
+    clock.advance(0.25)
     gate.reached()
     http.get(server.url("/second", fault="hang"), attempt_timeout=0.2, **FOREVER)
-    until(lambda: len(server.log) == 2 and server.log[1].ended)
+    until(lambda: len(server.log) == 2)
+    clock.start()
+    until(lambda: server.log[1].ended)

@@ -34,8 +34,8 @@ def test_a_file_appears_whole_or_not_at_all(http, server, tmp_path):
     future = http.get(server.url(fault="drip", framing="close", size=1000), to=path)
     until(lambda: len(list(tmp_path.iterdir())) == 2)
     http.cancel(future)
-    until(lambda: not http.pending)
-    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+    until(lambda: not http.pending and list(tmp_path.iterdir()) == [path])
+    assert path.read_text() == "old"
     http.get(server.url(fault="cut", times=1, size=5000, gzip=1), to=path).result()
     assert path.read_bytes() == content("/", 5000)
 

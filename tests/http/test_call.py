@@ -4,10 +4,11 @@ import io
 
 import pytest
 import requests
+from requests.adapters import HTTPAdapter
 
 from priosched import RequestScheduler, Retry, TaskTimeout
 
-from ..support import PATIENCE
+from ..support import PATIENCE, until
 
 PASSING = [{"status": status} for status in (408, 500, 502, 503, 504)] + [
     {"fault": fault} for fault in ("reset", "cut", "cut-headers", "hang")
@@ -15,9 +16,27 @@ PASSING = [{"status": status} for status in (408, 500, 502, 503, 504)] + [
 ANYTHING = Retry(base=0.001, on=lambda error: True)
 
 
+@pytest.fixture
+def patient_retries(server, monkeypatch):
+    """Only the first attempt at a URL keeps its timeout, and it ends only once the server has seen it."""
+    send = HTTPAdapter.send
+
+    def patiently(adapter, request, **settings):
+        def has_arrived():
+            return any(arrival.target == request.path_url for arrival in server.log)
+
+        try:
+            return send(adapter, request, **settings | ({"timeout": PATIENCE} if has_arrived() else {}))
+        finally:
+            until(has_arrived)
+
+    monkeypatch.setattr(HTTPAdapter, "send", patiently)
+
+
+@pytest.mark.usefixtures("patient_retries")
 @pytest.mark.parametrize("plan", PASSING, ids=str)
 def test_a_passing_failure_is_retried_for_a_safe_method_only(http, server, plan):
-    options = {"timeout": 0.3 if plan == {"fault": "hang"} else None}
+    options = {"timeout": (PATIENCE, 0.05) if plan == {"fault": "hang"} else None}
     assert http.delete(server.url("/safe", times=1, **plan), **options).result().status_code == 200
     assert (
         http.post(server.url("/keyed", times=1, **plan), headers={"idempotency-key": "k"}, **options)
@@ -45,10 +64,8 @@ def test_what_will_not_pass_is_sent_once(http, server, serve):
     assert http.metrics().retried == 0
 
 
-def test_a_post_goes_again_if_nothing_was_sent_or_the_answer_was_429(http, server, serve):
-    closed = serve()
-    closed.server_close()
-    assert isinstance(http.post(closed.url(), data=iter([b"x"])).exception(), requests.ConnectionError)
+def test_a_post_goes_again_if_nothing_was_sent_or_the_answer_was_429(http, server, closed):
+    assert isinstance(http.post(closed, data=iter([b"x"])).exception(), requests.ConnectionError)
     assert http.metrics().retried == 3
     assert http.post(server.url(status=429, times=1, h="Retry-After:0")).result().ok
     assert http.post(server.url(status=503, times=1, h="Retry-After:0")).result().status_code == 503
@@ -69,11 +86,18 @@ def test_a_body_is_rewound_or_not_resent(http, server):
     assert http.put(server.url("/once", status=500, times=1), data=iter([b"x"])).result().status_code == 500
 
 
-def test_an_attempt_timeout_is_both_kinds_and_resends_no_post(http, server):
-    error = http.post(server.url(fault="drip"), attempt_timeout=0.3, retry=ANYTHING).exception(PATIENCE)
+def test_an_attempt_timeout_is_both_kinds_and_resends_no_post(http, server, clock):
+    options = {"attempt_timeout": 0.3, "retry": Retry(base=0, on=lambda error: True)}
+    post = http.post(server.url(fault="drip", size=5000), **options)
+    until(lambda: server.log)
+    clock.advance(0.5)
+    error = post.exception(PATIENCE)
     assert isinstance(error, TaskTimeout) and isinstance(error, requests.Timeout) and "0.3 s" in str(error)
     assert len(server.log) == 1
-    assert http.get(server.url(fault="drip", times=1), attempt_timeout=0.3).result(PATIENCE).ok
+    get = http.get(server.url(fault="drip", size=5000, times=1), attempt_timeout=0.3, retry=Retry(base=0))
+    until(lambda: len(server.log) == 2)
+    clock.advance(0.5)
+    assert get.result(PATIENCE).ok
 
 
 def test_a_hook_that_raises_for_status_stops_neither_retries_nor_the_pause(http, server):
@@ -95,7 +119,7 @@ def test_a_streamed_final_error_keeps_its_raw_body(http, server):
     assert len(http.get(server.url(status=500, size=50), stream=True).result().raw.read()) == 50
 
 
-def test_an_auth_with_a_handshake_shares_its_connection_with_nobody(client, server):
+def test_an_auth_with_a_handshake_shares_its_connection_with_nobody(client, server, no_sweeping):
     def handshake(request):
         request.register_hook("response", lambda r, **_: r)
         return request

@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from priosched import Limit, RequestScheduler, Retry, TaskTimeout
+from priosched.rules.limiter import WAKE_UP_ALLOWANCE
 
 from ..server import content
-from ..support import until
+from ..support import threads_of, until
 
 CAP, RATE, BURST = 3, 300, 5
 FAULTS = [{"fault": name} for name in ("reset", "cut", "cut-headers", "hang", "drip")] + [{"status": "500"}]
@@ -31,7 +32,7 @@ def test_chaos(serve, ca, seed):
     servers = [serve(f"127.0.0.{n}", rule=rule, tls=n == 3) for n in (1, 2, 3)]
     before = descriptors(), threading.active_count()
     limit = Limit(rate=RATE, burst=BURST, concurrency=CAP)
-    http = RequestScheduler(8, default_limit=limit, retry=Retry(2, base=0.002))
+    http = RequestScheduler(8, "chaos", default_limit=limit, retry=Retry(2, base=0.002))
     attempts, calls, cancelled, timed_out = Counter(), [], set(), set()
     http.on("sent", lambda event: attempts.update([event.task.url]))
     for name in ("retry", "error"):
@@ -43,13 +44,14 @@ def test_chaos(serve, ca, seed):
         url = server.url(path, size=3000, wait=0.002)
         future = http.request(method, url, priority=rng.randrange(3), attempt_timeout=0.25, verify=ca.path)
         calls.append((path, future))
-    began = time.monotonic()
+    began = time.monotonic() - WAKE_UP_ALLOWANCE
     http.resume()
     for path, future in rng.sample(calls, 60):
         time.sleep(0.005)
         if http.cancel(future):
             cancelled.add(path)
     http.shutdown()
+    until(lambda: not threads_of("chaos"))  # `shutdown` does not wait for an abandoned attempt
     until(lambda: http.pending == 0 and descriptors() <= before[0] and threading.active_count() <= before[1])
 
     log = [arrival for server in servers for arrival in server.log]

@@ -16,7 +16,7 @@ from ..support import PATIENCE, Flaky, run_script, threads_of, until
 HOURLY = Limit(rate=1, per=3600)
 
 
-def test_each_verb_sends_its_method_and_urgent_ones_go_first(client, server):
+def test_each_verb_sends_its_method_and_urgent_ones_go_first(client, server, no_sweeping):
     http, verbs = client(1), ["get", "head", "options", "post", "put", "patch", "delete"]
     http.pause()
     for priority, verb in enumerate(verbs):
@@ -158,12 +158,11 @@ def test_as_session_sends_through_the_scheduler(http, server):
     assert "x-mine" not in http.get(server.url()).result().json()["headers"]
 
 
-def test_secrets_reach_no_log_metric_or_name(client, serve, caplog):
-    closed, http, shown = serve(), client(), []
-    closed.server_close()
+def test_secrets_reach_no_log_metric_or_name(client, closed, caplog):
+    http, shown = client(), []
     for name in set(EVENTS) - {"error"}:
         http.on(name, lambda event: shown.append((repr(event.task), event.key, http.metrics())))
-    url = closed.url("/SECRET", token="SECRET").replace("//", "//u:SECRET@")
+    url = f"{closed}/SECRET?token=SECRET".replace("//", "//u:SECRET@")
     http.get(url, id=url)
     http.get("SECRET")
     http.get(url, headers={"X": "SECRET\n"})
@@ -174,7 +173,7 @@ def test_secrets_reach_no_log_metric_or_name(client, serve, caplog):
     assert "SECRET" not in caplog.text + repr(shown)
 
 
-def test_pools_fit_the_workers_and_the_hosts(client, serve):
+def test_pools_fit_the_workers_and_the_hosts(client, serve, no_sweeping):
     servers, http = [serve(f"127.0.0.{n}") for n in range(1, 16)], client(12)
     for n in range(3):
         for server in servers:

@@ -1,7 +1,9 @@
 """Idle connections end, and transfers make do with the descriptors that there are."""
 
 import os
+import socket
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -10,22 +12,23 @@ from ..support import PATIENCE, run_script, until
 
 def sockets_to(server):
     """How many of this process's open sockets are connected to the server."""
-    with open("/proc/net/tcp") as table:
-        rows = [line.split() for line in table][1:]
-    return sum(row[2].endswith(f":{server.port:04X}") and row[9] != "0" for row in rows)
+    count = 0
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # it is no connected socket, or has been closed meanwhile
+            sock = socket.socket(fileno=int(name))
+            try:
+                count += sock.getpeername() == server.server_address
+            finally:
+                sock.detach()
+    return count
 
 
-needs_proc = pytest.mark.skipif(not os.path.exists("/proc/net/tcp"), reason="it reads Linux's socket table")
-
-
-@needs_proc
 def test_an_idle_connection_that_the_server_has_closed_is_closed(http, serve):
     server = serve(rule=lambda arrival: {"raw": [b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", None]})
     assert http.get(server.url()).result().ok
     until(lambda: sockets_to(server) == 0)
 
 
-@needs_proc
 def test_a_connection_that_stays_idle_is_closed(http, server, monkeypatch):
     http.get(server.url()).result()
     assert sockets_to(server) == 1
@@ -33,7 +36,7 @@ def test_a_connection_that_stays_idle_is_closed(http, server, monkeypatch):
     until(lambda: sockets_to(server) == 0)
 
 
-def test_the_oldest_idle_connection_makes_room_for_a_new_one(http, serve, monkeypatch):
+def test_the_oldest_idle_connection_makes_room_for_a_new_one(http, serve, monkeypatch, no_sweeping):
     monkeypatch.setattr("priosched.http.descriptors.MOST_IDLE", 3)
     servers = [serve() for _ in range(4)]
     for server in (*servers, servers[3], servers[0]):

@@ -9,6 +9,8 @@ import responses
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth, HTTPDigestAuth
 
+from ..support import PATIENCE
+
 
 def plain(value):
     """Less what is random: multipart boundaries, and Digest's client nonce."""
@@ -117,20 +119,19 @@ def test_credentials_in_the_url_and_in_netrc(http, server, serve, tmp_path, monk
     assert_same(http, "GET", server.url(status=302, to=known.url()), KEYWORDS["basic"], server, known)
 
 
-def test_errors(http, server, serve):
-    errors, closed = requests.exceptions, serve()
-    closed.server_close()
+def test_errors(http, server, serve, closed):
+    errors = requests.exceptions
     for url, keywords, expect in [
         ("no-scheme", {}, errors.MissingSchema),
         ("http://", {}, errors.InvalidURL),
         ("ftp://127.0.0.1/", {}, errors.InvalidSchema),
-        (closed.url(), {}, errors.ConnectionError),
+        (closed, {}, errors.ConnectionError),
         (serve(tls=True).url(), {}, errors.SSLError),
         (serve(tls=True).url(), {"verify": "/no/such/file"}, OSError),
         (server.url(), {"headers": {"X": "a\r\nInjected: 1"}}, errors.InvalidHeader),
         (server.url(), {"json": float("nan")}, errors.InvalidJSONError),
-        (server.url(), {"proxies": {"http": closed.url()}}, errors.ProxyError),
-        (server.url(fault="hang"), {"timeout": 0.05}, errors.ReadTimeout),
+        (server.url(), {"proxies": {"http": closed}}, errors.ProxyError),
+        (server.url(fault="hang"), {"timeout": (PATIENCE, 0.05)}, errors.ReadTimeout),
         (server.url(fault="reset"), {}, errors.ConnectionError),
         (server.url(fault="cut"), {}, errors.ChunkedEncodingError),
         (server.url(h="Content-Encoding:gzip"), {}, errors.ContentDecodingError),

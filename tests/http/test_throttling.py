@@ -1,7 +1,6 @@
 import signal
-import socket
 import threading
-from concurrent.futures import wait
+from dataclasses import replace
 
 import pytest
 import requests
@@ -41,13 +40,29 @@ def test_a_request_that_may_not_wait_or_go_again_gets_the_response(http, server)
     assert http.get(server.url()).result(PATIENCE).ok
 
 
-def test_a_host_with_a_quota_is_learned(client, serve):
-    server, http = serve(rule=Quota(40)), client(16)
-    assert all(
-        future.result().ok for future in [http.get(server.url(f"/{n}", wait=0.05)) for n in range(120)]
-    )
-    until(lambda: not http.pending)
+def pass_time_until_done(http, clock, futures):
+    """Advance the clock in small steps, and only while no request is on its way."""
+    deadline = clock() + PATIENCE
+    while not all(future.done() for future in futures):
+        assert clock() < deadline
+        until(lambda: not http.pending)
+        clock.advance(0.005)
+        http._pool._helpers.timer.tick()
+
+
+def test_a_host_with_a_quota_is_learned(client, serve, clock):
+    def rule(arrival):
+        times.append(clock())
+        return quota(replace(arrival, time=times[-1]))
+
+    quota, times = Quota(40), []
+    server, http = serve(rule=rule), client(16)
+    futures = many(http, server, 120)
+    pass_time_until_done(http, clock, futures)
+    assert statuses(futures) == [200] * 120
     assert sum(arrival.status == 429 for arrival in server.log) <= 25
+    after_the_pause = [time for time in times if time >= times[0] + 1]
+    assert len(set(after_the_pause)) == len(after_the_pause) >= 80  # they come one by one
 
 
 def many(http, server, count, **options):
@@ -121,31 +136,27 @@ def test_an_account_with_no_quota_left_holds_back_no_other(client, serve, spent_
     assert {key: its.state for key, its in http.metrics().keys.items()} == {server.host: "paused"}
 
 
-def test_a_backlog_waits_out_an_outage(client, serve, caplog):
-    def rule(arrival):
-        """Once the outage is known, answers wait for the test. A probe that failed would spend a retry."""
-        return {} if "is down" in caplog.text and is_back.wait(PATIENCE) else {"status": 502}
-
+def test_a_backlog_waits_out_an_outage(client, serve, caplog, clock):
     is_back = threading.Event()
-    server, http = serve(rule=rule), client(8, retry=Retry(1, base=1, jitter=0))
+    server = serve(rule=lambda _: {} if is_back.is_set() else {"status": 502})
+    http = client(8, retry=Retry(1, base=1, jitter=0))
     http.pause()
     futures = [*many(http, server, 60), *(http.post(server.url()) for _ in range(5))]
     http.resume()
-    until(lambda: "is down" in caplog.text)
+    until(lambda: "is down" in caplog.text and not http.pending)
     assert http.metrics().keys[server.host].state == "down"
     is_back.set()
+    clock.start()
     assert statuses(futures[:60]) == [200] * 60
     assert len(server.log) < 65 + 25
 
 
-def test_a_host_that_is_dead_for_good_gives_each_request_an_attempt(client):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        http = client(8, retry=3, max_outage=3)
-        http.pause()
-        futures = [http.get(f"http://127.0.0.1:{unused.getsockname()[1]}/{n}") for n in range(100)]
-        http.resume()
-        assert {type(future.exception(PATIENCE)) for future in futures} == {requests.ConnectionError}
+def test_a_host_that_is_dead_for_good_gives_each_request_an_attempt(client, closed):
+    http = client(8, retry=3, max_outage=3)
+    http.pause()
+    futures = [http.get(f"{closed}/{n}") for n in range(100)]
+    http.resume()
+    assert {type(future.exception(PATIENCE)) for future in futures} == {requests.ConnectionError}
     assert http.metrics().retried < 40
 
 
@@ -155,12 +166,12 @@ def test_a_few_requests_to_a_host_that_is_down_fail_by_their_retries_alone(http,
     assert (len(server.log), caplog.text) == (80, "")
 
 
-def test_a_host_that_always_refuses_is_given_up_after_max_pause(client, serve):
+def test_a_host_that_always_refuses_is_given_up_after_max_pause(client, serve, clock):
     server, http = serve(rule=lambda _: {"status": 429}), client(4, retry=Retry(base=0.05), max_pause=0.3)
     http.pause()
     futures = many(http, server, 100)
     http.resume()
-    assert not wait(futures, PATIENCE).not_done
+    pass_time_until_done(http, clock, futures)
     assert "refused every attempt" in str(futures[-1].exception())
     assert len(server.log) < 20
 
