@@ -2,13 +2,15 @@
 
 import os
 import shutil
+import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from .postgres import Unavailable, accepts, free_port
+from .postgres import Unavailable, accepts
 from .support import until
 
 
@@ -20,8 +22,13 @@ def nginx(in_http="", in_location=""):
     program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         raise Unavailable("no nginx: install it")
-    with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
+    with tempfile.TemporaryDirectory() as name, socket.socket() as holder:
+        # Linux hands out no port that is bound like this, and still lets nginx listen on it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        folder, port = Path(name), holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
         folder.chmod(0o755)
         (root := folder / "files").mkdir()
         temporary = "".join(
