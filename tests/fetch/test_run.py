@@ -1,9 +1,11 @@
 import csv
 import gzip
 import hashlib
+import math
 import os
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -151,18 +153,16 @@ def test_a_host_at_its_cap_or_rate_blocks_no_other(serve, tmp_path, make):
     assert running.result(PATIENCE).errors and (len(full.log), len(slow.log)) == (2, 1)
 
 
-def test_errors_are_short_and_quote_no_url(server, serve, tmp_path):
-    closed = serve()
-    closed.server_close()
+def test_errors_are_short_and_quote_no_url(server, closed, tmp_path):
+    drip = server.url(fault="drip", size=999)
+    assert fetch([drip], tmp_path, retry=0, max_time=0.2).errors == {drip: "it was stopped at the time limit"}
     urls = [
-        closed.url("/SECRET"),
-        server.url(fault="drip", size=999),
+        f"{closed}/SECRET",
         server.url(status=404, size=2_000_000),
         server.url(fault="cut", size=3_000_000),
     ]
-    assert list(fetch(urls, tmp_path, retry=0, max_time=0.5).errors.values()) == [
+    assert list(fetch(urls, tmp_path, retry=0).errors.values()) == [
         "the host refused the connection",
-        "it was stopped at the time limit",
         "HTTP 404",
         "the connection closed after 1.4 of 3 MB",
     ]
@@ -197,9 +197,22 @@ def test_a_second_call_gets_no_fresh_quota_and_every_limit_of_a_host_holds(serve
     limits, began = {server.host: [Limit(rate=1000), Limit(rate=2, burst=2)]}, time.monotonic()
     for count in (2, 3):
         fetch([server.url(f"/{n}") for n in range(count)], tmp_path, limits=limits)
-    assert server.log[2].time >= began + 1
+    assert server.log[2].time >= began + 1 - 0.02  # limits in a store hold to within 20 ms
 
 
-def test_a_list_waits_out_an_outage(serve, tmp_path):
-    server = serve(rule=lambda arrival: {"status": 502} if arrival.time < server.log[0].time + 1.5 else {})
-    assert fetch([server.url(f"/{n}") for n in range(70)], tmp_path, retry=1).errors == {}
+def test_a_list_waits_out_an_outage(serve, tmp_path, make, clock, caplog):
+    def observe(sched):
+        sched.pause()
+        schedulers.append(sched)
+        return nullcontext()
+
+    schedulers, failures = [], math.inf
+    server = serve(rule=lambda _: {"status": 502} if len(server.log) <= failures else {})
+    urls = [server.url(f"/{n}") for n in range(70)]
+    running = make(1).submit(fetch, urls, tmp_path, retry=1, observe=observe)
+    until(lambda: schedulers and schedulers[0].size == 70)
+    schedulers[0].resume()
+    until(lambda: "is down" in caplog.text and not schedulers[0].pending)
+    failures = len(server.log) + 2  # the outage lasts for two probes, and so for longer than any backoff
+    clock.start()
+    assert running.result(2 * PATIENCE).errors == {}

@@ -15,6 +15,7 @@ def test_on_a_terminal_it_fits_and_names_throttled_keys(make, width, monkeypatch
     monkeypatch.setenv("TERM", "xterm")
     sched, screen = make(1, limits={"[slow]": Limit(rate=1, per=3600)}), io.StringIO()
     with Progress(sched, console=Console(file=screen, force_terminal=True, width=width)):
+        until(lambda: "0/0 done" in screen.getvalue())  # the rate counts from the display's first look
         for key in ("[slow]", "[slow]", None):
             sched.schedule(int, key=key)
         sched.schedule(Flaky(RetryAfter(500)), key="busy")

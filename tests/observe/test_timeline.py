@@ -1,11 +1,12 @@
 import json
+import threading
 import time
 from collections import Counter
 
 from priosched import Retry, current_task
 from priosched.observe import trace
 
-from ..support import Child, Flaky
+from ..support import PATIENCE, Child, Flaky
 
 # What the Trace Event Format asks of each phase, beside ph, name, ts, pid and tid.
 FIELDS = {"M": {"args"}, "X": {"dur"}, "i": {"s"}, "C": {"args"}, "b": {"cat", "id"}, "e": {"cat", "id"}}
@@ -32,7 +33,12 @@ def checked(path):
 
 def test_a_trace_has_a_lane_for_each_worker_with_waits_retries_and_depth(make, tmp_path):
     sched, path = make(3, "w", retry=Retry(1, base=0.001, on=lambda error: True)), tmp_path / "run.json"
+    together, workers = threading.Barrier(3, timeout=PATIENCE), set()
+    sched.on("sent", lambda event: workers.add(event.worker))
     with trace(sched, path):
+        sched.pause()
+        for _ in range(3):
+            sched.schedule(together.wait)
         sched.schedule(Flaky(OSError("SECRET")), id="flaky", key="k")
         for _ in range(10):
             sched.schedule(lambda: current_task().sleep(100), attempt_timeout=0.003)
@@ -40,10 +46,11 @@ def test_a_trace_has_a_lane_for_each_worker_with_waits_retries_and_depth(make, t
             sched.schedule(time.sleep, args=(0.002,), dedupe_key=n // 2)
         sched.submit(lambda: sched.submit(int).result())
         sched.cancel(sched.schedule(int, delay=100))
+        sched.resume()
         sched.join()
     events, spans = checked(path)
     lanes = {e["args"]["name"] for e in events if e["name"] == "thread_name"}
-    assert lanes - {"w_3"} == {"w_0", "w_1", "w_2"}  # the nested task may need a fourth thread
+    assert lanes == workers >= {"w_0", "w_1", "w_2"}  # the nested task, or one that stops late, adds a thread
     assert len(spans) == sched.metrics().queue_time.count
     assert [
         (s["args"]["outcome"], s["args"].get("error")) for s in spans if s["args"].get("id") == "flaky"
