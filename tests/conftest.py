@@ -1,8 +1,12 @@
+import gc
 import os
 import re
+import socket
 import sys
 import threading
+import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +14,7 @@ from priosched import RequestScheduler, Retry, Scheduler
 
 from .postgres import Postgres, new_database, or_skip
 from .server import Authority, Server
-from .support import Gate
+from .support import Clock, Gate
 
 
 @pytest.fixture
@@ -45,6 +49,26 @@ def blocked(make, gate):
         return sched
 
     return blocked
+
+
+@pytest.fixture
+def clock(monkeypatch, make):
+    """Stops the schedulers' time, so that no delay or time limit ends before the test is ready for it."""
+    clock = Clock()
+    monkeypatch.setattr("priosched.scheduler.monotonic", clock)
+    for module in ("callbacks", "helpers", "limit_thread", "monitor", "timer", "workers"):
+        monkeypatch.setattr(
+            f"priosched.pool.{module}.time", SimpleNamespace(monotonic=clock, sleep=time.sleep)
+        )
+    yield clock
+    clock.start()  # `make` shuts its schedulers down after this
+
+
+@pytest.fixture
+def caplog(caplog):
+    """An unread failure is logged when it is collected, so those of earlier tests are collected first."""
+    gc.collect()
+    return caplog
 
 
 @pytest.fixture
@@ -104,6 +128,14 @@ def serve(ca):
 @pytest.fixture
 def server(serve):
     return serve()
+
+
+@pytest.fixture
+def closed():
+    """The base URL of a port that refuses connections. It stays bound, so no other program can take it."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
 @pytest.fixture

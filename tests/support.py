@@ -34,6 +34,29 @@ class Gate:
         self.opened.set()
 
 
+class Clock:
+    """The time as schedulers read it. It stands still until it is started, however late any thread is.
+
+    The timer still sleeps in real seconds, so it notices an `advance` only when its present sleep ends.
+    """
+
+    def __init__(self):
+        self._state = (time.monotonic(), None)  # a reading, and the real time from which it has run
+
+    def __call__(self):
+        reading, since = self._state
+        return reading if since is None else reading + (time.monotonic() - since)
+
+    def advance(self, seconds):
+        reading, since = self._state
+        self._state = (reading + seconds, since)
+
+    def start(self):
+        reading, since = self._state
+        if since is None:
+            self._state = (reading, time.monotonic())
+
+
 def until(condition):
     """Wait for something that no event announces."""
     deadline = time.monotonic() + PATIENCE

@@ -123,13 +123,18 @@ class DescriptorBudget:
         while True:
             self._wake_sweeper.wait(_SWEEP_SECONDS)
             self._wake_sweeper.clear()
-            for connection, since in self._idle.copy().items():
-                if monotonic() - since > IDLE_SECONDS or not connection.is_reusable():
-                    self.close_idle(connection)
+            self._close_stale()
             with self._lock:
                 if not self._idle:
                     self._sweeping = False
                     return
+
+    def _close_stale(self) -> None:
+        for connection, since in self._idle.copy().items():
+            is_stale = monotonic() - since > IDLE_SECONDS or not connection.is_reusable()
+            # A connection that a worker has used meanwhile looks stale, because its answer was waiting.
+            if is_stale and self._idle.get(connection) == since:
+                self.close_idle(connection)
 
 
 budget = DescriptorBudget()

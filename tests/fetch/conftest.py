@@ -1,8 +1,6 @@
 import pytest
 
-from ..http.conftest import closed  # noqa: F401
 from ..nginx import nginx
-from ..pool.conftest import caplog, clock  # noqa: F401
 from ..postgres import or_skip
 
 

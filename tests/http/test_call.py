@@ -119,7 +119,7 @@ def test_a_streamed_final_error_keeps_its_raw_body(http, server):
     assert len(http.get(server.url(status=500, size=50), stream=True).result().raw.read()) == 50
 
 
-def test_an_auth_with_a_handshake_shares_its_connection_with_nobody(client, server, no_sweeping):
+def test_an_auth_with_a_handshake_shares_its_connection_with_nobody(client, server):
     def handshake(request):
         request.register_hook("response", lambda r, **_: r)
         return request

@@ -16,7 +16,7 @@ from ..support import PATIENCE, Flaky, run_script, threads_of, until
 HOURLY = Limit(rate=1, per=3600)
 
 
-def test_each_verb_sends_its_method_and_urgent_ones_go_first(client, server, no_sweeping):
+def test_each_verb_sends_its_method_and_urgent_ones_go_first(client, server):
     http, verbs = client(1), ["get", "head", "options", "post", "put", "patch", "delete"]
     http.pause()
     for priority, verb in enumerate(verbs):
@@ -173,7 +173,7 @@ def test_secrets_reach_no_log_metric_or_name(client, closed, caplog):
     assert "SECRET" not in caplog.text + repr(shown)
 
 
-def test_pools_fit_the_workers_and_the_hosts(client, serve, no_sweeping):
+def test_pools_fit_the_workers_and_the_hosts(client, serve):
     servers, http = [serve(f"127.0.0.{n}") for n in range(1, 16)], client(12)
     for n in range(3):
         for server in servers:

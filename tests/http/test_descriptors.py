@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import pytest
 
+from priosched.http.descriptors import DescriptorBudget
+
 from ..support import PATIENCE, run_script, until
 
 
@@ -36,7 +38,7 @@ def test_a_connection_that_stays_idle_is_closed(http, server, monkeypatch):
     until(lambda: sockets_to(server) == 0)
 
 
-def test_the_oldest_idle_connection_makes_room_for_a_new_one(http, serve, monkeypatch, no_sweeping):
+def test_the_oldest_idle_connection_makes_room_for_a_new_one(http, serve, monkeypatch):
     monkeypatch.setattr("priosched.http.descriptors.MOST_IDLE", 3)
     servers = [serve() for _ in range(4)]
     for server in (*servers, servers[3], servers[0]):
@@ -96,3 +98,22 @@ def test_requests_run_together_again_after_a_shortage_has_passed(serve):
     say(sum(future.result().ok for future in [http.post(sys.argv[1]) for _ in range(8)]))
     """
     assert run_script(FEW_DESCRIPTORS + script, server.url())[1:] == ["8"]
+
+
+def test_the_sweeper_keeps_a_connection_that_was_in_use_while_it_looked():
+    class Connection:
+        was_closed = False
+
+        def is_reusable(self):
+            budget.take_idle(self)  # a worker uses the connection, so it has an answer to be read
+            budget.add_idle(self)
+            return False
+
+        def close(self):
+            self.was_closed = True
+
+    budget, connection = DescriptorBudget(), Connection()
+    budget._sweeping = True  # the test does the sweeping itself
+    budget.add_idle(connection)
+    budget._close_stale()
+    assert not connection.was_closed

@@ -25,7 +25,7 @@ def with_adapter(adapter):
 
 @pytest.mark.parametrize("statuses", [(103,), (102, 102), (100, 103), (199,)], ids=str)
 @pytest.mark.parametrize("retries", [0, 2], ids=["default adapter", "own adapter"])
-def test_interim_responses_are_skipped(client, serve, no_sweeping, statuses, retries):
+def test_interim_responses_are_skipped(client, serve, statuses, retries):
     server = serve(rule=after_interim(*statuses))
     http = client(1, session=with_adapter(HTTPAdapter(max_retries=retries)))
     responses = [http.post(server.url(f"/{n}")).result() for n in range(3)]
