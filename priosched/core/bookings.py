@@ -26,6 +26,7 @@ from .task import BOOKING, StoreTurn, Task
 
 LONGEST_FAILURE = 60.0  # the seconds for which tasks wait for a store that has failed
 _LEAST_PATIENCE = 0.25  # the seconds after which an unanswered request counts as a failure
+_LONGEST_FLUSH = 3.0  # the further seconds for which a shutdown waits to have debts and refunds recorded
 _RETRY_EVERY = 0.25  # seconds
 _FORGET_FAILURE_AFTER = 10.0  # the seconds for which no task has needed the store
 # A task that has missed its turn for want of a slot may book this many seconds ahead, and keeps its slot
@@ -68,6 +69,7 @@ class Bookings:
         self._error: str | None = None
         self._gives_up_at = math.inf  # when the tasks that need the failing store are to fail
         self._needed_at = LONG_AGO
+        self._flush_ends_at = math.inf  # it is set while the store is failing only by being slow
 
     def is_needed(self, task: Task) -> bool:
         return any(queue.limiter.rates for queue in task.queue.limiting())
@@ -77,7 +79,10 @@ class Bookings:
 
     def is_idle(self) -> bool:
         """Whether the store has been told of every debt and refund, or cannot be."""
-        return self.is_failing or not (self._adjustments or self._request)
+        if not self.is_failing:
+            return not (self._adjustments or self._request)
+        has_adjustments = self._adjustments or (self._request and self._request.adjustments)
+        return not has_adjustments or self._flush_ends_at == math.inf
 
     # A task's way through
 
@@ -225,7 +230,8 @@ class Bookings:
             if booking.task is not None and any(level.key in waiting_keys for level in booking.ask.levels):
                 refused.append(booking.task)
         self._request, self._asked = None, []
-        self.is_failing, self._error, self._gives_up_at = False, None, math.inf
+        self.is_failing, self._error = False, None
+        self._gives_up_at = self._flush_ends_at = math.inf
         self._put_back(refused, now)
         self._unanswered_since = now if self._unasked or self._adjustments else math.inf
 
@@ -247,7 +253,7 @@ class Bookings:
                 each for each in self._request.adjustments if min(each.change.values()) >= 0
             ]
         self._request, self._asked, self._error = None, [], str(error)
-        self._retry_at = now + _RETRY_EVERY
+        self._retry_at, self._flush_ends_at = now + _RETRY_EVERY, math.inf
         self._begin_failing(now)
 
     def _begin_failing(self, now: float) -> None:
@@ -265,7 +271,7 @@ class Bookings:
         return self._unanswered_since + max(_LEAST_PATIENCE, 2 * self._margin.seconds)
 
     def next_wakeup(self, now: float) -> float:
-        at = min(self._overdue_at(), self._gives_up_at)
+        at = min(self._overdue_at(), self._gives_up_at, self._flush_ends_at)
         if not self._granted.entries:
             return at
         grant: Grant = self._granted.entries[0][2].grant
@@ -278,7 +284,11 @@ class Bookings:
         if self._overdue_at() <= now:
             self._unanswered_since = math.inf
             if self._request or self._unasked or self._adjustments:
+                if not self.is_failing:
+                    self._flush_ends_at = now + _LONGEST_FLUSH
                 self._begin_failing(now)
+        if self._flush_ends_at <= now:
+            self._flush_ends_at = math.inf
         if self._gives_up_at > now:
             return None
         self._gives_up_at = math.inf

@@ -67,9 +67,7 @@ def test_a_resumed_batch_gets_no_fresh_quota(run):
 
 
 @pytest.mark.parametrize(("real", "room"), [(5, 5), (2, 8), (9, 1)])
-def test_a_scheduler_shares_the_quota_of_the_batches_in_its_store(run, store, real, room, monkeypatch):
-    # A batch does not wait to tell `set_cost` to a store that it takes for failing.
-    monkeypatch.setattr("priosched.core.bookings._LEAST_PATIENCE", PATIENCE)
+def test_a_scheduler_shares_the_quota_of_the_batches_in_its_store(run, store, real, room):
     run(lambda job: current_task().set_cost(real), jobs("a", key="k", cost=5), limits={"k": hourly(10)})
     with Scheduler(1, limits={"k": hourly(10)}, limit_store=store) as sched:
         assert is_held_back(sched, key="k", cost=room + 1)

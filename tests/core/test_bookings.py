@@ -12,7 +12,7 @@ from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import DONE, TaskOptions
 from priosched.policy import Settings
-from priosched.rules.cost import check_cost
+from priosched.rules.cost import Charge, check_cost
 from priosched.rules.shared import Exchange
 
 from ..support import most_in_any_window
@@ -211,3 +211,15 @@ def test_a_process_that_comes_back_late_has_kept_its_turn():
     busy.add(priority=1)
     world.run(30)
     assert wait_of(world, 1, since=2) < 6
+
+
+@pytest.mark.parametrize(("latency", "is_idle"), [(2, False), (60, True)])
+def test_a_shutdown_waits_for_a_slow_store_to_record_a_debt_but_not_for_ever(latency, is_idle):
+    process = Process(world := World(), a=[Limit(rate=10, per=3600, burst=10)])
+    process.add(takes=1)
+    world.run(until=0.5)
+    world.latency = lambda: latency
+    process.core.set_cost("a", Charge(check_cost(1), 0), check_cost(9), world.now)
+    process.settle_down()
+    world.run(until=0.5 + 0.9 * latency)
+    assert process.core.is_idle() == is_idle
