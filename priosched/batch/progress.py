@@ -1,19 +1,17 @@
 """Calling `on_progress` on a thread of its own, so that a slow callback holds up no job."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Self
 
+from ..rules.error_log import log_error
 from ..scheduler import Scheduler
 from .values import BatchProgress
 
 OnProgress = Callable[[BatchProgress], object]
 
 MAX_BACKLOG = 1000  # if the callback falls further behind than this, the oldest reports are skipped
-
-logger = logging.getLogger("priosched")
 
 
 class ProgressReporter:
@@ -53,8 +51,8 @@ class ProgressReporter:
         if self._on_progress is not None:
             try:
                 self._on_progress(progress)
-            except Exception:
-                logger.exception("on_progress raised")
+            except Exception as error:
+                log_error("on_progress raised", error)
 
     def _deliver(self) -> None:
         while self._backlog or not self._is_closed:
@@ -66,5 +64,5 @@ class ProgressReporter:
             if not (self._skips_backlog and self._backlog):
                 try:
                     self.report_now(progress)
-                except BaseException:
-                    logger.exception("on_progress raised")
+                except BaseException as error:
+                    log_error("on_progress raised", error)

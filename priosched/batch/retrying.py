@@ -1,18 +1,16 @@
 """Which of a job's errors are retried, and what they say about its service."""
 
-import logging
 import time
 
 from ..errors import Provisional, Requeue, RetryAfter
 from ..policy import Retry
+from ..rules.error_log import log_error
 from ..rules.final import LatestRequest, is_final_failure
 from ..rules.http_errors import answer_in
 from ..rules.retry import has_listed_status
 from ..rules.verdict import Kind, Verdict, judge, judge_error, without_effect
 
 _RETRIED_CLIENT_ERRORS = (408, 409, 425)
-
-logger = logging.getLogger("priosched")
 
 
 def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest) -> Retry | None:
@@ -27,8 +25,8 @@ def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest
             if isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
             else None
         )
-    except BaseException:
-        logger.exception("a retry predicate raised")
+    except BaseException as fault:
+        log_error("a retry predicate raised", fault)
         return None
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from ..core.task import ABANDONED, Task
 from ..errors import Requeue
 from ..policy import Operation, Retry, Settings, check_retry
+from ..rules.error_log import log_error
 from ..rules.retry import Action, Decision, RetryCounts, ServiceCall, decide, has_listed_status
 from .current import current_task
-from .log import log_error
 
 _DEFAULT_RULES = ServiceCall()
 

@@ -1,45 +1,15 @@
 """Logging the errors that no caller sees: those of callbacks and hooks, and failures that nobody has read."""
 
 import logging
-import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ..core.task import Failure
 from ..events import task_name
-from ..rules.redaction import redact
+from ..rules.error_log import log_error
 from .parking import on_main_thread
 
 logger = logging.getLogger("priosched")
-
-# An error that came through these may quote a URL or a header, and so a secret.
-_SENSITIVE = ("requests.", "urllib3.", "http.", "urllib.", "priosched.http.")
-
-
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    seen, errors = set(), [error]
-    while errors:
-        error = errors.pop()
-        if id(error) not in seen:
-            seen.add(id(error))
-            yield error
-            errors += [link for link in (error.__cause__, error.__context__) if link is not None]
-            errors += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-
-
-def _is_sensitive(error: BaseException) -> bool:
-    text = "".join(traceback.format_exception_only(error)[-1:])
-    if redact(text) != text:
-        return True
-    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(f"{module}.".startswith(_SENSITIVE) for module in (type(error).__module__, *modules))
-
-
-def log_error(message: str, error: BaseException) -> None:
-    if any(map(_is_sensitive, _chain(error))):
-        logger.error("%s: %s (details left out, as they may hold a secret)", message, type(error).__name__)
-    else:
-        logger.error("%s", message, exc_info=error)
 
 
 def raise_if_from_signal(error: BaseException) -> None:

@@ -13,9 +13,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..rules.error_log import log_error
 from .exit_status import exit_as_if_raised
 from .lifecycle import PausedTaskPolicy
-from .log import log_error, unread_failures
+from .log import unread_failures
 from .pool import Pool
 from .thread import calling_thread
 

@@ -17,12 +17,12 @@ from ..core.task import ABANDONED, RUNNING, Subscriber, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
 from ..rules.cost import Charge
+from ..rules.error_log import log_error
 from . import parking
 from .current import CurrentTask
 from .execute import decide_after, execute
 from .helpers import Helpers
 from .lifecycle import Lifecycle, Phase
-from .log import log_error
 from .monitor import Monitor, Transaction
 from .perform import runs_user_code
 from .thread import SchedulerThread

@@ -31,6 +31,13 @@ def answer_in(error: BaseException) -> Answer | None:
 
 def answer_of(error: BaseException) -> Answer | None:
     """The HTTP answer that this error itself reports."""
+    try:
+        return _read_answer(error)
+    except Exception:  # it is another library's error, whose fields may be anything
+        return None
+
+
+def _read_answer(error: BaseException) -> Answer | None:
     response: Any = getattr(error, "response", None)
     aws_code = None
     if isinstance(response, Mapping):  # botocore

@@ -8,7 +8,7 @@ import pytest
 import requests
 from click.testing import CliRunner
 
-from priosched import FailedJob, Job, StoreError, batch_status, open_batch
+from priosched import FailedJob, Job, Retry, StoreError, batch_status, open_batch
 from priosched.cli.commands import priosched
 
 from ..support import fail
@@ -144,4 +144,13 @@ def test_an_error_that_cannot_be_inspected_still_fails_its_job(run, store):
     result = failing(
         run, lambda job: fail(Strange()), [Job("backup", priority="high"), Job("delete")], retry=0
     ).result
-    assert (list(result.errors), result.skipped) == (["backup"], ["delete"])
+    assert (result.errors, result.skipped) == ({"backup": "Strange"}, ["delete"])
+
+
+def test_the_log_of_a_broken_retry_predicate_does_not_quote_the_jobs_url(run, caplog):
+    def handler(job):
+        raise OSError(f"https://api.example.com/?token={job.data}")
+
+    failing(run, handler, [Job("a", "s3cr3t")], retry=Retry(on=lambda error: error.no_such_field))
+    assert "a retry predicate raised" in caplog.text
+    assert "s3cr3t" not in caplog.text

@@ -94,6 +94,19 @@ def test_a_callback_cannot_kill_a_worker_or_stop_the_next_callback(blocked, gate
     assert "from a callback" in caplog.text
 
 
+def test_an_error_that_cannot_be_formatted_is_logged_by_its_type_and_kills_no_worker(blocked, gate, caplog):
+    class Strange(Exception):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    sched = blocked()
+    sched.submit(int).add_done_callback(lambda _: fail(Strange()))
+    after = sched.submit(str, "ok")
+    gate.open()
+    assert after.result(PATIENCE) == "ok"
+    assert "Strange" in caplog.text
+
+
 def test_reading_an_error_again_does_not_lengthen_its_traceback(make):
     future, lengths = make(1).submit(fail, KeyError()), set()
     for _ in range(3):
