@@ -1,7 +1,6 @@
 """The executor that `Scheduler.with_options` returns."""
 
 import functools
-import threading
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from types import TracebackType
@@ -76,8 +75,6 @@ class PresetExecutor(Executor):
                 _CHECKS[name](name, value)
         self._ancestors: tuple[PresetExecutor, ...] = (parent, *parent._ancestors) if parent else ()
         self._unsettled: set[Future[Any]] = set()  # its own tasks, and those of executors made from it
-        # Each call that is being submitted holds one of these locks, so that `shutdown` can wait for it.
-        self._submissions: set[threading.RLock] = set()
         self._is_shut_down = self._has_cancelled = False
 
     def with_options(self, **options: Unpack[PresetOptions]) -> "PresetExecutor":
@@ -93,21 +90,15 @@ class PresetExecutor(Executor):
     ) -> Future[Any]:
         computed = {name: function(*args, **kwargs or {}) for name, function in self._functions.items()}
         owners = (self, *self._ancestors)
-        with (submission := threading.RLock()):
-            try:
-                for owner in owners:
-                    owner._submissions.add(submission)
-                    if owner._refuses_calls():
-                        raise RuntimeError("cannot schedule new futures after shutdown")
-                future = self._schedule(fn, args=args, kwargs=kwargs, **{**self._options, **computed})
-                for owner in owners:
-                    owner._unsettled.add(future)
-                    future.add_done_callback(owner._unsettled.discard)
-                if any(owner._has_cancelled for owner in owners):  # that came meanwhile, and missed the task
-                    future.cancel()
-            finally:
-                for owner in owners:
-                    owner._submissions.discard(submission)
+        if any(owner._refuses_calls() for owner in owners):
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        future = self._schedule(fn, args=args, kwargs=kwargs, **{**self._options, **computed})
+        for owner in owners:
+            owner._unsettled.add(future)
+            future.add_done_callback(owner._unsettled.discard)
+        # A shutdown that came meanwhile may have missed the task.
+        if any(owner._refuses_calls() for owner in owners) and future.cancel():
+            raise RuntimeError("cannot schedule new futures after shutdown")
         return future
 
     def _refuses_calls(self) -> bool:
@@ -236,9 +227,6 @@ class PresetExecutor(Executor):
             raise
 
     def _wait(self) -> None:
-        for submission in self._submissions.copy():
-            with submission:
-                pass
         settled: set[Future[Any]] = set()
         while futures := self._unsettled.copy() - settled:  # running tasks may have added more
             for future in futures:

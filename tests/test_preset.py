@@ -12,7 +12,7 @@ import pytest
 
 from priosched import Limit, current_task
 
-from .support import PATIENCE, Child, Flaky, until
+from .support import PATIENCE, Child, Flaky, Gate, until
 
 
 def seen(*args, **kwargs):
@@ -106,6 +106,35 @@ def test_ctrl_c_does_not_wait_for_the_backlog(wait):
     child.send_signal(signal.SIGINT)
     child.finish()
     assert "KeyboardInterrupt" in child.errors
+
+
+@pytest.mark.parametrize("wait", ["api.wrap(work)()", "api.submit(work)", "api.submit(work).result()"])
+def test_ctrl_c_waits_for_the_running_call(wait):
+    child = Child(f"""
+        def work():
+            say("started")
+            while not current_task().cancelled:
+                time.sleep(0.01)
+            time.sleep(0.2)
+            say("ended")
+
+        with Scheduler(1) as sched, sched.with_options(key="k") as api:
+            {wait}
+    """)
+    child.expect("started")
+    child.send_signal(signal.SIGINT)
+    assert child.finish() == ["ended"]
+
+
+def test_a_call_whose_options_are_being_worked_out_is_refused_after_shutdown(make):
+    slow_key = Gate("k")
+    api = make(1).with_options(key=slow_key)
+    submitting = make(1).submit(api.submit, str)
+    slow_key.reached()
+    api.shutdown()
+    slow_key.open()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        submitting.result()
 
 
 def test_a_wrapped_function_keeps_its_name_raises_its_errors_and_may_call_itself(make):

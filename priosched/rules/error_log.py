@@ -24,7 +24,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_sensitive(error: BaseException) -> bool:
-    text = "".join(traceback.format_exception_only(error)[-1:])
+    text = "".join(traceback.format_exception_only(error))
     if redact(text) != text:
         return True
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 _LONGEST_CHAIN = 20
+# boto3's `upload_file` raises this in place of the service's error, but does not say `from`.
+_WRAPPERS = ("S3UploadFailedError",)
 
 
 class Answer(NamedTuple):
@@ -21,15 +23,16 @@ def causes(error: BaseException, implicit_too: bool = False) -> Iterator[BaseExc
         if link is None:
             return
         yield link
-        link = link.__context__ if link.__cause__ is None and implicit_too else link.__cause__
+        follows_context = implicit_too or type(link).__name__ in _WRAPPERS
+        link = link.__context__ if link.__cause__ is None and follows_context else link.__cause__
 
 
 def answer_in(error: BaseException) -> Answer | None:
     """The HTTP answer that this error, or one that it was raised from, reports."""
-    return next(filter(None, map(answer_of, causes(error))), None)
+    return next(filter(None, map(_answer_of, causes(error))), None)
 
 
-def answer_of(error: BaseException) -> Answer | None:
+def _answer_of(error: BaseException) -> Answer | None:
     """The HTTP answer that this error itself reports."""
     try:
         return _read_answer(error)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..errors import RetryAfter, TaskTimeout
 from .headers import announcement, retry_after
-from .http_errors import Answer, answer_in, answer_of, causes
+from .http_errors import Answer, answer_in, causes
 
 _UNAVAILABLE_STATUSES = frozenset({502, 503, 504, 520, 521, 522, 523, 524})
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN)
@@ -101,11 +101,6 @@ def judge_error(error: BaseException, also_retried: Container[int], wall_time: f
             return Verdict(Kind.UNAVAILABLE)
         if isinstance(cause, socket.gaierror):
             return Verdict(Kind.UNAVAILABLE, is_unresolved=True)
-        # boto3's `upload_file`, and much user code, raises its own error while it handles the service's. The
-        # new error may also have another cause, so the answer counts only if the service is in trouble.
-        verdict = (answer := answer_of(cause)) and judge(answer, (), wall_time)
-        if verdict and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE):
-            return verdict
     return None
 
 

@@ -107,6 +107,15 @@ def test_an_error_that_cannot_be_formatted_is_logged_by_its_type_and_kills_no_wo
     assert "Strange" in caplog.text
 
 
+def test_an_error_with_a_note_is_logged_without_its_secret(make, caplog):
+    error = ValueError("https://api.example.com/?token=s3cr3t")
+    error.add_note("row 3")
+    sched = make(1)
+    sched.submit(int).add_done_callback(lambda _: fail(error))
+    until(lambda: "ValueError" in caplog.text)
+    assert "s3cr3t" not in caplog.text
+
+
 def test_reading_an_error_again_does_not_lengthen_its_traceback(make):
     future, lengths = make(1).submit(fail, KeyError()), set()
     for _ in range(3):

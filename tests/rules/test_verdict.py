@@ -88,17 +88,9 @@ def test_the_first_rule_that_fits_decides(status, headers, kind, seconds):
     assert (verdict[:2] if verdict else (None, None)) == (kind, seconds)
 
 
-@pytest.mark.parametrize(
-    ("status", "headers", "kind"),
-    [
-        (429, {}, Kind.THROTTLED),
-        (502, {}, Kind.UNAVAILABLE),
-        (404, {}, None),
-        (400, {"x-should-retry": "false"}, None),
-    ],
-)
-def test_an_answer_that_was_being_handled_counts_only_if_the_service_is_in_trouble(status, headers, kind):
-    error = RuntimeError("the upload has failed")
-    error.__context__ = HTTPError("http://127.0.0.1/", status, "", headers, None)
+@pytest.mark.parametrize(("link", "kind"), [("__cause__", Kind.THROTTLED), ("__context__", None)])
+def test_a_refusal_counts_for_an_error_raised_from_it_but_not_for_a_bug_in_its_handler(link, kind):
+    error = KeyError("name")
+    setattr(error, link, HTTPError("http://127.0.0.1/", 429, "", {}, None))
     verdict = judge_error(error, (), wall_time=0)
     assert (verdict and verdict.kind) is kind
