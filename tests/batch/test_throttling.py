@@ -85,7 +85,8 @@ def test_statuses_adds_to_what_is_retried(run, server):
     assert run(handler, jobs("a"), retry=Retry(base=0, statuses={423})).results == {"a": 2}
 
 
-def test_a_job_that_is_always_refused_fails_alone(run, serve):
+def test_a_job_that_is_always_refused_fails_alone(run, serve, monkeypatch):
+    monkeypatch.setattr("priosched.rules.pace._LEAST_RATE", 20)  # or its attempts may come seconds apart
     server = serve(
         rule=lambda arrival: {"status": 429, "h": "retry-after-ms:50"} if arrival.path == "/0" else {}
     )

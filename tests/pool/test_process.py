@@ -6,6 +6,7 @@ import time
 import pytest
 
 from ..support import PATIENCE, PRELUDE, Child, run_script
+from .test_future import FREE_THREADED
 
 
 def test_a_script_that_just_ends_finishes_its_work_first():
@@ -122,6 +123,10 @@ def test_ctrl_c_after_the_last_line_still_runs_exit_handlers_and_flushes_files(t
     atexit.register(print, "registered later")
     never_closed = open(sys.argv[1], "w")
     never_closed.write("kept")
+    class Finalized:
+        def __del__(self, path=sys.argv[1], mkdir=os.mkdir):
+            mkdir(path + "-finalized")
+    finalized = Finalized()
     sched = Scheduler(1)
     sched.submit(when_closing, sched._pool)
     sched.schedule(say, args=("backlog",), delay=100)
@@ -133,7 +138,9 @@ def test_ctrl_c_after_the_last_line_still_runs_exit_handlers_and_flushes_files(t
     child.send_signal(signal.SIGINT)
     assert child.finish() == ["registered later", "registered first"]
     assert child.returncode == -signal.SIGINT
-    assert (tmp_path / "file").read_text() == "kept"
+    assert (tmp_path / "file-finalized").exists()
+    if not FREE_THREADED:  # there, any program's collector may close a file before it flushes its buffer
+        assert (tmp_path / "file").read_text() == "kept"
 
 
 @pytest.mark.parametrize("place", PLACES)
