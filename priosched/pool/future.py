@@ -86,17 +86,31 @@ class _Condition:
     __exit__ = release
 
 
+class _Observers:
+    """Who is to be told of a future's outcome. Many futures have none, so this is made on first need."""
+
+    __slots__ = ("callbacks", "latches", "wait_states")
+
+    def __init__(self) -> None:
+        self.latches: list[parking.Latch] = []  # one for each thread that waits for the outcome
+        self.callbacks: list[Callable[[Any], object]] = []  # whoever removes a callback calls it
+        self.wait_states: list[_WaitState] = []  # only the first counts, if two threads each add one
+
+
+_NOBODY = _Observers()  # every future begins with this one, and nothing is ever added to it
+# If several threads make a future's observers at once, `setdefault` on this table picks one atomically. The
+# future's own `__dict__` cannot serve, because Python 3.11 crashes if two threads create that at once.
+_chosen_observers: dict[object, _Observers] = {}
+
+
 class TaskFuture(Subscriber, Future[T]):
     """The future that `schedule` returns."""
 
-    __slots__ = ("_scheduler",)
-    # Each of these is made on first need, by a `setdefault`, which is atomic.
-    _latches: list[parking.Latch] | None = None  # one for each thread that waits for the outcome
-    _callbacks: list[Callable[[Any], object]] | None = None  # whoever removes a callback calls it
-    _wait_state: _WaitState | None = None
+    __slots__ = ("_observers", "_scheduler")
 
     def __init__(self, scheduler: Owner, task: Task, options: SubscriberOptions | None) -> None:
         self._scheduler = scheduler
+        self._observers = _NOBODY
         self._task = task
         self._options = options
         self._status = OPEN
@@ -136,7 +150,8 @@ class TaskFuture(Subscriber, Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         callback = partial(call_and_log, "a done callback", fn)  # a partial is equal only to itself
         if not self._status:
-            callbacks = self._observe("_callbacks", [])
+            self._has_listeners = True
+            callbacks = self._own_observers().callbacks
             callbacks.append(callback)
             if not self._status:
                 return
@@ -162,10 +177,13 @@ class TaskFuture(Subscriber, Future[T]):
         error: BaseException = self._value.error
         return error
 
-    def _observe(self, name: str, new: Any) -> Any:
-        """Return the attribute of this name, and first set it to `new` unless another thread has set it."""
-        self._has_listeners = True
-        return self.__dict__.setdefault(name, new)
+    def _own_observers(self) -> _Observers:
+        if self._observers is _NOBODY:
+            chosen = _chosen_observers.setdefault(self, _Observers())
+            if self._observers is _NOBODY:  # or else another thread has finished first
+                self._observers = chosen
+            _chosen_observers.pop(self, None)
+        return self._observers
 
     def _wait(self, timeout: float | None) -> None:
         task = self._task
@@ -186,7 +204,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     def _add_latch(self, latch: parking.Latch) -> list[parking.Latch]:
         """Have a latch opened at the outcome. The caller must then look whether that has come already."""
-        latches: list[parking.Latch] = self.__dict__.setdefault("_latches", [])
+        latches = self._own_observers().latches
         latches.append(latch)
         self._has_blocked_thread = True
         return latches
@@ -202,22 +220,23 @@ class TaskFuture(Subscriber, Future[T]):
 
     def _wake(self) -> None:
         """Wake the threads that are blocked in `result()`. This never blocks, and may be repeated."""
-        for latch in self._latches.copy() if self._latches else ():
+        for latch in self._observers.latches.copy():
             parking.open_latch(latch)
 
     def _notify_waiters(self) -> None:
         """Tell the calls of `wait()` and `as_completed()`. This runs no user code, and may be repeated."""
-        if self._wait_state is not None:
-            self._wait_state.try_to_update(self, self._status)
+        if states := self._observers.wait_states:
+            states[0].try_to_update(self, self._status)
 
     def _has_waiters(self) -> bool:
         """Whether a call of `wait()` or `as_completed()` is watching this future."""
-        return self._wait_state is not None and bool(self._wait_state.waiters)
+        states = self._observers.wait_states
+        return bool(states and states[0].waiters)
 
     def _run_callbacks(self) -> None:
-        while self._callbacks:
+        while callbacks := self._observers.callbacks:
             try:
-                callback = self._callbacks.pop(0)
+                callback = callbacks.pop(0)
             except IndexError:
                 break  # the thread that added it has just taken it back
             callback(self)
@@ -231,13 +250,17 @@ class TaskFuture(Subscriber, Future[T]):
     def _cancel_in_child(self) -> object:
         """In a forked child, become cancelled with nobody waiting. Returns the parent's waiters."""
         self._publish(CANCELLED, None)
-        return [vars(self).pop(name, None) for name in ("_latches", "_callbacks", "_wait_state")]
+        observers, self._observers = self._observers, _NOBODY
+        return observers, _chosen_observers.pop(self, None)
 
     # `concurrent.futures` and asyncio read these.
 
     @property
     def _condition(self) -> _Condition:  # type: ignore[override]
-        return _Condition(self, self._wait_state or self._observe("_wait_state", _WaitState()))
+        if not (states := self._own_observers().wait_states):
+            self._has_listeners = True
+            states.append(_WaitState())
+        return _Condition(self, states[0])
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
@@ -245,7 +268,8 @@ class TaskFuture(Subscriber, Future[T]):
 
     @property
     def _state(self) -> str:  # type: ignore[override]
-        status = self._status if self._wait_state is None else self._wait_state.status
+        states = self._observers.wait_states
+        status = states[0].status if states else self._status
         return _base.RUNNING if not status and self.running() else _STATES[status]
 
     @property

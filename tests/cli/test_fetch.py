@@ -92,7 +92,8 @@ def test_killed_then_interrupted_then_finished_it_has_every_file(serve, tmp_path
     )
     for stop, after, status in ((signal.SIGKILL, 60, -9), (signal.SIGINT, 150, 130), (None, 0, 0)):
         words = ("fetch", tmp_path / "list", "-o", out, "--header-for", "*", f"X-Status: {status}")
-        child = Child("from priosched.cli import main; main()", *words)
+        # The first host fails once for each URL, so a run of its first attempts would look like an outage.
+        child = Child("from priosched.cli import main; main()", *words, "--max-outage", 0)
         if stop:
             until(lambda run=str(status): any(each.headers["x-status"] == run for each in servers[-1].log))
             until(lambda after=after: len(list(out.glob("127*/*"))) > after)

@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, Future
 
 import pytest
 
-from ..support import PATIENCE, fail, in_thread, until
+from ..support import PATIENCE, fail, in_thread, run_script, until
 
 # There, an object is freed by the thread that made it, or by the collector while that thread sleeps.
 FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -114,6 +114,32 @@ def test_an_error_with_a_note_is_logged_without_its_secret(make, caplog):
     sched.submit(int).add_done_callback(lambda _: fail(error))
     until(lambda: "ValueError" in caplog.text)
     assert "s3cr3t" not in caplog.text
+
+
+def test_a_callback_may_be_added_while_the_collector_interrupts_the_adding_of_another():
+    """The collector can switch threads. Python 3.11 crashes if two then make one object's `__dict__`."""
+    script = """
+    import gc
+    def interrupt(phase, info):
+        if to_add and sys._getframe(1).f_code.co_name not in ("<module>", "add_done_callback"):
+            future.add_done_callback(to_add.pop())
+    sched, called, to_add = Scheduler(1), [], []
+    sched.pause()
+    gc.callbacks.append(interrupt)
+    for n in range(300):
+        future, held = sched.submit(int), None
+        held = [{} for _ in range(200)]  # no free dict is left, so making one may start a collection
+        gc.set_threshold(1 + n % 7)
+        to_add.append(called.append)
+        future.add_done_callback(called.append)
+        future.name = n
+        gc.set_threshold(700)
+        if to_add:
+            future.add_done_callback(to_add.pop())
+        future.cancel()
+    say(len(called))
+    """
+    assert run_script(script) == ["600"]
 
 
 def test_reading_an_error_again_does_not_lengthen_its_traceback(make):

@@ -13,7 +13,7 @@ from ..support import PATIENCE, in_thread, until
 @pytest.mark.parametrize("seed", range(8))
 def test_every_future_settles_once_and_the_cap_holds(racy, seed):
     sched = Scheduler(4, max_size=50 if seed % 2 else None)
-    slots, futures, settled, ran, over = threading.Semaphore(4), [], [], [], []
+    slots, futures, settled, ran, over, aborted = threading.Semaphore(4), [], [], [], [], set()
 
     def task(name, fails):
         if not slots.acquire(blocking=False):
@@ -39,7 +39,7 @@ def test_every_future_settles_once_and_the_cap_holds(racy, seed):
                 victim = rng.choice(futures[-20:])
                 if rng.random() < 0.5:
                     sched.cancel(victim)
-                    victim.aborted = True
+                    aborted.add(victim)
                 else:
                     victim.cancel()
 
@@ -53,7 +53,7 @@ def test_every_future_settles_once_and_the_cap_holds(racy, seed):
     runs = Counter(ran)
     for future in futures:
         if future.cancelled():
-            assert runs[future.name] <= hasattr(future, "aborted")
+            assert runs[future.name] <= (future in aborted)
         else:
             error = future.exception()
             assert (error.args[0] if error else future.result(), runs[future.name]) == (future.name, 1)
