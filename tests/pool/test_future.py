@@ -123,23 +123,28 @@ def test_a_callback_may_be_added_while_the_collector_interrupts_the_adding_of_an
     def interrupt(phase, info):
         if to_add and sys._getframe(1).f_code.co_name not in ("<module>", "add_done_callback"):
             future.add_done_callback(to_add.pop())
+    def count(future):
+        called.append(None)
     sched, called, to_add = Scheduler(1), [], []
     sched.pause()
-    gc.callbacks.append(interrupt)
-    for n in range(300):
+    for n in range(1000):
         future, held = sched.submit(int), None
+        to_add.append(count)
+        gc.collect(0)
         held = [{} for _ in range(200)]  # no free dict is left, so making one may start a collection
-        gc.set_threshold(1 + n % 7)
-        to_add.append(called.append)
-        future.add_done_callback(called.append)
+        gc.callbacks.append(interrupt)
+        gc.set_threshold(gc.get_count()[0] + n % 5)
+        future.add_done_callback(count)
         future.name = n
         gc.set_threshold(700)
+        gc.callbacks.clear()
         if to_add:
             future.add_done_callback(to_add.pop())
         future.cancel()
+    gc.collect()
     say(len(called))
     """
-    assert run_script(script) == ["600"]
+    assert run_script(script) == ["2000"]
 
 
 def test_reading_an_error_again_does_not_lengthen_its_traceback(make):
