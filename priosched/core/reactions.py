@@ -144,7 +144,7 @@ class Reactions:
             self._endings.give_up_for(task, subscriber, error, now)
 
     def _choose_probe(self, queue: KeyQueue, now: float) -> None:
-        """Put a task first that has had the fewest attempts, each time from another part of the backlog.
+        """Put a task first that has had few attempts, each time from another part of the backlog.
 
         The most urgent task would use up its retries, and a run of broken tasks would keep the key down or
         paused.
@@ -158,8 +158,9 @@ class Reactions:
             else []
         )
         if tasks:
-            fewest = min(task.attempts for task in tasks)
-            tasks = [task for task in tasks if task.attempts == fewest]
+            counts, wanted = {task.attempts for task in tasks}, queue.service.attempts_of_probe()
+            attempts = wanted if wanted in counts else min(counts)
+            tasks = [task for task in tasks if task.attempts == attempts]
             self._probe_position = (self._probe_position + _GOLDEN_RATIO) % 1
             queue.probe = probe = tasks[int(self._probe_position * len(tasks))]
             self._ready.set_priority(probe, probe.priority, now, is_probe=True)

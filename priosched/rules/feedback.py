@@ -122,7 +122,7 @@ def _on_answer(reaction: Reaction, service: Service, attempt: Attempt, now: floa
         is_brief = now < outage.down_since + BRIEF
         service.false_alarms = service.false_alarms + 1 if is_brief else 0
         if is_brief and (
-            outage.slowing_has_not_helped or not (outage.has_failed_probe or outage.may_be_throttling)
+            outage.slowing_has_not_helped or not (outage.failed_probes or outage.may_be_throttling)
         ):
             service.pace.release(now)
         else:
@@ -205,6 +205,8 @@ def _on_unavailable(
         service.outage = Outage(service.false_alarms)
     outage = service.outage
     outage.note_failure(attempt.task, attempt.scheduled_at, not attempt.earlier_failures, now)
+    if not attempt.earlier_failures and decision.action is Action.RETRY and not decision.retries_left:
+        outage.has_retries_to_spare = False
     seconds = _patience_with(service, outage, verdict, patience.max_outage)
     if not service.is_down and outage.is_long_enough and count_unfinished() >= BACKLOG:
         outage.declare(now)

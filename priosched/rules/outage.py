@@ -9,6 +9,7 @@ FAILED_TASKS = 5
 BACKLOG = 50  # with fewer unfinished tasks, failing quickly serves the caller better than waiting
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 4.0  # the seconds between two probes
 _LONGEST_PROBE = 65.0  # a probe that hangs for longer than this no longer holds up the next
+_PROBES_WITH_A_RETRY = (2, 4, 8)  # their numbers, counting from 1
 BRIEF = 5.0  # an outage that ends within so many seconds may have been a false alarm
 _STALE = 120.0  # an attempt that starts so many seconds after the last failure begins a new run
 
@@ -22,7 +23,8 @@ class Outage:
         self._threshold = FAILURES_IN_A_ROW * 2 ** min(false_alarms, 4)
         self._failures = 0
         self.has_fresh_failure = False  # whether a task has failed in it that had never failed before
-        self.has_failed_probe = False
+        self.failed_probes = 0
+        self.has_retries_to_spare = True  # whether each task that has failed once can afford to fail again
         self.may_be_throttling = False  # whether its failures are those with which nginx throttles
         self.slowing_has_not_helped = False  # whether it began although the key was slowed
         self._tasks: set[int] = set()  # the first few that have failed
@@ -59,6 +61,14 @@ class Outage:
         """Whether the wait is over, so that each task gets one attempt."""
         return now >= self._gives_up_at
 
+    def probes_with_a_retry(self) -> bool:
+        """Whether the next probe is to be a task that has failed once, instead of one with fewest attempts.
+
+        Some services fail the first request for each thing, for example while they fill a cache. Untried
+        tasks would keep such a service down.
+        """
+        return self.has_retries_to_spare and self.failed_probes + 1 in _PROBES_WITH_A_RETRY
+
     def ready_at(self) -> float:
         return min(self._next_probe_at, self._gives_up_at)
 
@@ -74,7 +84,7 @@ class Outage:
         """An attempt has ended with no answer. Returns whether it was the probe."""
         if self.down_since is None or started_at < self._probed_at:
             return False
-        self.has_failed_probe = True
+        self.failed_probes += 1
         self._wait = min(2 * self._wait, _LONGEST_WAIT)
         self._probed_at, self._next_probe_at = math.inf, now + self._wait
         return True

@@ -61,6 +61,10 @@ class Service:
             return not self.outage.has_given_up(now)
         return self._pauses_in_a_row >= 2
 
+    def attempts_of_probe(self) -> int:
+        """The next probe is to be a task whose number of attempts is this, or else as low as possible."""
+        return int(self.outage is not None and self.is_down and self.outage.probes_with_a_retry())
+
     def has_refused_for(self, seconds: float) -> bool:
         """Whether it has refused every attempt for so long, a probe included."""
         return self._pauses_in_a_row > 2 and self.refused_for >= seconds

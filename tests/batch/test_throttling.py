@@ -50,6 +50,18 @@ def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
     assert set(result.errors) == set(range(15))
 
 
+def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run):
+    ran = Counter()
+
+    def handler(job):
+        ran[job.id] += 1
+        if ran[job.id] == 1:
+            raise ConnectionRefusedError
+
+    result = run(handler, jobs(*range(55), key="api"), retry=Retry(base=0.1), max_outage=36_000)
+    assert result.completed == 55
+
+
 def test_after_max_outage_each_job_gets_one_attempt(run):
     ran = Counter()
 

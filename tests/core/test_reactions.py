@@ -105,6 +105,21 @@ def test_an_outage_costs_a_few_probes_and_no_task(error):
     assert [warning.split()[2] for warning in run.warnings] == ["down;", "back"]
 
 
+@pytest.mark.parametrize("retries", [1, 2])
+def test_probes_cost_no_task_that_has_few_retries(retries):
+    assert Simulation(down(0.5, 100), 800, retry=Retry(retries)).run().lost == 0
+
+
+@pytest.mark.parametrize("status", [502, 503])
+def test_a_service_that_fails_each_first_request_does_not_stay_down(status):
+    seen = set()
+    run = Simulation(
+        lambda now, number: None if number in seen else seen.add(number) or HttpError(status), 300
+    )
+    assert run.run().lost == 0
+    assert run.now < 60
+
+
 def test_a_second_outage_is_waited_out_like_the_first():
     first, second = down(0.5, 20), down(24, 200)
     assert Simulation(lambda *args: first(*args) or second(*args), 2000).run().lost == 0

@@ -48,6 +48,9 @@ class Services:
             key for key in self._troubled if self._by_key[key].ready_at() <= at and self._is_probed(key, at)
         ]
 
+    def attempts_of_probe(self, key: Hashable) -> int:
+        return self._by_key[key].attempts_of_probe()
+
     def _is_probed(self, key: Hashable, at: float) -> bool:
         return self._by_key[key].needs_probes(at)
 

@@ -59,7 +59,7 @@ _UNDER = "queue JOIN keys USING (entrypoint) WHERE batch = $1 AND $2 = ANY(outer
 _PROBE = f"""
 SELECT {_CANDIDATE_COLUMNS} FROM (
     SELECT * FROM {_UNDER} AND status = 'queued' AND execute_after < now() AND paused_until <= $3
-    ORDER BY attempts, random() LIMIT 1
+    ORDER BY attempts != $4, attempts, random() LIMIT 1
 ) AS first
 """
 # The n most urgent jobs are among the n keys whose first jobs are the most urgent.
@@ -161,9 +161,9 @@ class Queue:
         """The `most` most urgent rows whose keys are ready, and are not inside the entrypoints in `full`."""
         return await self._sql.fetch(_CANDIDATES, batch, now, most, full)
 
-    async def probe(self, batch: int, entrypoint: str, now: float) -> Any:
-        """Like `candidates`, but one row under a key, at random among those with the fewest attempts."""
-        return await self._sql.fetch(_PROBE, batch, entrypoint, now)
+    async def probe(self, batch: int, entrypoint: str, now: float, attempts: int) -> Any:
+        """Like `candidates`, but one random row under a key, with so many attempts or else the fewest."""
+        return await self._sql.fetch(_PROBE, batch, entrypoint, now, attempts)
 
     async def count_under(self, batch: int, entrypoint: str, most: int | None) -> int:
         """How many rows a key and the keys inside it have, up to `most`."""
