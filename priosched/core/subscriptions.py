@@ -73,7 +73,7 @@ class Subscriptions:
         else:
             subscriber._value = value
             subscriber._status = status
-            if subscriber._has_blocked_thread or subscriber._has_listeners:
+            if subscriber._latches or subscriber._listeners:
                 self._announce(subscriber)
         subscriber._task = None
         if task.subscriber is subscriber:
@@ -91,9 +91,9 @@ class Subscriptions:
         self._counters.add_outcome(status, now - scheduled_at)
 
     def _announce(self, subscriber: Subscriber) -> None:
-        if subscriber._has_blocked_thread:
+        if subscriber._latches:
             self._sink.to_wake.append(subscriber)
-        if subscriber._has_listeners:
+        if subscriber._listeners:
             self._sink.effects().settled.append(subscriber)
 
     def emit(

@@ -82,13 +82,13 @@ class SubscriberOptions:
 class Subscriber:
     """The core's part of a future. Its fields have underscores, since users set their own on futures."""
 
-    __slots__ = ("_has_blocked_thread", "_has_listeners", "_options", "_status", "_task", "_value")
+    __slots__ = ("_latches", "_listeners", "_options", "_status", "_task", "_value")
     _status: int  # it is written after `_value`, and read without the lock
     _value: Any  # the result, or a Failure
     _task: "Task | None"  # None once the outcome is decided
     _options: SubscriberOptions | None
-    _has_blocked_thread: bool  # whether a thread has blocked on it
-    _has_listeners: bool  # whether it has been given a callback, or been passed to `wait()`
+    _latches: Any  # None, or a list with one for each thread that is blocked on it
+    _listeners: Any  # None until it is given a callback, or is passed to `wait()`
 
 
 class StoreTurn:

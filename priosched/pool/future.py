@@ -1,6 +1,6 @@
 """A Future that builds its means of waiting only when somebody waits.
 
-The core writes `_status`, and then reads `_has_blocked_thread` and `_has_listeners`. A waiter writes one of
+The core writes `_status`, and then reads `_latches` and `_listeners`. A waiter writes one of
 those, and then reads `_status`. So at least one of the two sees what the other has done, and they need no
 lock.
 
@@ -22,6 +22,7 @@ from .monitor import Monitor
 from .thread import own_thread
 
 T = TypeVar("T")
+Field = TypeVar("Field")
 
 # These are indexed by a subscriber's status.
 _STATES = (_base.PENDING, _base.FINISHED, _base.FINISHED, _base.CANCELLED_AND_NOTIFIED)
@@ -86,35 +87,35 @@ class _Condition:
     __exit__ = release
 
 
-class _Observers:
-    """Who is to be told of a future's outcome. Many futures have none, so this is made on first need."""
+class _Listeners:
+    """A future's done callbacks, and what `wait()` and `as_completed()` see of it."""
 
-    __slots__ = ("callbacks", "latches", "wait_states")
+    __slots__ = ("callbacks", "wait_states")
 
     def __init__(self) -> None:
-        self.latches: list[parking.Latch] = []  # one for each thread that waits for the outcome
         self.callbacks: list[Callable[[Any], object]] = []  # whoever removes a callback calls it
         self.wait_states: list[_WaitState] = []  # only the first counts, if two threads each add one
 
 
-_NOBODY = _Observers()  # every future begins with this one, and nothing is ever added to it
-# If several threads make a future's observers at once, `setdefault` on this table picks one atomically. The
-# future's own `__dict__` cannot serve, because Python 3.11 crashes if two threads create that at once.
-_chosen_observers: dict[object, _Observers] = {}
+# For each field that a future makes on first need: the value that it is about to get. If several threads make
+# one at once, `setdefault` on this table picks one of them atomically. The future's own `__dict__` cannot
+# serve, because Python 3.11 crashes if two threads create that at once.
+_chosen: dict[str, dict[object, Any]] = {"_latches": {}, "_listeners": {}}
 
 
 class TaskFuture(Subscriber, Future[T]):
     """The future that `schedule` returns."""
 
-    __slots__ = ("_observers", "_scheduler")
+    __slots__ = ("_scheduler",)
+    _latches: list[parking.Latch] | None
+    _listeners: _Listeners | None
 
     def __init__(self, scheduler: Owner, task: Task, options: SubscriberOptions | None) -> None:
         self._scheduler = scheduler
-        self._observers = _NOBODY
         self._task = task
         self._options = options
         self._status = OPEN
-        self._has_blocked_thread = self._has_listeners = False
+        self._latches = self._listeners = None
         task.subscriber = self
 
     def cancel(self) -> bool:
@@ -150,8 +151,7 @@ class TaskFuture(Subscriber, Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         callback = partial(call_and_log, "a done callback", fn)  # a partial is equal only to itself
         if not self._status:
-            self._has_listeners = True
-            callbacks = self._own_observers().callbacks
+            callbacks = self._create("_listeners", _Listeners()).callbacks
             callbacks.append(callback)
             if not self._status:
                 return
@@ -177,13 +177,18 @@ class TaskFuture(Subscriber, Future[T]):
         error: BaseException = self._value.error
         return error
 
-    def _own_observers(self) -> _Observers:
-        if self._observers is _NOBODY:
-            chosen = _chosen_observers.setdefault(self, _Observers())
-            if self._observers is _NOBODY:  # or else another thread has finished first
-                self._observers = chosen
-            _chosen_observers.pop(self, None)
-        return self._observers
+    def _create(self, name: str, new: Field) -> Field:
+        """Return the field of this name, and first set it to `new` unless some thread has set it."""
+        table = _chosen[name]
+        chosen = table.setdefault(self, new)
+        if (value := getattr(self, name)) is None:
+            setattr(self, name, value := chosen)
+        table.pop(self, None)
+        return value  # type: ignore[no-any-return]
+
+    def _wait_state(self) -> _WaitState | None:
+        listeners = self._listeners
+        return listeners.wait_states[0] if listeners is not None and listeners.wait_states else None
 
     def _wait(self, timeout: float | None) -> None:
         task = self._task
@@ -204,9 +209,8 @@ class TaskFuture(Subscriber, Future[T]):
 
     def _add_latch(self, latch: parking.Latch) -> list[parking.Latch]:
         """Have a latch opened at the outcome. The caller must then look whether that has come already."""
-        latches = self._own_observers().latches
+        latches: list[parking.Latch] = self._create("_latches", [])
         latches.append(latch)
-        self._has_blocked_thread = True
         return latches
 
     def _poll(self) -> bool:
@@ -220,23 +224,25 @@ class TaskFuture(Subscriber, Future[T]):
 
     def _wake(self) -> None:
         """Wake the threads that are blocked in `result()`. This never blocks, and may be repeated."""
-        for latch in self._observers.latches.copy():
+        for latch in self._latches.copy() if self._latches else ():
             parking.open_latch(latch)
 
     def _notify_waiters(self) -> None:
         """Tell the calls of `wait()` and `as_completed()`. This runs no user code, and may be repeated."""
-        if states := self._observers.wait_states:
-            states[0].try_to_update(self, self._status)
+        if (state := self._wait_state()) is not None:
+            state.try_to_update(self, self._status)
 
     def _has_waiters(self) -> bool:
         """Whether a call of `wait()` or `as_completed()` is watching this future."""
-        states = self._observers.wait_states
-        return bool(states and states[0].waiters)
+        return (state := self._wait_state()) is not None and bool(state.waiters)
+
+    def _has_callbacks(self) -> bool:
+        return self._listeners is not None and bool(self._listeners.callbacks)
 
     def _run_callbacks(self) -> None:
-        while callbacks := self._observers.callbacks:
+        while (listeners := self._listeners) is not None and listeners.callbacks:
             try:
-                callback = callbacks.pop(0)
+                callback = listeners.callbacks.pop(0)
             except IndexError:
                 break  # the thread that added it has just taken it back
             callback(self)
@@ -250,15 +256,15 @@ class TaskFuture(Subscriber, Future[T]):
     def _cancel_in_child(self) -> object:
         """In a forked child, become cancelled with nobody waiting. Returns the parent's waiters."""
         self._publish(CANCELLED, None)
-        observers, self._observers = self._observers, _NOBODY
-        return observers, _chosen_observers.pop(self, None)
+        waiters = [self._latches, self._listeners, *(table.pop(self, None) for table in _chosen.values())]
+        self._latches = self._listeners = None
+        return waiters
 
     # `concurrent.futures` and asyncio read these.
 
     @property
     def _condition(self) -> _Condition:  # type: ignore[override]
-        if not (states := self._own_observers().wait_states):
-            self._has_listeners = True
+        if not (states := (self._listeners or self._create("_listeners", _Listeners())).wait_states):
             states.append(_WaitState())
         return _Condition(self, states[0])
 
@@ -268,8 +274,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     @property
     def _state(self) -> str:  # type: ignore[override]
-        states = self._observers.wait_states
-        status = states[0].status if states else self._status
+        status = self._status if (state := self._wait_state()) is None else state.status
         return _base.RUNNING if not status and self.running() else _STATES[status]
 
     @property

@@ -15,7 +15,7 @@ from .log import LoggedFailure, logger, raise_if_from_signal
 def runs_user_code(effects: Effects) -> bool:
     """Whether carrying out these effects calls user code, other than finalizers."""
     for future in effects.settled:
-        if future._observers.callbacks:
+        if future._has_callbacks():
             return True
     return bool(effects.outboxes or effects.signalled or effects.copies or effects.warnings)
 

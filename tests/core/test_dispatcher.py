@@ -24,7 +24,7 @@ KEYS = (None, None, "a", "b", 3, ("a", "x"), ("a", "y"), ("a", "x", 1), ("b", "x
 
 
 class CheckedSubscriber(Subscriber):
-    _has_blocked_thread = _has_listeners = False
+    _latches = _listeners = None
 
     def __init__(self, task, options):
         self._task, self._options, self._status = task, options, OPEN
