@@ -1,8 +1,7 @@
 """A Future that builds its means of waiting only when somebody waits.
 
-The core writes `_status`, and then reads `_latches` and `_listeners`. A waiter writes one of
-those, and then reads `_status`. So at least one of the two sees what the other has done, and they need no
-lock.
+The core writes `_status`, and then reads `_latches` and `_listeners`. A waiter adds itself to one of those,
+and then reads `_status`. So at least one of the two sees what the other has done, and they need no lock.
 
 This is the one file that knows the insides of `concurrent.futures`. Its `wait()` and `as_completed()` take
 each future's `_condition`, read its `_state`, and append to its `_waiters`.
