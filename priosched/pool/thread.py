@@ -12,6 +12,9 @@ from ..core.task import Subscriber
 from . import parking
 from .monitor import Monitor
 
+# The threads, of all schedulers, that keep garbage collection off until they have started.
+_pausing_collector: dict["SchedulerThread", None] = {}
+
 
 @cache
 def _thread_class(base: Any) -> type[threading.Thread]:
@@ -45,17 +48,21 @@ class SchedulerThread:
         # The caller holds the scheduler's lock and waits for the thread to start. A finalizer that ran on the
         # new thread meanwhile and called the scheduler would deadlock, so garbage collection is off for that
         # moment.
-        was_collecting, handling = gc.isenabled(), sys.exception()
+        handling = sys.exception()
         try:
-            gc.disable()
+            if gc.isenabled() or _pausing_collector:  # otherwise the program has turned it off
+                _pausing_collector[self] = None
+                gc.disable()
             self._thread.start()
         except RuntimeError as error:
             if error.__context__ is not handling and error.__context__ is not None:
                 raise error.__context__ from None  # Ctrl-C has come inside `start`, and broken its cleanup
             raise
         finally:
-            if was_collecting:
-                gc.enable()
+            if self in _pausing_collector:
+                del _pausing_collector[self]
+                if not _pausing_collector:
+                    gc.enable()
 
     def join(self) -> None:
         parking.join(self._thread)
@@ -85,6 +92,13 @@ class SchedulerThread:
 
     def exit_when_idle(self) -> None:
         """Another scheduler could not start a single thread, so end this one when it can be spared."""
+
+
+def resume_collector_in_child() -> None:
+    """In a forked child, the threads that were starting in the parent never finish doing so."""
+    if _pausing_collector:
+        _pausing_collector.clear()
+        gc.enable()
 
 
 def calling_thread() -> SchedulerThread | None:

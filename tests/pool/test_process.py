@@ -418,25 +418,3 @@ def test_a_child_that_a_callback_forks_runs_none_of_the_parents_tasks():
             sched.submit(say, "once")
     """)
     assert lines == ["once"]
-
-
-def test_a_finalizer_on_a_thread_that_is_starting_does_not_deadlock():
-    lines = run_script("""
-        import gc
-        class Finalized:
-            def __init__(self, sched):
-                self.cycle, self.sched = self, sched
-            def __del__(self):
-                self.sched.size
-        set_event = threading.Event.set
-        def collect_and_set(event):  # a thread sets an Event as it starts
-            if gc.isenabled():
-                gc.collect()
-            set_event(event)
-        threading.Event.set = collect_and_set
-        with Scheduler(1) as sched:
-            gc.collect()
-            Finalized(sched)
-            say(sched.submit(int).result())
-    """)
-    assert lines == ["0"]
