@@ -25,7 +25,7 @@ from .domains import Domains, check_scoped_ports, normalize, normalize_limits, r
 from .download import Download
 from .environment import Environment
 from .fork import unlock_cookies_in_child
-from .interception import check_session
+from .interception import check_session, prepare_for_threads
 from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsKeywords, SchedulerSettings
 from .links import AcceptedLinks
 from .session import ScheduledSession
@@ -67,6 +67,7 @@ class RequestScheduler(Scheduler):
     ) -> None:
         if session is not None:
             check_session(session)
+            prepare_for_threads(session)
         most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
         limits, retry = settings.pop("limits", None), settings.pop("retry", None)
         super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)
@@ -87,7 +88,7 @@ class RequestScheduler(Scheduler):
         if self._given_session is not None:
             return self._given_session
         if type(self._own_session) is not requests.Session:  # requests-cache replaces the class
-            self._own_session = requests.Session()
+            self._own_session = prepare_for_threads(requests.Session())
         return self._own_session
 
     def request(

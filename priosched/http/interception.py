@@ -32,6 +32,16 @@ def check_session(session: object) -> None:
             )
 
 
+def prepare_for_threads(session: requests.Session) -> requests.Session:
+    """Create the `__dict__` of a session and of its adapters, in which the workers look for mocks.
+
+    Python 3.11 does that on first use, and can crash if two threads use it first at the same time.
+    """
+    for each in (session, *session.adapters.values()):
+        vars(each)
+    return session
+
+
 def bypass_cache(session: requests.Session, request: PreparedRequest) -> None:
     """Keep requests-cache away from a download that stays packed, since it stores bodies decoded."""
     if any(kind.__module__.startswith("requests_cache.") for kind in type(session).__mro__):

@@ -9,7 +9,7 @@ from requests.hooks import dispatch_hook
 
 from .environment import Environment
 from .fork import unlock_cookies_in_child
-from .interception import PlainSession
+from .interception import PlainSession, prepare_for_threads
 from .spec import RequestSpec, adopt, method_name, prepare
 
 _POSITIONAL = (
@@ -32,6 +32,7 @@ class ScheduledSession(PlainSession):
         self.proxies, self.adapters = dict(base.proxies), copy.copy(base.adapters)
         self.hooks = {event: copy.copy(hooks) for event, hooks in base.hooks.items()}
         self._send, self._environment = send, environment
+        prepare_for_threads(self)
         unlock_cookies_in_child(self)
 
     def request(self, method: str | bytes, url: Any, *args: Any, **keywords: Any) -> Response:

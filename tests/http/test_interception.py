@@ -173,3 +173,32 @@ def test_a_download_that_stays_packed_neither_reads_nor_fills_the_cache(http, se
             http.get(url, to=tmp_path / "file").result()
             assert gzip.decompress((tmp_path / "file").read_bytes()) == content("/data.gz", 100)
             assert http.get(url).result().content == content("/data.gz", 100)
+
+
+@pytest.mark.parametrize("session", ["None", "requests.Session()"])
+def test_a_collection_cannot_make_two_threads_build_a_sessions_dict_at_once(server, session):
+    """Python 3.11 then makes two dicts of one array of values, and crashes after it has freed one."""
+    script = f"""
+    import gc, requests
+    from priosched import RequestScheduler
+    def drain(frame, event, function):  # no free dict is left, so making one starts a collection
+        if event == "c_call" and function is vars:
+            held.extend([{{}} for _ in range(200)])
+            shared.extend(each for each in frame.f_locals.values() if isinstance(each, KINDS))
+            gc.set_threshold(1)
+        elif event == "c_return" and function is vars:
+            gc.set_threshold(700)
+            shared.clear()
+    def interrupt(phase, info):  # as another thread might, if the collector runs a finalizer
+        if sys._getframe(1).f_code.co_name not in ("drain", "<genexpr>"):
+            seen.extend([(each, vars(each)) for each in shared[:]])
+    KINDS, held, shared, seen = (requests.Session, requests.adapters.HTTPAdapter), [], [], []
+    with RequestScheduler(1, initializer=sys.setprofile, initargs=[drain], session={session}) as http:
+        gc.callbacks.append(interrupt)
+        http.submit(http.as_session().get, sys.argv[1]).result()
+        http.get(sys.argv[1]).result()
+    gc.callbacks.clear()
+    say([type(each).__name__ for each, its in seen if its is not vars(each)], bool(held))
+    os._exit(0)
+    """
+    assert run_script(script, server.url()) == ["[] True"]
