@@ -228,10 +228,10 @@ class PresetExecutor(Executor):
 
     def _wait(self) -> None:
         settled: set[Future[Any]] = set()
-        while futures := self._unsettled.copy() - settled:  # running tasks may have added more
+        while (futures := self._unsettled.copy()) - settled:  # running tasks may have added more
             for future in futures:
                 wait_until_settled(future)
-            settled |= futures
+            settled = futures
 
     def _cancel_waiting(self) -> None:
         self._has_cancelled = True

@@ -84,6 +84,35 @@ def test_shutdown_waits_for_its_own_tasks_and_leaves_the_scheduler_running(make,
     assert sched.submit(int).result() == 0
 
 
+def test_shutdown_waits_for_a_task_that_was_added_just_as_its_parent_ended(make, gate):
+    class Stalling(set):
+        def copy(self):  # the closing thread stalls just after it has listed the tasks
+            tasks = set(self)
+            gate.open()
+            parent.result()
+            return tasks
+
+    api = make(2).with_options()
+    api._unsettled = Stalling()
+    parent = api.submit(lambda: gate() or api.with_options(delay=0.2).submit(int))
+    api.shutdown()
+    assert parent.result().done()
+
+
+def test_shutdown_does_not_keep_the_futures_that_it_has_waited_for(make):
+    api, futures, kept = make(1).with_options(delay=0.001), [], []
+
+    def add_next():
+        if len(futures) < 100:
+            futures.append(weakref.ref(api.submit(add_next)))
+        else:
+            kept.extend(ref for ref in futures if ref() is not None)
+
+    api.submit(add_next)
+    api.shutdown()
+    assert 1 <= len(kept) < 10
+
+
 def test_cancel_futures_cancels_only_its_own(blocked):
     api = (sched := blocked()).with_options()
     own, other = api.submit(int), sched.submit(int)
