@@ -69,7 +69,8 @@ class Bookings:
         self._error: str | None = None
         self._gives_up_at = math.inf  # when the tasks that need the failing store are to fail
         self._needed_at = LONG_AGO
-        self._flush_ends_at = math.inf  # it is set while the store is failing only by being slow
+        # While the store fails only by being slow, a shutdown waits for it. This is when that wait ends.
+        self._flush_ends_at = math.inf
 
     def is_needed(self, task: Task) -> bool:
         return any(queue.limiter.rates for queue in task.queue.limiting())
@@ -82,7 +83,8 @@ class Bookings:
         if not self.is_failing:
             return not (self._adjustments or self._request)
         has_adjustments = self._adjustments or (self._request and self._request.adjustments)
-        return not has_adjustments or self._flush_ends_at == math.inf
+        is_worth_waiting_for = self._flush_ends_at < math.inf
+        return not (has_adjustments and is_worth_waiting_for)
 
     # A task's way through
 

@@ -150,7 +150,7 @@ class TaskFuture(Subscriber, Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         callback = partial(call_and_log, "a done callback", fn)  # a partial is equal only to itself
         if not self._status:
-            callbacks = self._create("_listeners", _Listeners()).callbacks
+            callbacks = self._own_listeners().callbacks
             callbacks.append(callback)
             if not self._status:
                 return
@@ -184,6 +184,9 @@ class TaskFuture(Subscriber, Future[T]):
             setattr(self, name, value := chosen)
         table.pop(self, None)
         return value  # type: ignore[no-any-return]
+
+    def _own_listeners(self) -> _Listeners:
+        return self._listeners or self._create("_listeners", _Listeners())
 
     def _wait_state(self) -> _WaitState | None:
         listeners = self._listeners
@@ -263,7 +266,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     @property
     def _condition(self) -> _Condition:  # type: ignore[override]
-        if not (states := (self._listeners or self._create("_listeners", _Listeners())).wait_states):
+        if not (states := self._own_listeners().wait_states):
             states.append(_WaitState())
         return _Condition(self, states[0])
 

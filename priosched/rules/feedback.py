@@ -205,7 +205,7 @@ def _on_unavailable(
         service.outage = Outage(service.false_alarms)
     outage = service.outage
     outage.note_failure(attempt.task, attempt.scheduled_at, not attempt.earlier_failures, now)
-    if not attempt.earlier_failures and decision.action is Action.RETRY and not decision.retries_left:
+    if not attempt.earlier_failures and decision.is_last_retry:
         outage.has_retries_to_spare = False
     seconds = _patience_with(service, outage, verdict, patience.max_outage)
     if not service.is_down and outage.is_long_enough and count_unfinished() >= BACKLOG:

@@ -49,7 +49,7 @@ class Decision(NamedTuple):
     backoff: Retry = Retry()  # for the length of that key's pause, if the service has not said
     # What to do instead, if the failure turns out to be throttling for which only this task need wait.
     if_alone: "Decision | None" = None
-    retries_left: int = 0  # after the retry that this decision spends, if it spends one
+    is_last_retry: bool = False  # whether this decision spends the task's last retry
 
 
 # For an attempt that was signalled to stop.
@@ -135,8 +135,8 @@ def decide(
     if policy is None or spent >= policy.retries:
         return Decision(Action.GIVE_UP, counts, verdict=verdict, if_alone=if_alone)
     delay = max(policy.backoff(spent, _random.random()), asked or 0)
-    left = policy.retries - counts.failures
-    return Decision(Action.RETRY, counts, delay, verdict=verdict, if_alone=if_alone, retries_left=left)
+    is_last = counts.failures == policy.retries
+    return Decision(Action.RETRY, counts, delay, verdict=verdict, if_alone=if_alone, is_last_retry=is_last)
 
 
 def _after_refusal(policy: Retry | None, counts: RetryCounts, asked: float | None) -> Decision:

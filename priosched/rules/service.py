@@ -63,7 +63,7 @@ class Service:
 
     def attempts_of_probe(self) -> int:
         """The next probe is to be a task whose number of attempts is this, or else as low as possible."""
-        return int(self.outage is not None and self.is_down and self.outage.probes_with_a_retry())
+        return 1 if self.outage is not None and self.is_down and self.outage.probes_with_a_retry() else 0
 
     def has_refused_for(self, seconds: float) -> bool:
         """Whether it has refused every attempt for so long, a probe included."""
