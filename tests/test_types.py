@@ -24,6 +24,7 @@ api = sched.with_options(key="api", retry=Retry(2), priority="high", cost=lambda
 http.get("u", {"a": 1}, headers={"a": "b"}, timeout=(1, 2), auth=requests.auth.HTTPBasicAuth("u", "p"))
 http.post("u", json={}, params={"a": 1}, priority="low", to="file").result().json()
 api.wrap(user)("ada")["ada"] + api.submit(later, 1).result()
+sum(api.map(later, [1])) + api.wrap(later)(1) + next(api.map_as_completed(later, [1]))[1].result()
 """
 MISTAKES = [
     'http.get("u", priorty=1)',

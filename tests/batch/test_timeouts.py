@@ -51,11 +51,10 @@ def test_a_job_that_returns_when_it_is_signalled_is_retried_and_its_result_is_dr
 
 def test_a_job_that_always_passes_its_limit_fails_after_its_retries(run, store, long_grace):
     async def handler(job):
-        pass_the_limit()
         await asyncio.sleep(PATIENCE)
 
-    error = failing(run, handler, jobs("a"), attempt_timeout=LIMIT).result.errors["a"]
-    assert error.startswith("TaskTimeout: attempt") and error.endswith(f"its limit of {LIMIT} s")
+    error = failing(run, handler, jobs("a"), attempt_timeout=0.05).result.errors["a"]
+    assert error.startswith("TaskTimeout: attempt") and error.endswith("its limit of 0.05 s")
     (failure,) = open_batch(store, "test").failures()
     assert failure.attempts == 4
 

@@ -92,8 +92,7 @@ def test_killed_then_interrupted_then_finished_it_has_every_file(serve, tmp_path
     )
     for stop, after, status in ((signal.SIGKILL, 60, -9), (signal.SIGINT, 150, 130), (None, 0, 0)):
         words = ("fetch", tmp_path / "list", "-o", out, "--header-for", "*", f"X-Status: {status}")
-        # The first host fails once for each URL, so a run of its first attempts would look like an outage.
-        child = Child("from priosched.cli import main; main()", *words, "--max-outage", 0)
+        child = Child("from priosched.cli import main; main()", *words)
         if stop:
             until(lambda run=str(status): any(each.headers["x-status"] == run for each in servers[-1].log))
             until(lambda after=after: len(list(out.glob("127*/*"))) > after)
