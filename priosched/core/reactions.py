@@ -144,10 +144,10 @@ class Reactions:
             self._endings.give_up_for(task, subscriber, error, now)
 
     def _choose_probe(self, queue: KeyQueue, now: float) -> None:
-        """Put a task first that has had few attempts, each time from another part of the backlog.
+        """Put first a task with the fewest attempts, or with as many as the service prefers.
 
-        The most urgent task would use up its retries, and a run of broken tasks would keep the key down or
-        paused.
+        It comes from another part of the backlog each time. The most urgent task would use up its retries,
+        and a run of broken tasks would keep the key down or paused.
         """
         earlier, queue.probe = queue.probe, None
         if earlier is not None and earlier.state is QUEUED:
@@ -158,7 +158,7 @@ class Reactions:
             else []
         )
         if tasks:
-            counts, wanted = {task.attempts for task in tasks}, queue.service.attempts_of_probe()
+            counts, wanted = {task.attempts for task in tasks}, queue.service.preferred_probe_attempts()
             attempts = wanted if wanted in counts else min(counts)
             tasks = [task for task in tasks if task.attempts == attempts]
             self._probe_position = (self._probe_position + _GOLDEN_RATIO) % 1

@@ -91,6 +91,8 @@ def react(
     """
     reaction, outermost = Reaction(decision), path[-1]
     verdict = None if decision is None else decision.verdict
+    if decision is not None and decision.is_last_retry and not attempt.earlier_failures:
+        outermost.has_retries_to_spare = False
     if verdict is not None and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE):
         for service in path:
             service.pace.note_not_accepted(attempt.started_at)
@@ -205,8 +207,6 @@ def _on_unavailable(
         service.outage = Outage(service.false_alarms)
     outage = service.outage
     outage.note_failure(attempt.task, attempt.scheduled_at, not attempt.earlier_failures, now)
-    if not attempt.earlier_failures and decision.is_last_retry:
-        outage.has_retries_to_spare = False
     seconds = _patience_with(service, outage, verdict, patience.max_outage)
     if not service.is_down and outage.is_long_enough and count_unfinished() >= BACKLOG:
         outage.declare(now)

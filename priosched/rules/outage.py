@@ -9,8 +9,8 @@ FAILED_TASKS = 5
 BACKLOG = 50  # with fewer unfinished tasks, failing quickly serves the caller better than waiting
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 4.0  # the seconds between two probes
 _LONGEST_PROBE = 65.0  # a probe that hangs for longer than this no longer holds up the next
-_PROBES_WITH_A_RETRY = (2, 4, 8)  # their numbers, counting from 1
 BRIEF = 5.0  # an outage that ends within so many seconds may have been a false alarm
+_PROBES_WHILE_BRIEF = 5  # how many probes fit into those seconds
 _STALE = 120.0  # an attempt that starts so many seconds after the last failure begins a new run
 
 
@@ -24,7 +24,6 @@ class Outage:
         self._failures = 0
         self.has_fresh_failure = False  # whether a task has failed in it that had never failed before
         self.failed_probes = 0
-        self.has_retries_to_spare = True  # whether each task that has failed once can afford to fail again
         self.may_be_throttling = False  # whether its failures are those with which nginx throttles
         self.slowing_has_not_helped = False  # whether it began although the key was slowed
         self._tasks: set[int] = set()  # the first few that have failed
@@ -61,13 +60,16 @@ class Outage:
         """Whether the wait is over, so that each task gets one attempt."""
         return now >= self._gives_up_at
 
-    def probes_with_a_retry(self) -> bool:
-        """Whether the next probe is to be a task that has failed once, instead of one with fewest attempts.
+    def wants_second_attempt(self, retries_succeed: bool) -> bool:
+        """Whether the next probe should be a task that has failed once, instead of an untried one.
 
         Some services fail the first request for each thing, for example while they fill a cache. Untried
-        tasks would keep such a service down.
+        tasks would keep such a service down, so every fourth probe is a second attempt. But if the failed
+        tasks are broken, only an untried one can show that the outage is a false alarm. So the first probes
+        are all untried, unless the service has lately accepted a retry.
         """
-        return self.has_retries_to_spare and self.failed_probes + 1 in _PROBES_WITH_A_RETRY
+        first = 1 if retries_succeed else _PROBES_WHILE_BRIEF
+        return self.failed_probes >= first and (self.failed_probes - first) % 4 == 0
 
     def ready_at(self) -> float:
         return min(self._next_probe_at, self._gives_up_at)

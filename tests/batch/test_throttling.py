@@ -50,16 +50,19 @@ def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
     assert set(result.errors) == set(range(15))
 
 
-def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run):
-    ran = Counter()
+def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run, monkeypatch):
+    monkeypatch.setattr("priosched.rules.outage._LONGEST_WAIT", 0.25)
+    tried = set()
 
     def handler(job):
-        ran[job.id] += 1
-        if ran[job.id] == 1:
+        if job.id not in tried:
+            tried.add(job.id)
             raise ConnectionRefusedError
+        return len(tried)
 
     result = run(handler, jobs(*range(55), key="api"), retry=Retry(base=0.1), max_outage=36_000)
     assert result.completed == 55
+    assert min(result.results.values()) < 50  # it did not take a probe of every job to find out
 
 
 def test_after_max_outage_each_job_gets_one_attempt(run):

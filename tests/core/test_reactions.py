@@ -110,14 +110,35 @@ def test_probes_cost_no_task_that_has_few_retries(retries):
     assert Simulation(down(0.5, 100), 800, retry=Retry(retries)).run().lost == 0
 
 
+def cold(status=502):
+    """A service that fails the first request for each thing."""
+    seen = set()
+    return lambda now, number: None if number in seen else seen.add(number) or HttpError(status)
+
+
 @pytest.mark.parametrize("status", [502, 503])
 def test_a_service_that_fails_each_first_request_does_not_stay_down(status):
-    seen = set()
-    run = Simulation(
-        lambda now, number: None if number in seen else seen.add(number) or HttpError(status), 300
-    )
-    assert run.run().lost == 0
+    run = Simulation(cold(status), 300).run()
+    assert run.lost == 0
     assert run.now < 60
+
+
+def test_a_service_that_comes_back_and_fails_each_first_request_does_not_stay_down():
+    before, after = down(0.5), cold()
+    run = Simulation(lambda now, number: (before if now < 25 else after)(now, number), 800).run()
+    assert run.lost == 0
+    assert run.now < 300  # the default max_outage
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_probe_does_not_spend_a_last_retry_that_dates_from_before_the_outage(seed):
+    outage = down(0.15, 100)
+    run = Simulation(
+        lambda now, n: HttpError(500) if n < 8 and now < 0.05 else outage(now, n), 800, seed=seed
+    )
+    for subscriber in run.subscribers[:8]:
+        subscriber._task.options.retry = Retry(1)
+    assert run.run().lost == 0
 
 
 def test_a_second_outage_is_waited_out_like_the_first():
@@ -138,6 +159,13 @@ def test_broken_tasks_at_the_head_do_not_keep_a_healthy_host_down(status):
     assert max(attempts(run).values()) <= 4
     assert max(at for at, _, error in run.log if error is None) < 20
     assert run.now < 50
+
+
+@pytest.mark.parametrize("broken", [500, 600])
+def test_a_backlog_that_is_mostly_broken_does_not_keep_a_healthy_host_down(broken):
+    run = Simulation(lambda now, number: HttpError(502) if number < broken else None, 1000).run()
+    assert run.lost == broken
+    assert max(at for at, _, error in run.log if error is None) < 30
 
 
 def test_tasks_that_always_get_a_503_among_healthy_ones_keep_to_their_retries():

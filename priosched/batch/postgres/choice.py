@@ -68,7 +68,7 @@ class Chooser:
         queue, batch, soon = self._db.queue, self._batch, time.monotonic() + self._margin / 2
         rows = []
         for key in self._services.keys_to_probe(soon)[:most]:
-            attempts = self._services.attempts_of_probe(key)
+            attempts = self._services.preferred_probe_attempts(key)
             rows += await queue.probe(batch.number, batch.entrypoint(encode(key)), self._now, attempts)
         skipped = [
             batch.entrypoint(encode(key))

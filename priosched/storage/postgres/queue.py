@@ -162,7 +162,7 @@ class Queue:
         return await self._sql.fetch(_CANDIDATES, batch, now, most, full)
 
     async def probe(self, batch: int, entrypoint: str, now: float, attempts: int) -> Any:
-        """Like `candidates`, but one random row under a key, with so many attempts or else the fewest."""
+        """One random row under a key that has been tried `attempts` times, or else the fewest times."""
         return await self._sql.fetch(_PROBE, batch, entrypoint, now, attempts)
 
     async def count_under(self, batch: int, entrypoint: str, most: int | None) -> int:
