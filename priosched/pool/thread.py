@@ -12,8 +12,16 @@ from ..core.task import Subscriber
 from . import parking
 from .monitor import Monitor
 
-# The threads, of all schedulers, that keep garbage collection off until they have started.
-_pausing_collector: dict["SchedulerThread", None] = {}
+
+class _CollectorPause:
+    """Garbage collection is off while any scheduler's thread is starting."""
+
+    def __init__(self) -> None:
+        self.starting: dict[SchedulerThread, None] = {}
+        self.must_resume = False  # it stays False if the program itself has turned collection off
+
+
+_pause = _CollectorPause()
 
 
 @cache
@@ -50,8 +58,9 @@ class SchedulerThread:
         # moment.
         handling = sys.exception()
         try:
-            if gc.isenabled() or _pausing_collector:  # otherwise the program has turned it off
-                _pausing_collector[self] = None
+            _pause.starting[self] = None
+            if gc.isenabled():
+                _pause.must_resume = True
                 gc.disable()
             self._thread.start()
         except RuntimeError as error:
@@ -59,10 +68,12 @@ class SchedulerThread:
                 raise error.__context__ from None  # Ctrl-C has come inside `start`, and broken its cleanup
             raise
         finally:
-            if self in _pausing_collector:
-                del _pausing_collector[self]
-                if not _pausing_collector:
-                    gc.enable()
+            # Ctrl-C can strike at any call, so none is made before the last line.
+            if self in _pause.starting:
+                del _pause.starting[self]
+            if _pause.must_resume and not _pause.starting:
+                _pause.must_resume = False
+                gc.enable()
 
     def join(self) -> None:
         parking.join(self._thread)
@@ -96,8 +107,9 @@ class SchedulerThread:
 
 def resume_collector_in_child() -> None:
     """In a forked child, the threads that were starting in the parent never finish doing so."""
-    if _pausing_collector:
-        _pausing_collector.clear()
+    _pause.starting.clear()
+    if _pause.must_resume:
+        _pause.must_resume = False
         gc.enable()
 
 

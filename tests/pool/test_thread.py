@@ -58,14 +58,16 @@ def test_the_collector_stays_off_until_the_last_of_two_threads_has_started():
     assert lines == ["False", "True"]
 
 
-def test_the_collector_is_on_again_if_one_start_ends_just_as_another_begins():
+def test_the_collector_is_off_and_then_on_if_one_start_ends_just_as_another_begins():
     lines = run_during_a_thread_start("""
         is_enabled = gc.isenabled
         gc.isenabled = lambda: (is_enabled(), finish_first())[0]
-        Scheduler(1).submit(int).result()
+        finish_second = begin_start()
+        say(is_enabled())
+        finish_second()
         say(is_enabled())
     """)
-    assert lines == ["True"]
+    assert lines == ["False", "True"]
 
 
 def test_the_collector_is_on_in_a_child_that_was_forked_while_a_thread_started():
