@@ -33,12 +33,11 @@ def check_session(session: object) -> None:
 
 
 def prepare_for_threads(session: requests.Session) -> requests.Session:
-    """Create the `__dict__` of a session and of its adapters, in which the workers look for mocks.
+    """Create a session's `__dict__` now, since every worker is going to read it.
 
-    Python 3.11 does that on first use, and can crash if two threads use it first at the same time.
+    Python 3.11 would create it on first use, and can crash if two threads do that at the same time.
     """
-    for each in (session, *session.adapters.values()):
-        vars(each)
+    vars(session)
     return session
 
 

@@ -1,7 +1,9 @@
 """Libraries and subclasses that intercept requests see ours too."""
 
 import gzip
+import io
 import pickle
+from unittest import mock
 
 import pytest
 import requests
@@ -195,10 +197,22 @@ def test_a_collection_cannot_make_two_threads_build_a_sessions_dict_at_once(serv
     KINDS, held, shared, seen = (requests.Session, requests.adapters.HTTPAdapter), [], [], []
     with RequestScheduler(1, initializer=sys.setprofile, initargs=[drain], session={session}) as http:
         gc.callbacks.append(interrupt)
-        http.submit(http.as_session().get, sys.argv[1]).result()
+        scheduled = http.as_session()
+        scheduled.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=50))
+        http.submit(scheduled.get, sys.argv[1]).result()
         http.get(sys.argv[1]).result()
     gc.callbacks.clear()
     say([type(each).__name__ for each, its in seen if its is not vars(each)], bool(held))
     os._exit(0)
     """
     assert run_script(script, server.url()) == ["[] True"]
+
+
+@pytest.mark.parametrize("is_on_the_class", [False, True])
+def test_a_mock_of_a_default_adapters_send_answers(client, server, monkeypatch, is_on_the_class):
+    session, answer = requests.Session(), requests.Response()
+    answer.status_code, answer.url, answer.raw = 418, server.url(), io.BytesIO(b"mocked")
+    target = requests.adapters.HTTPAdapter if is_on_the_class else session.adapters["http://"]
+    monkeypatch.setattr(target, "send", mock.Mock(return_value=answer))
+    assert client(session=session).get(server.url()).result().text == "mocked"
+    assert not server.log
