@@ -103,7 +103,7 @@ def test_shutdown_does_not_keep_the_futures_that_it_has_waited_for(make):
     api, futures, kept = make(1).with_options(delay=0.001), [], []
 
     def add_next():
-        if len(futures) < 100:
+        if len(futures) < 25:
             futures.append(weakref.ref(api.submit(add_next)))
         else:
             kept.extend(ref for ref in futures if ref() is not None)

@@ -87,7 +87,7 @@ class Subscriber:
     _value: Any  # the result, or a Failure
     _task: "Task | None"  # None once the outcome is decided
     _options: SubscriberOptions | None
-    _latches: Any  # None, or a list with one for each thread that is blocked on it
+    _latches: Any  # None, or a list of the latches that are to be opened when it settles
     _listeners: Any  # None until it is given a callback, or is passed to `wait()`
 
 

@@ -96,9 +96,10 @@ class _Listeners:
         self.wait_states: list[_WaitState] = []  # only the first counts, if two threads each add one
 
 
-# For each field that a future makes on first need: the value that it is about to get. If several threads make
-# one at once, `setdefault` on this table picks one of them atomically. The future's own `__dict__` cannot
-# serve, because Python 3.11 crashes if two threads create that at once.
+# A future creates `_latches` and `_listeners` on first need, and several threads may do so at once. While
+# `_create` runs, these tables map the future to the one value that all of them are to use, which `setdefault`
+# picks atomically. The future's `__dict__` cannot serve: Python 3.11 crashes if two threads create it at
+# once.
 _chosen: dict[str, dict[object, Any]] = {"_latches": {}, "_listeners": {}}
 
 
@@ -150,7 +151,7 @@ class TaskFuture(Subscriber, Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         callback = partial(call_and_log, "a done callback", fn)  # a partial is equal only to itself
         if not self._status:
-            callbacks = self._own_listeners().callbacks
+            callbacks = self._ensure_listeners().callbacks
             callbacks.append(callback)
             if not self._status:
                 return
@@ -179,13 +180,17 @@ class TaskFuture(Subscriber, Future[T]):
     def _create(self, name: str, new: Field) -> Field:
         """Return the field of this name, and first set it to `new` unless some thread has set it."""
         table = _chosen[name]
-        chosen = table.setdefault(self, new)
-        if (value := getattr(self, name)) is None:
-            setattr(self, name, value := chosen)
-        table.pop(self, None)
+        try:
+            chosen = table.setdefault(self, new)
+            if (value := getattr(self, name)) is None:
+                setattr(self, name, value := chosen)
+            table.pop(self, None)
+        except BaseException:  # after Ctrl-C, the table would keep the future alive for ever
+            self._create(name, new)
+            raise
         return value  # type: ignore[no-any-return]
 
-    def _own_listeners(self) -> _Listeners:
+    def _ensure_listeners(self) -> _Listeners:
         return self._listeners or self._create("_listeners", _Listeners())
 
     def _wait_state(self) -> _WaitState | None:
@@ -211,7 +216,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     def _add_latch(self, latch: parking.Latch) -> list[parking.Latch]:
         """Have a latch opened at the outcome. The caller must then look whether that has come already."""
-        latches: list[parking.Latch] = self._create("_latches", [])
+        latches = self._create("_latches", []) if self._latches is None else self._latches
         latches.append(latch)
         return latches
 
@@ -266,7 +271,7 @@ class TaskFuture(Subscriber, Future[T]):
 
     @property
     def _condition(self) -> _Condition:  # type: ignore[override]
-        if not (states := self._own_listeners().wait_states):
+        if not (states := self._ensure_listeners().wait_states):
             states.append(_WaitState())
         return _Condition(self, states[0])
 

@@ -147,6 +147,27 @@ def test_a_callback_may_be_added_while_the_collector_interrupts_the_adding_of_an
     assert run_script(script) == ["2000"]
 
 
+def test_ctrl_c_in_the_first_use_of_a_future_does_not_keep_it_alive():
+    script = """
+    import contextlib, gc, weakref
+    from tests.pool.interruptions import at_every_step, ctrl_c
+    sched, refs = Scheduler(1), []
+    sched.pause()
+    for interruption in at_every_step(ctrl_c):
+        future = sched.submit(int)
+        refs.append(weakref.ref(future))
+        with contextlib.suppress(TimeoutError), interruption:
+            future.add_done_callback(id)
+            future.result(0)
+        future.cancel()
+    sched.shutdown()
+    del future
+    gc.collect()
+    say(sum(ref() is not None for ref in refs))
+    """
+    assert run_script(script) == ["0"]
+
+
 def test_reading_an_error_again_does_not_lengthen_its_traceback(make):
     future, lengths = make(1).submit(fail, KeyError()), set()
     for _ in range(3):
