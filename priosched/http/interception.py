@@ -33,11 +33,12 @@ def check_session(session: object) -> None:
 
 
 def prepare_for_threads(session: requests.Session) -> requests.Session:
-    """Create a session's `__dict__` now, since every worker is going to read it.
+    """Create the `__dict__` of a session and of its adapters now, since every worker is going to read them.
 
-    Python 3.11 would create it on first use, and can crash if two threads do that at the same time.
+    Python 3.11 would create one on first use, and can crash if two threads do that at the same time.
     """
-    vars(session)
+    for each in (session, *session.adapters.values()):
+        vars(each)
     return session
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from requests import PreparedRequest, Request, Response, Session
+from requests.adapters import BaseAdapter
 from requests.hooks import dispatch_hook
 
 from .environment import Environment
@@ -34,6 +35,10 @@ class ScheduledSession(PlainSession):
         self._send, self._environment = send, environment
         prepare_for_threads(self)
         unlock_cookies_in_child(self)
+
+    def mount(self, prefix: str, adapter: BaseAdapter) -> None:
+        super().mount(prefix, adapter)
+        prepare_for_threads(self)
 
     def request(self, method: str | bytes, url: Any, *args: Any, **keywords: Any) -> Response:
         if "send" in vars(self):  # a mock has been put on this very session

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from functools import lru_cache
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,7 +33,7 @@ def _is_stock(adapter: BaseAdapter) -> bool:
         and adapter.max_retries.total is not None
         and adapter.poolmanager.connection_pool_kw.keys() <= {"maxsize", "block"}
         and not adapter.poolmanager.connection_pool_kw.get("block")
-        and adapter.send in (HTTPAdapter.send, MethodType(HTTPAdapter.send, adapter))  # it has no own mock
+        and "send" not in vars(adapter)
     )
 
 

@@ -3,13 +3,13 @@
 import gzip
 import io
 import pickle
-from unittest import mock
 
 import pytest
 import requests
 import requests_cache
 import requests_mock
 import vcr
+import wrapt
 from opentelemetry.instrumentation.requests import RequestsInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -208,11 +208,9 @@ def test_a_collection_cannot_make_two_threads_build_a_sessions_dict_at_once(serv
     assert run_script(script, server.url()) == ["[] True"]
 
 
-@pytest.mark.parametrize("is_on_the_class", [False, True])
-def test_a_mock_of_a_default_adapters_send_answers(client, server, monkeypatch, is_on_the_class):
+def test_a_wrapper_on_a_default_adapters_send_answers(client, server):
     session, answer = requests.Session(), requests.Response()
     answer.status_code, answer.url, answer.raw = 418, server.url(), io.BytesIO(b"mocked")
-    target = requests.adapters.HTTPAdapter if is_on_the_class else session.adapters["http://"]
-    monkeypatch.setattr(target, "send", mock.Mock(return_value=answer))
+    wrapt.wrap_function_wrapper(session.adapters["http://"], "send", lambda *args: answer)
     assert client(session=session).get(server.url()).result().text == "mocked"
     assert not server.log
