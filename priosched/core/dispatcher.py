@@ -346,7 +346,8 @@ class Dispatcher:
         if self._queueing.is_stopped or decision.action is Action.GIVE_UP:
             self._endings.give_up(task, error, now)
             return False
-        task.ensure_options().retry_counts = decision.counts
+        options = task.ensure_options()
+        options.retry_counts, options.is_on_last_retry = decision.counts, decision.is_last_retry
         self._counters.add_retry()
         self._subscriptions.emit("retry", task, now, error=error, delay=reaction.pause or decision.delay)
         return True

@@ -144,7 +144,7 @@ class Reactions:
             self._endings.give_up_for(task, subscriber, error, now)
 
     def _choose_probe(self, queue: KeyQueue, now: float) -> None:
-        """Put first a task with the fewest attempts, or with as many as the service prefers.
+        """Put first a task with the fewest attempts, or one that has failed once if that is wanted.
 
         It comes from another part of the backlog each time. The most urgent task would use up its retries,
         and a run of broken tasks would keep the key down or paused.
@@ -158,9 +158,13 @@ class Reactions:
             else []
         )
         if tasks:
-            counts, wanted = {task.attempts for task in tasks}, queue.service.preferred_probe_attempts()
-            attempts = wanted if wanted in counts else min(counts)
-            tasks = [task for task in tasks if task.attempts == attempts]
+            fewest, wants_second = min(task.attempts for task in tasks), queue.service.wants_second_attempt()
+            failed_once = [task for task in tasks if wants_second and _can_fail_a_second_time(task)]
+            tasks = failed_once or [task for task in tasks if task.attempts == fewest]
             self._probe_position = (self._probe_position + _GOLDEN_RATIO) % 1
             queue.probe = probe = tasks[int(self._probe_position * len(tasks))]
             self._ready.set_priority(probe, probe.priority, now, is_probe=True)
+
+
+def _can_fail_a_second_time(task: Task) -> bool:
+    return task.attempts == 1 and not task.ensure_options().is_on_last_retry

@@ -106,8 +106,8 @@ class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
-        "attempt_timeout", "cost", "dedupe_key", "delay", "id", "key", "outbox", "priorities",
-        "retry", "retry_counts", "store_turn", "subscribers",
+        "attempt_timeout", "cost", "dedupe_key", "delay", "id", "is_on_last_retry", "key", "outbox",
+        "priorities", "retry", "retry_counts", "store_turn", "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -128,6 +128,7 @@ class TaskOptions:
         self.attempt_timeout = attempt_timeout
         self.cost = cost
         self.retry_counts = _NO_RETRIES
+        self.is_on_last_retry = False
         self.store_turn: StoreTurn | None = None
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.

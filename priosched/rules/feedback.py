@@ -91,8 +91,6 @@ def react(
     """
     reaction, outermost = Reaction(decision), path[-1]
     verdict = None if decision is None else decision.verdict
-    if decision is not None and decision.is_last_retry and not attempt.earlier_failures:
-        outermost.has_retries_to_spare = False
     if verdict is not None and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE):
         for service in path:
             service.pace.note_not_accepted(attempt.started_at)

@@ -64,12 +64,17 @@ class Outage:
         """Whether the next probe should be a task that has failed once, instead of an untried one.
 
         Some services fail the first request for each thing, for example while they fill a cache. Untried
-        tasks would keep such a service down, so every fourth probe is a second attempt. But if the failed
-        tasks are broken, only an untried one can show that the outage is a false alarm. So the first probes
-        are all untried, unless the service has lately accepted a retry.
+        tasks would keep such a service down, so every fourth probe is a second attempt, and so is the last
+        one before the wait is over. But if the failed tasks are broken, only an untried one can show that
+        the outage is a false alarm. So the first probes are all untried, unless the service has lately
+        accepted a retry.
         """
         first = 1 if retries_succeed else _PROBES_WHILE_BRIEF
-        return self.failed_probes >= first and (self.failed_probes - first) % 4 == 0
+        is_last = self._next_probe_at + self._next_wait() >= self._gives_up_at
+        return is_last or (self.failed_probes >= first and (self.failed_probes - first) % 4 == 0)
+
+    def _next_wait(self) -> float:
+        return min(2 * self._wait, _LONGEST_WAIT)
 
     def ready_at(self) -> float:
         return min(self._next_probe_at, self._gives_up_at)
@@ -87,6 +92,6 @@ class Outage:
         if self.down_since is None or started_at < self._probed_at:
             return False
         self.failed_probes += 1
-        self._wait = min(2 * self._wait, _LONGEST_WAIT)
+        self._wait = self._next_wait()
         self._probed_at, self._next_probe_at = math.inf, now + self._wait
         return True

@@ -24,7 +24,6 @@ class Service:
         "_refused_since",
         "answered_at",
         "false_alarms",
-        "has_retries_to_spare",
         "outage",
         "pace",
         "paused_until",
@@ -36,7 +35,6 @@ class Service:
 
     def __init__(self) -> None:
         self.answered_at = LONG_AGO  # the latest outcome other than "unavailable"
-        self.has_retries_to_spare = True  # whether each task that has failed once can afford to fail again
         self.forget()
 
     def forget(self) -> None:
@@ -63,11 +61,10 @@ class Service:
             return not self.outage.has_given_up(now)
         return self._pauses_in_a_row >= 2
 
-    def preferred_probe_attempts(self) -> int:
-        """How many attempts the next probe should have behind it. If no task has, one with the fewest goes."""
-        if self.outage is None or not self.is_down or not self.has_retries_to_spare:
-            return 0
-        return 1 if self.outage.wants_second_attempt(self.retries_succeed) else 0
+    def wants_second_attempt(self) -> bool:
+        """Whether the next probe should be a task that has failed once, and can afford to fail again."""
+        outage = self.outage
+        return outage is not None and self.is_down and outage.wants_second_attempt(self.retries_succeed)
 
     def has_refused_for(self, seconds: float) -> bool:
         """Whether it has refused every attempt for so long, a probe included."""

@@ -1,5 +1,6 @@
 """A batch rides out throttling and outages as a scheduler does, on any store."""
 
+import itertools
 import math
 import threading
 from collections import Counter
@@ -107,3 +108,16 @@ def test_a_job_that_is_always_refused_fails_alone(run, serve, monkeypatch):
     )
     result = failing(run, getter(server), jobs(*range(8), key="api"), max_pause=0.1, concurrency=1).result
     assert set(result.errors) == {0}
+
+
+def test_probes_spend_no_jobs_last_retry(run, monkeypatch):
+    monkeypatch.setattr("priosched.rules.outage._LONGEST_WAIT", 0.25)
+    attempts = itertools.count()
+
+    def handler(job):
+        if next(attempts) < 40:
+            raise ConnectionRefusedError
+
+    # The backoff is so long that no job's one retry comes before the outage is noticed.
+    retry = Retry(1, base=3, jitter=0)
+    assert run(handler, jobs(*range(70), key="api"), retry=retry, max_outage=36_000).completed == 70

@@ -141,6 +141,19 @@ def test_a_probe_does_not_spend_a_last_retry_that_dates_from_before_the_outage(s
     assert run.run().lost == 0
 
 
+def test_a_finished_task_that_had_one_retry_does_not_change_the_probes_of_the_others():
+    first, later = cold(500), cold()
+    run = Simulation(lambda now, n: first(now, n) if n == 0 else later(now, n) if now > 10 else None, 4000)
+    run.subscribers[0]._task.options.retry = Retry(1)
+    assert run.run().lost == 0
+    assert run.now < 60
+
+
+@pytest.mark.parametrize("max_outage", [30, 60])
+def test_the_last_probe_of_a_short_wait_is_a_second_attempt(max_outage):
+    assert Simulation(cold(), 300, max_outage=max_outage).run().lost == 0
+
+
 def test_a_second_outage_is_waited_out_like_the_first():
     first, second = down(0.5, 20), down(24, 200)
     assert Simulation(lambda *args: first(*args) or second(*args), 2000).run().lost == 0

@@ -68,7 +68,8 @@ class Chooser:
         queue, batch, soon = self._db.queue, self._batch, time.monotonic() + self._margin / 2
         rows = []
         for key in self._services.keys_to_probe(soon)[:most]:
-            attempts = self._services.preferred_probe_attempts(key)
+            # A probe must not spend a job's last retry.
+            attempts = 1 if self._services.wants_second_attempt(key) and batch.config.retry.retries > 1 else 0
             rows += await queue.probe(batch.number, batch.entrypoint(encode(key)), self._now, attempts)
         skipped = [
             batch.entrypoint(encode(key))

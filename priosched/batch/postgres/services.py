@@ -48,8 +48,8 @@ class Services:
             key for key in self._troubled if self._by_key[key].ready_at() <= at and self._is_probed(key, at)
         ]
 
-    def preferred_probe_attempts(self, key: Hashable) -> int:
-        return self._by_key[key].preferred_probe_attempts()
+    def wants_second_attempt(self, key: Hashable) -> bool:
+        return self._by_key[key].wants_second_attempt()
 
     def _is_probed(self, key: Hashable, at: float) -> bool:
         return self._by_key[key].needs_probes(at)
