@@ -46,6 +46,14 @@ class FinalResponse(http.client.HTTPResponse):
         if has_unread_body or self.status == http.client.SWITCHING_PROTOCOLS:
             self.will_close = True
 
+    def flush(self) -> None:
+        """This does nothing, so that two threads can close the response at once.
+
+        A connection goes back to its pool at the body's last byte, and any thread may then close it. That
+        closes this response too, while its reader may be doing the same. `close` calls `flush`, and the
+        inherited one would raise ValueError in the slower thread.
+        """
+
     def _read_status(self) -> tuple[str, int, str]:
         """`begin` skips only responses with status 100, so every interim one is reported as that."""
         version, status, reason = super()._read_status()  # type: ignore[misc]

@@ -1,10 +1,13 @@
 """No caller gets an interim response, or the answer to another request."""
 
+import sys
 import time
 
 import pytest
 import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
+
+from ..support import in_thread
 
 
 def answer(body):
@@ -66,3 +69,25 @@ def test_the_answer_to_the_surplus_of_a_growing_upload_reaches_nobody(client, se
         http.resume()
         upload.result()
     assert http.get(server.url("/mine")).result().json()["target"] == "/mine"
+
+
+@pytest.mark.parametrize("retries", [0, 2], ids=["default adapter", "own adapter"])
+def test_a_whole_response_survives_another_thread_closing_its_connection(client, server, retries):
+    """The connection is back in its pool at the body's last byte, before the worker has closed the response."""
+    closed = []
+
+    def close_the_connection_meanwhile(response, **_):
+        connection = response.raw.connection
+
+        def on_event(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "flush":  # the response's `close` calls it
+                sys.setprofile(None)
+                in_thread(connection.close).join()
+                closed.append(connection.sock is None)
+
+        sys.setprofile(on_event)
+
+    http = client(1, session=with_adapter(HTTPAdapter(max_retries=retries)))
+    future = http.post(server.url(text="whole"), hooks={"response": close_the_connection_meanwhile})
+    assert future.result().text == "whole"
+    assert closed == [True]
