@@ -34,6 +34,7 @@ from .names import LAYOUTS
 _LARGEST_ERROR_PAGE = 1 << 20
 _LONGEST_TIMEOUT = 2_000_000  # seconds; a socket takes no more milliseconds than fit in 31 bits
 _MAX_SCHEDULED = 3000  # roughly how many requests are handed to the scheduler at a time
+_STORE_DESCRIPTORS = 12  # enough for the files that the job store and the limit store keep open
 
 logger = logging.getLogger("priosched")
 
@@ -138,7 +139,7 @@ def fetch(
     host_headers = HostHeaders(headers or {}, headers_for or {})
     # Run no more downloads than there are file descriptors for. A download that had to wait for a
     # descriptor would use up its `max_time` while it waited.
-    concurrency = min(checks.count("concurrency", concurrency), downloads_that_fit())
+    concurrency = min(checks.count("concurrency", concurrency), downloads_that_fit(_STORE_DESCRIPTORS))
     settings = check_changes(retry=retry, max_pause=max_pause, max_outage=max_outage)
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")

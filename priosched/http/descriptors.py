@@ -40,6 +40,11 @@ def _free_descriptors() -> int:
         return 0
 
 
+def _transfers_share(free: int) -> int:
+    """How many of the descriptors that the rest of the program leaves free may go to transfers."""
+    return max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
+
+
 class DescriptorBudget:
     """Counts the descriptors that all request schedulers of this process hold."""
 
@@ -60,16 +65,23 @@ class DescriptorBudget:
         self._wake_sweeper = threading.Event()
 
     def measure(self) -> None:
-        """Set the capacity from the process's limit and from what the rest of the program has open."""
-        # A transfer may not have opened all that it has reserved, so only one is counted for each.
-        free = _free_descriptors() + len(self._idle) + len(self._reservations)
-        self.capacity = max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
-        self._measured_at = monotonic()
+        """Adjust the capacity to the process's limit and to what the rest of the program has open."""
+        least, most = self._capacity_range()
+        self.capacity = min(max(self.capacity, least), most)
 
     def note_shortage(self) -> None:
         """The system has refused a descriptor, so the rest of the program must have opened more."""
         self.close_oldest(keep=0)
-        self.measure()
+        self.capacity, _ = self._capacity_range()
+
+    def _capacity_range(self) -> tuple[int, int]:
+        """The least and the most that the capacity can be.
+
+        It is a range because a running transfer may have opened only one of its descriptors, or all of them.
+        """
+        self._measured_at = monotonic()
+        free = _free_descriptors() + len(self._idle)
+        return _transfers_share(free + len(self._reservations)), _transfers_share(free + self._reserved)
 
     @contextmanager
     def reserve(self, count: int, is_aborted: Callable[[], bool]) -> Iterator[None]:
@@ -140,7 +152,7 @@ class DescriptorBudget:
 budget = DescriptorBudget()
 
 
-def downloads_that_fit() -> int:
-    """How many downloads can run at once without waiting for descriptors."""
+def downloads_that_fit(to_be_opened: int) -> int:
+    """How many downloads can run at once without waiting, after the caller has opened so many descriptors."""
     budget.measure()
-    return budget.capacity // PER_DOWNLOAD
+    return max(1, (budget.capacity - to_be_opened) // PER_DOWNLOAD)

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -59,9 +60,38 @@ def test_fetch_gets_every_file_with_few_descriptors(serve, tmp_path, jobs):
     urls = [serve(f"127.0.0.{n}").url("/N", size=2000, bps=10_000) for n in range(1, 61)]
     script = """
     urls = [url.replace("N", str(n)) for url in sys.argv[3:] for n in range(6)]
-    say(fetch(urls, sys.argv[1], concurrency=int(sys.argv[2]), retry=0).fetched)
+    result = fetch(urls, sys.argv[1], concurrency=int(sys.argv[2]), retry=0)
+    say(result.fetched, *result.errors.values())
     """
     assert run_script(FEW_DESCRIPTORS + script, tmp_path, jobs, *urls) == ["360"]
+
+
+@pytest.mark.parametrize("limits", ["{}", "{'127.0.0.1': Limit(rate=100)}"], ids=["no rate", "stored rate"])
+def test_fetch_starts_no_download_that_would_spend_its_time_waiting_for_descriptors(server, tmp_path, limits):
+    script = f"""
+    from contextlib import contextmanager
+    from priosched.http.descriptors import PER_DOWNLOAD, budget
+    @contextmanager
+    def observe(http):
+        yield
+        budget.measure()  # the stores are open by now
+        say(budget.capacity // PER_DOWNLOAD - http._pool.concurrency)
+    fetch([sys.argv[2]], sys.argv[1], concurrency=200, limits={limits}, observe=observe)
+    """
+    (room_for_more,) = run_script(FEW_DESCRIPTORS + script, tmp_path, server.url())
+    assert 0 <= int(room_for_more) <= 5
+
+
+def test_as_many_requests_run_together_while_others_wait_for_descriptors(serve):
+    # Each group is held for long enough that the waiting requests count the free descriptors again.
+    together = threading.Barrier(16, action=lambda: time.sleep(0.3), timeout=PATIENCE / 2)
+    server = serve(rule=lambda arrival: {"raw": [together.wait, b"HTTP/1.1 204 None\r\n\r\n"]})
+    script = """
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # this leaves room for 18 requests
+    http = RequestScheduler(24, retry=0)
+    say(sum(future.exception() is None for future in [http.post(sys.argv[1]) for _ in range(64)]))
+    """
+    assert run_script(FEW_DESCRIPTORS + script, server.url()) == ["64"]
 
 
 def test_requests_go_on_when_the_program_takes_most_descriptors_later(server):

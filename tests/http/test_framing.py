@@ -73,7 +73,7 @@ def test_the_answer_to_the_surplus_of_a_growing_upload_reaches_nobody(client, se
 
 @pytest.mark.parametrize("retries", [0, 2], ids=["default adapter", "own adapter"])
 def test_a_whole_response_survives_another_thread_closing_its_connection(client, server, retries):
-    """The connection is back in its pool at the body's last byte, before the worker has closed the response."""
+    """The connection is back in its pool at the body's last byte, before the response has been closed."""
     closed = []
 
     def close_the_connection_meanwhile(response, **_):
