@@ -158,12 +158,17 @@ class Reactions:
             else []
         )
         if tasks:
-            fewest, wants_second = min(task.attempts for task in tasks), queue.service.wants_second_attempt()
-            failed_once = [task for task in tasks if wants_second and _can_fail_a_second_time(task)]
-            tasks = failed_once or [task for task in tasks if task.attempts == fewest]
+            tasks = _probe_candidates(tasks, queue.service.wants_second_attempt())
             self._probe_position = (self._probe_position + _GOLDEN_RATIO) % 1
             queue.probe = probe = tasks[int(self._probe_position * len(tasks))]
             self._ready.set_priority(probe, probe.priority, now, is_probe=True)
+
+
+def _probe_candidates(tasks: list[Task], wants_second_attempt: bool) -> list[Task]:
+    if wants_second_attempt and (failed_once := [task for task in tasks if _can_fail_a_second_time(task)]):
+        return failed_once
+    fewest = min(task.attempts for task in tasks)
+    return [task for task in tasks if task.attempts == fewest]
 
 
 def _can_fail_a_second_time(task: Task) -> bool:

@@ -10,7 +10,8 @@ BACKLOG = 50  # with fewer unfinished tasks, failing quickly serves the caller b
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 4.0  # the seconds between two probes
 _LONGEST_PROBE = 65.0  # a probe that hangs for longer than this no longer holds up the next
 BRIEF = 5.0  # an outage that ends within so many seconds may have been a false alarm
-_PROBES_WHILE_BRIEF = 5  # how many probes fit into those seconds
+_UNTRIED_PROBES = 5  # so many probes come before the first second attempt; together they outlast `BRIEF`
+_SECOND_ATTEMPT_EVERY = 4  # from then on, one probe in so many is a second attempt
 _STALE = 120.0  # an attempt that starts so many seconds after the last failure begins a new run
 
 
@@ -64,14 +65,14 @@ class Outage:
         """Whether the next probe should be a task that has failed once, instead of an untried one.
 
         Some services fail the first request for each thing, for example while they fill a cache. Untried
-        tasks would keep such a service down, so every fourth probe is a second attempt, and so is the last
+        tasks would keep such a service down, so some probes are second attempts, and so is the last
         one before the wait is over. But if the failed tasks are broken, only an untried one can show that
         the outage is a false alarm. So the first probes are all untried, unless the service has lately
         accepted a retry.
         """
-        first = 1 if retries_succeed else _PROBES_WHILE_BRIEF
+        since_first = self.failed_probes - (1 if retries_succeed else _UNTRIED_PROBES)
         is_last = self._next_probe_at + self._next_wait() >= self._gives_up_at
-        return is_last or (self.failed_probes >= first and (self.failed_probes - first) % 4 == 0)
+        return is_last or (since_first >= 0 and since_first % _SECOND_ATTEMPT_EVERY == 0)
 
     def _next_wait(self) -> float:
         return min(2 * self._wait, _LONGEST_WAIT)
