@@ -15,7 +15,7 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 from requests.exceptions import SSLError
 from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
-from urllib3.util import create_urllib3_context, resolve_cert_reqs
+from urllib3.util import ALPN_PROTOCOLS, create_urllib3_context, resolve_cert_reqs
 
 from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
 from .descriptors import budget
@@ -148,4 +148,8 @@ def _load_context(
         context.load_verify_locations(ca_certs, ca_cert_dir)
     if cert_file:
         context.load_cert_chain(cert_file, key_file)
+    # urllib3 sets the protocols again for each new connection. OpenSSL then frees the old list, which another
+    # worker may be copying into its handshake. So they are set once here, and the later calls do nothing.
+    context.set_alpn_protocols(ALPN_PROTOCOLS)
+    context.set_alpn_protocols = lambda alpn_protocols: None  # type: ignore[method-assign]
     return context
