@@ -64,6 +64,10 @@ class AbortHandle:
         if self.aborted or exc_info[0] is not None:
             _clear_tls_errors()
 
+    @property
+    def has_socket(self) -> bool:
+        return self._connection is not None
+
     def abort(self) -> None:
         with self.lock:
             self.aborted = True

@@ -40,11 +40,6 @@ def _free_descriptors() -> int:
         return 0
 
 
-def _transfers_share(free: int) -> int:
-    """How many of the descriptors that the rest of the program leaves free may go to transfers."""
-    return max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
-
-
 class DescriptorBudget:
     """Counts the descriptors that all request schedulers of this process hold."""
 
@@ -58,34 +53,36 @@ class DescriptorBudget:
         self._lock = threading.RLock()
         self._released = threading.Condition(self._lock)
         self._reserved = 0
-        self._reservations: set[object] = set()
+        self._reservations: dict[object, Callable[[], int]] = {}  # the `count_open` of each
         # When each connection became idle, oldest first. Whoever removes one from here owns it.
         self._idle: dict[Any, float] = {}
         self._sweeping = False
         self._wake_sweeper = threading.Event()
 
     def measure(self) -> None:
-        """Adjust the capacity to the process's limit and to what the rest of the program has open."""
-        least, most = self._capacity_range()
-        self.capacity = min(max(self.capacity, least), most)
+        """Set the capacity from the process's limit and from what the rest of the program has open."""
+        # Transfers open and close descriptors meanwhile, so the smaller of two counts is the safe one.
+        ours_before = self._count_open()
+        free = _free_descriptors() + min(ours_before, self._count_open())
+        self.capacity = max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
+        self._measured_at = monotonic()
+
+    def _count_open(self) -> int:
+        return len(self._idle) + sum(count_open() for count_open in self._reservations.copy().values())
 
     def note_shortage(self) -> None:
         """The system has refused a descriptor, so the rest of the program must have opened more."""
         self.close_oldest(keep=0)
-        self.capacity, _ = self._capacity_range()
-
-    def _capacity_range(self) -> tuple[int, int]:
-        """The least and the most that the capacity can be.
-
-        It is a range because a running transfer may have opened only one of its descriptors, or all of them.
-        """
-        self._measured_at = monotonic()
-        free = _free_descriptors() + len(self._idle)
-        return _transfers_share(free + len(self._reservations)), _transfers_share(free + self._reserved)
+        self.measure()
 
     @contextmanager
-    def reserve(self, count: int, is_aborted: Callable[[], bool]) -> Iterator[None]:
-        """Hold `count` descriptors for a transfer. This waits while other transfers hold too many."""
+    def reserve(
+        self, count: int, count_open: Callable[[], int], is_aborted: Callable[[], bool]
+    ) -> Iterator[None]:
+        """Hold `count` descriptors for a transfer. This waits while other transfers hold too many.
+
+        `count_open` says, on any thread, how many of them the transfer has open at that moment.
+        """
         reservation, outer = object(), _outer_reservation.get()
         with self._lock:
             while self._reserved + count > self.capacity and outer not in self._reservations:
@@ -95,7 +92,7 @@ class DescriptorBudget:
                 if monotonic() > self._measured_at + _MEASURE_SECONDS:  # the program may have closed some
                     self.measure()
             self._reserved += count
-            self._reservations.add(reservation)
+            self._reservations[reservation] = count_open
         token = _outer_reservation.set(reservation)
         try:
             self.close_oldest(keep=self.capacity - self._reserved)
@@ -104,7 +101,7 @@ class DescriptorBudget:
             _outer_reservation.reset(token)
             with self._lock:
                 self._reserved -= count
-                self._reservations.discard(reservation)
+                self._reservations.pop(reservation, None)
                 self._released.notify()
 
     def add_idle(self, connection: Any) -> None:
@@ -153,6 +150,6 @@ budget = DescriptorBudget()
 
 
 def downloads_that_fit(to_be_opened: int) -> int:
-    """How many downloads can run at once without waiting, after the caller has opened so many descriptors."""
+    """How many downloads can run at once, if the caller first opens `to_be_opened` more descriptors."""
     budget.measure()
     return max(1, (budget.capacity - to_be_opened) // PER_DOWNLOAD)

@@ -91,6 +91,7 @@ class Download:
         saved: How many bytes the partial file has.
         size: How many it will have, if that is known.
         received: How many bytes have arrived, in all attempts together.
+        has_open_file: Whether an attempt is writing to the partial file.
         is_over: Whether the request has settled.
     """
 
@@ -102,7 +103,7 @@ class Download:
         self._max_size = max_size
         self.saved = self.received = 0
         self.size: int | None = None
-        self.is_over = False
+        self.has_open_file = self.is_over = False
         self._version: Version | None = None  # that of the partial file, if it can be resumed
         self._has_asked_for_rest = self._is_complete = False
         self._longest = self._longest_before = 0  # of the resumable files: so far, and before this attempt
@@ -143,6 +144,7 @@ class Download:
                 _check(handle)
                 file = self._open_to_append(response) if is_rest else self._open_anew(response)
             with file:
+                self.has_open_file = True
                 self._check_size(self.size or 0, response)
                 for chunk in chunks(response):
                     self._check_size(self.saved + len(chunk), response)
@@ -153,10 +155,12 @@ class Download:
                 if is_rest and self.saved != self.size:
                     raise ChunkedEncodingError("the server sent only a part of the rest of the file")
                 os.fsync(file.fileno())
+                self.has_open_file = False
             with handle.lock:
                 _check(handle)
                 os.replace(self._partial, self.path)
         except BaseException as error:
+            self.has_open_file = False
             if self._version is None or isinstance(error, (StartAgain, ResponseTooLarge)):
                 self.discard()
             raise

@@ -61,8 +61,13 @@ class Transfer:
         downloaded is to stay packed.
         """
         handle, self._keep_gzip = self.abort_handle, keep_gzip
+        needed = PER_DOWNLOAD if download else PER_REQUEST
+
+        def count_open() -> int:
+            return (PER_REQUEST if handle.has_socket else 0) + bool(download and download.has_open_file)
+
         try:
-            with budget.reserve(PER_DOWNLOAD if download else PER_REQUEST, lambda: handle.aborted), handle:
+            with budget.reserve(needed, count_open, lambda: handle.aborted), handle:
                 self.response = self._send(self._authorized(rewind, download))
                 self._receive(self.response, download)
                 if handle.aborted:  # a body that ends with its connection would pass for whole
