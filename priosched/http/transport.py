@@ -15,7 +15,7 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 from requests.exceptions import SSLError
 from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
-from urllib3.util import ALPN_PROTOCOLS, create_urllib3_context, resolve_cert_reqs
+from urllib3 import util
 
 from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
 from .descriptors import budget
@@ -100,8 +100,10 @@ class Transport(HTTPAdapter):
         self.poolmanager.pools.clear()
         files = SimpleNamespace(ca_certs=None, ca_cert_dir=None, cert_file=None, key_file=None)
         super().cert_verify(files, request.url or "", verify, cert)
-        if (proxy or "").lower().startswith("https"):
-            vars(pool).update(vars(files))  # urllib3 reads these for the proxy's own handshake
+        if (proxy or "").lower().startswith("https") or util.IS_PYOPENSSL:
+            # Each connection makes its own context from these. urllib3 needs them for a proxy's own
+            # handshake, and pyOpenSSL does not let urllib3 configure a context that has been used before.
+            vars(pool).update(vars(files))
         elif pool.scheme == "https":
             # With the files named too, each connection would load them into the context again.
             pool.ca_certs = pool.ca_cert_dir = pool.cert_file = pool.key_file = None
@@ -143,13 +145,13 @@ class Transport(HTTPAdapter):
 def _load_context(
     identity: Hashable, cert_reqs: str, ca_certs: Any, ca_cert_dir: Any, cert_file: Any, key_file: Any
 ) -> ssl.SSLContext:
-    context = create_urllib3_context(cert_reqs=resolve_cert_reqs(cert_reqs))
+    context = util.create_urllib3_context(cert_reqs=util.resolve_cert_reqs(cert_reqs))
     if ca_certs or ca_cert_dir:
         context.load_verify_locations(ca_certs, ca_cert_dir)
     if cert_file:
         context.load_cert_chain(cert_file, key_file)
     # urllib3 sets the protocols again for each new connection. OpenSSL then frees the old list, which another
     # worker may be copying into its handshake. So they are set once here, and the later calls do nothing.
-    context.set_alpn_protocols(ALPN_PROTOCOLS)
+    context.set_alpn_protocols(util.ALPN_PROTOCOLS)
     context.set_alpn_protocols = lambda alpn_protocols: None  # type: ignore[method-assign]
     return context
