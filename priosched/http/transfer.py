@@ -2,6 +2,7 @@
 
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 from http.cookiejar import CookieJar
 from time import monotonic
 
@@ -44,7 +45,7 @@ class Transfer:
         self._route = route
         self._spec = spec
         self._history = history
-        self._keep_gzip = False
+        self._keep_gzip = self._uses_other_adapter = False
         self.abort_handle = AbortHandle()
         self.sent_at: float | None = None  # when the request was given to the session
         self.response: Response | None = None  # it is set even if a hook or the body then fails
@@ -61,11 +62,7 @@ class Transfer:
         downloaded is to stay packed.
         """
         handle, self._keep_gzip = self.abort_handle, keep_gzip
-        needed = PER_DOWNLOAD if download else PER_REQUEST
-
-        def count_open() -> int:
-            return (PER_REQUEST if handle.has_socket else 0) + bool(download and download.has_open_file)
-
+        needed, count_open = PER_DOWNLOAD if download else PER_REQUEST, partial(self._count_open, download)
         try:
             with budget.reserve(needed, count_open, lambda: handle.aborted), handle:
                 self.response = self._send(self._authorized(rewind, download))
@@ -79,6 +76,11 @@ class Transfer:
             if is_out_of_descriptors(error):
                 budget.note_shortage()
             raise
+
+    def _count_open(self, download: Download | None) -> int:
+        """How many descriptors it has open. An adapter other than ours is taken to have one socket."""
+        sockets = PER_REQUEST if self.abort_handle.has_socket else int(self._uses_other_adapter)
+        return sockets + (download is not None and download.has_open_file)
 
     def _authorized(self, rewind: bool, download: Download | None) -> PreparedRequest:
         """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
@@ -118,7 +120,9 @@ class Transfer:
             hooks[:] = [*from_auth, *from_user]  # the response keeps the request, and may be pickled
 
     def _get_adapter(self, url: str) -> BaseAdapter:
-        return self._route.transport.instead_of(self._route.settings_from.get_adapter(url))
+        adapter = self._route.transport.instead_of(self._route.settings_from.get_adapter(url))
+        self._uses_other_adapter = adapter is not self._route.transport
+        return adapter
 
     def _on_arrival(self, response: Response, **settings: object) -> None:
         """A response hook that runs before anybody can read the body."""

@@ -82,22 +82,27 @@ def test_fetch_starts_no_download_that_would_spend_its_time_waiting_for_descript
     assert 0 <= int(room_for_more) <= 5
 
 
-@pytest.mark.parametrize("taken_at_first", [0, 10])
-def test_as_many_requests_run_together_while_others_wait_for_descriptors(serve, taken_at_first):
+@pytest.mark.parametrize(
+    ("taken", "retries"), [(0, 0), (10, 0), (0, 2)], ids=["plain", "some taken at first", "own adapter"]
+)
+def test_as_many_requests_run_together_while_others_wait_for_descriptors(serve, taken, retries):
     # Each group is held for long enough that the waiting requests count the free descriptors again.
     together = threading.Barrier(16, action=lambda: time.sleep(0.3), timeout=PATIENCE / 2)
     server = serve(rule=lambda arrival: {"raw": [together.wait, b"HTTP/1.1 204 None\r\n\r\n"]})
     script = """
+    import requests
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # this leaves room for 18 requests
+    session = requests.Session()
+    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=int(sys.argv[3]), pool_maxsize=24))
     taken = [os.open(os.devnull, os.O_RDONLY) for _ in range(int(sys.argv[2]))]
-    http = RequestScheduler(24, retry=0)
+    http = RequestScheduler(24, retry=0, session=session)
     futures = [http.post(sys.argv[1]) for _ in range(64)]
     time.sleep(0.3)
     for descriptor in taken:
         os.close(descriptor)
     say(sum(future.exception() is None for future in futures))
     """
-    assert run_script(FEW_DESCRIPTORS + script, server.url(), taken_at_first) == ["64"]
+    assert run_script(FEW_DESCRIPTORS + script, server.url(), taken, retries) == ["64"]
 
 
 def test_requests_that_have_opened_nothing_yet_make_no_room_for_others(server):
