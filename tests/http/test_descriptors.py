@@ -93,7 +93,7 @@ def test_as_many_requests_run_together_while_others_wait_for_descriptors(serve, 
     import requests
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # this leaves room for 18 requests
     session = requests.Session()
-    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=int(sys.argv[3]), pool_maxsize=24))
+    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=int(sys.argv[3]), pool_maxsize=1))
     taken = [os.open(os.devnull, os.O_RDONLY) for _ in range(int(sys.argv[2]))]
     http = RequestScheduler(24, retry=0, session=session)
     futures = [http.post(sys.argv[1]) for _ in range(64)]
