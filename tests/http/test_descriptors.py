@@ -105,6 +105,20 @@ def test_as_many_requests_run_together_while_others_wait_for_descriptors(serve, 
     assert run_script(FEW_DESCRIPTORS + script, server.url(), taken, retries) == ["64"]
 
 
+def test_as_many_downloads_run_together_while_others_wait_for_descriptors(serve, tmp_path):
+    # The body is held back after the headers, so each download has its file open when the others count.
+    together = threading.Barrier(11, action=lambda: time.sleep(0.3), timeout=PATIENCE / 2)
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n"
+    server = serve(rule=lambda arrival: {"raw": [head, together.wait, b"x"]})
+    script = """
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # this leaves room for 12 downloads
+    http = RequestScheduler(24, retry=0)
+    futures = [http.post(sys.argv[1], to=os.path.join(sys.argv[2], str(n))) for n in range(44)]
+    say(sum(future.exception() is None for future in futures))
+    """
+    assert run_script(FEW_DESCRIPTORS + script, server.url(), tmp_path) == ["44"]
+
+
 def test_requests_that_have_opened_nothing_yet_make_no_room_for_others(server):
     script = """
     import socket
