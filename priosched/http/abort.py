@@ -66,6 +66,7 @@ class AbortHandle:
 
     @property
     def has_socket(self) -> bool:
+        """Whether the attempt has a socket open, and so the duplicate of it too."""
         return self._connection is not None
 
     def abort(self) -> None:

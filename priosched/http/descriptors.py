@@ -61,7 +61,8 @@ class DescriptorBudget:
 
     def measure(self) -> None:
         """Set the capacity from the process's limit and from what the rest of the program has open."""
-        # Transfers open and close descriptors meanwhile, so the smaller of two counts is the safe one.
+        # Transfers go on opening and closing descriptors while the free ones are counted. So theirs are
+        # counted before and after, and the smaller number is used.
         ours_before = self._count_open()
         free = _free_descriptors() + min(ours_before, self._count_open())
         self.capacity = max(PER_DOWNLOAD, free - max(_LEFT_FOR_THE_PROGRAM, free // 8))
@@ -81,7 +82,7 @@ class DescriptorBudget:
     ) -> Iterator[None]:
         """Hold `count` descriptors for a transfer. This waits while other transfers hold too many.
 
-        `count_open` says, on any thread, how many of them the transfer has open at that moment.
+        `count_open` returns how many descriptors the transfer has open just then. Any thread may call it.
         """
         reservation, outer = object(), _outer_reservation.get()
         with self._lock:

@@ -78,7 +78,7 @@ class Transfer:
             raise
 
     def _count_open(self, download: Download | None) -> int:
-        """How many descriptors it has open. An adapter other than ours is taken to have one socket."""
+        """How many descriptors this attempt has open. A user's own adapter is assumed to have one socket."""
         sockets = PER_REQUEST if self.abort_handle.has_socket else int(self._uses_other_adapter)
         return sockets + (download is not None and download.has_open_file)
 

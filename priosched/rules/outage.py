@@ -10,8 +10,9 @@ BACKLOG = 50  # with fewer unfinished tasks, failing quickly serves the caller b
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 4.0  # the seconds between two probes
 _LONGEST_PROBE = 65.0  # a probe that hangs for longer than this no longer holds up the next
 BRIEF = 5.0  # an outage that ends within so many seconds may have been a false alarm
-_UNTRIED_PROBES = 5  # an outage usually begins with so many untried tasks as probes, which outlast `BRIEF`
-_SECOND_ATTEMPT_EVERY = 4  # from then on, one probe in so many is a second attempt
+# The first five probes are usually untried tasks. Five is enough for them to take longer than `BRIEF`.
+_UNTRIED_PROBES = 5
+_SECOND_ATTEMPT_EVERY = 4  # after those, every fourth probe is a task that has failed once
 _STALE = 120.0  # an attempt that starts so many seconds after the last failure begins a new run
 
 
