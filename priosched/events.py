@@ -23,7 +23,7 @@ class Event:
         key: The task's key, or None.
         priority: The task's priority.
         attempt: The number of the latest attempt, counting from 1. It is 0 until the first attempt starts.
-        time: When the event happened, on the clock of `time.monotonic()`.
+        time: When the event happened, on the clock of `time.perf_counter()`.
         error: The exception, in a "retry" or "error" event. Otherwise it is None.
         delay: How many seconds the task must wait, in a "retry" event or in the "queued" event of a delayed
             task. Otherwise it is None.

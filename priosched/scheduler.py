@@ -7,11 +7,10 @@ from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
-from time import monotonic
 from types import TracebackType
 from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
-from . import checks
+from . import checks, clock
 from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event, EventName
 from .keys import check_key
@@ -261,7 +260,7 @@ class Scheduler(ThreadPoolExecutor):
             )
             if not (None is id is dedupe_key is total_timeout):
                 total_timeout = checks.time_limit("total_timeout", total_timeout)
-                subscriber_options = SubscriberOptions(id, priority, total_timeout, monotonic())
+                subscriber_options = SubscriberOptions(id, priority, total_timeout, clock.now())
         work = Task(task, args, kwargs, copy_context() or None, priority, True, options)
         future: Future[Any] = TaskFuture(self._pool, work, subscriber_options)
         self._pool.add(work, total_timeout)
@@ -328,7 +327,8 @@ class Scheduler(ThreadPoolExecutor):
         Args:
             fn: The callable to run on each item.
             items: The inputs. They are read only as they are needed, so they may be endless. If reading them
-                raises, the outcomes of the items before are yielded first.
+                raises, the outcomes of the items before are yielded first. The same holds if an item cannot
+                be scheduled. That item is then yielded last, with the error in its future.
             buffersize: How many items may be read ahead of the outcomes that have been yielded. The default
                 is four times the concurrency, and at least 1,000.
 

@@ -4,9 +4,7 @@ import re
 import socket
 import sys
 import threading
-import time
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 
@@ -55,11 +53,7 @@ def blocked(make, gate):
 def clock(monkeypatch, make):
     """Stops the schedulers' time, so that no delay or time limit ends before the test is ready for it."""
     clock = Clock()
-    monkeypatch.setattr("priosched.scheduler.monotonic", clock)
-    for module in ("callbacks", "helpers", "limit_thread", "monitor", "timer", "workers"):
-        monkeypatch.setattr(
-            f"priosched.pool.{module}.time", SimpleNamespace(monotonic=clock, sleep=time.sleep)
-        )
+    monkeypatch.setattr("priosched.clock.now", clock)
     yield clock
     clock.start()  # `make` shuts its schedulers down after this
 

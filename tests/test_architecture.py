@@ -16,7 +16,21 @@ import priosched
 from .support import ROOT, run_script
 
 LAYERS = {
-    **dict.fromkeys(("checks", "errors", "events", "keys", "metrics", "policy", "priorities", "sizes"), 0),
+    **dict.fromkeys(
+        (
+            "checks",
+            "clock",
+            "errors",
+            "events",
+            "keys",
+            "metrics",
+            "policy",
+            "priorities",
+            "redaction",
+            "sizes",
+        ),
+        0,
+    ),
     **{
         "rules": 1,
         "core": 2,

@@ -18,7 +18,8 @@ EXAMPLES = {
 @pytest.fixture
 def environment(serve, ca):
     """A proxy that leads every host to a loopback server."""
-    proxy = serve(tunnel_to=serve(tls=True))
+    token = {"json": {"access_token": "made-up"}}
+    proxy = serve(tunnel_to=serve(tls=True, rule=lambda arrival: token if arrival.path == "/token" else {}))
     return {"HTTPS_PROXY": proxy.base, "HTTP_PROXY": proxy.base, "REQUESTS_CA_BUNDLE": ca.path}
 
 

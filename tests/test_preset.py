@@ -3,6 +3,7 @@
 import gc
 import itertools
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -10,7 +11,7 @@ from concurrent.futures import Executor
 
 import pytest
 
-from priosched import Limit, current_task
+from priosched import Limit, QueueFull, current_task
 
 from .support import PATIENCE, Child, Flaky, Gate, until
 
@@ -278,3 +279,37 @@ def test_outcomes_do_not_fall_behind_a_slow_input(make):
 def test_stop_iteration_from_an_options_function_does_not_end_map_in_silence(make):
     with pytest.raises(RuntimeError):
         list(make(1).with_options(key=lambda n: next(iter(()))).map(abs, range(3)))
+
+
+def test_an_item_that_finds_the_queue_full_is_yielded_before_the_error_is_raised(make, gate):
+    sched, items, outcomes = make(1, max_size=1, on_full="raise"), iter(range(10)), {}
+    sched.schedule(gate)
+    gate.reached()
+    sched.schedule(int)
+    with pytest.raises(QueueFull):
+        outcomes.update(
+            (item, type(future.exception())) for item, future in sched.map_as_completed(abs, items)
+        )
+    assert (outcomes, next(items)) == ({0: QueueFull}, 1)
+
+
+def test_an_item_whose_option_raises_is_yielded_with_that_error(make):
+    outcomes = {}
+    pairs = make(1).with_options(priority=lambda n: 1 / n).map_as_completed(abs, [1, 0, 2])
+    with pytest.raises(ZeroDivisionError):
+        outcomes.update((item, type(future.exception())) for item, future in pairs)
+    assert outcomes == {1: type(None), 0: ZeroDivisionError}
+
+
+def test_in_a_task_with_no_free_slot_the_work_does_not_grow_with_the_buffer(make):
+    def count_calls(buffersize):
+        calls = itertools.count()
+        sys.settrace(lambda *_: [next(calls), None][1])
+        try:
+            assert len(list(sched.map_as_completed(abs, range(1000), buffersize=buffersize))) == 1000
+        finally:
+            sys.settrace(None)
+        return next(calls)
+
+    sched = make(1)
+    assert sched.submit(count_calls, 1000).result() < 2 * sched.submit(count_calls, 10).result()

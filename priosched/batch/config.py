@@ -1,6 +1,5 @@
 """How a batch is to run."""
 
-import logging
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 from .. import checks
 from ..keys import check_storable, path_of
 from ..policy import LimitTable, Patience, Retry, check_changes
+from ..redaction import logger, shown
 from ..rules.cost import Cost, check_cost_fits
 from .rows import priority_of, rank_of
 from .spool import JobSpool
 from .values import JobId, priority_number
-
-logger = logging.getLogger("priosched")
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ class BatchConfig:
         try:
             check_cost_fits(cost, self.limits.levels(key))
         except ValueError as error:
-            raise ValueError(f"job {id!r}: {error}") from None
+            raise ValueError(f"job {shown(id)}: {error}") from None
 
     def slots(self, rank: float | None) -> int:
         """How many jobs of this tier may run at once. The rank is None if the batch is not strict."""

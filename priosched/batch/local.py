@@ -53,6 +53,14 @@ class LocalBatch:
         self._reporter = ProgressReporter(on_progress)
         self._running_again: set[JobId] = set()
 
+    def rename(self, decide: Callable[[Any, Any], tuple[JobId, object] | None]) -> None:
+        """Move results to other jobs of this call, unless those have results of their own.
+
+        `decide` is called with the id and result of each job that this call omits. It returns the new id and
+        the new result, or None to change nothing.
+        """
+        self._store.tables.rename(decide)
+
     def review(self, decide: Callable[[Any, Any], Review]) -> None:
         """Call `decide` with the id and result of each job that has one, even if this call omits the job."""
 
@@ -62,7 +70,7 @@ class LocalBatch:
             state: int | None = review.value
             return state
 
-        self._store.review(new_state)
+        self._store.tables.review(new_state)
 
     def report_stored(self) -> BatchProgress:
         """Return what earlier calls have done, and report it to `on_progress` at once, on this thread."""

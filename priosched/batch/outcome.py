@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from ..rules.redaction import redact
+from ..redaction import redact
 from ..storage.format import FAILED, encode
 from .rows import Row
 

@@ -6,11 +6,8 @@ from ..errors import Provisional, Requeue, RetryAfter
 from ..policy import Retry
 from ..rules.error_log import log_error
 from ..rules.final import LatestRequest, is_final_failure
-from ..rules.http_errors import answer_in
-from ..rules.retry import has_listed_status
-from ..rules.verdict import Kind, Verdict, judge, judge_error, without_effect
-
-_RETRIED_CLIENT_ERRORS = (408, 409, 425)
+from ..rules.retry import has_listed_status, is_worth_retrying
+from ..rules.verdict import Kind, Verdict, judge_error, without_effect
 
 
 def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest) -> Retry | None:
@@ -31,18 +28,9 @@ def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest
 
 
 def _is_retried_by_default(error: BaseException, retry: Retry, latest_request: LatestRequest) -> bool:
-    if is_final_failure(error):
-        return False
     if isinstance(error, (RetryAfter, Provisional)):  # the handler itself asks for another attempt
-        return True
-    if latest_request.has_failed():
-        return False
-    answer = answer_in(error)
-    if answer is not None and 400 <= answer.status < 500:
-        return (
-            answer.status in _RETRIED_CLIENT_ERRORS or judge(answer, retry.statuses, time.time()) is not None
-        )
-    return isinstance(error, Exception)
+        return not is_final_failure(error)
+    return not latest_request.has_failed() and is_worth_retrying(error, retry)
 
 
 def verdict_on(error: BaseException, retry: Retry, policy: Retry | None) -> Verdict | None:

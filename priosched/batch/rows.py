@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..errors import StoreError
 from ..priorities import TIER_NAMES
+from ..redaction import shown
 from ..rules.cost import as_argument, check_cost
 from ..storage.format import DONE, FAILED, decode, decode_key, encode, redact_stored
 from .conversion import encode_data
@@ -28,7 +29,7 @@ class Row(NamedTuple):
         try:
             data = "null" if job.data is None else encode_data(job.data)
         except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"the data of job {job.id!r} is not JSON: {error}") from None
+            raise ValueError(f"the data of job {shown(job.id)} is not JSON: {error}") from None
         rank = rank_of(priority_number("priority", job.priority))
         key = "null" if job.key is None else encode(job.key)
         cost = "1" if job.cost == 1 else encode(as_argument(check_cost(job.cost)))
@@ -52,7 +53,7 @@ def check_same_data(id: str, recorded: str, given: str) -> None:
     """Refuse new data for a job that is done. The order of an object's keys does not count."""
     if json.dumps(decode(recorded), sort_keys=True) != json.dumps(decode(given), sort_keys=True):
         raise StoreError(
-            f"job {decode(id)!r} is recorded with other data: give it a new id, or the batch a new name"
+            f"job {shown(decode(id))} is recorded with other data: give it a new id, or the batch a new name"
         )
 
 
@@ -61,12 +62,13 @@ def decode_result(id: str, value: str | None) -> Any:
         return decode(value or "null")
     except RecursionError:  # format version 1 had no limit on the nesting
         raise StoreError(
-            f"the result of job {decode(id)!r} is nested too deeply to be read here: reset that job"
+            f"the result of job {shown(decode(id))} is nested too deeply to be read here: reset that job"
         ) from None
 
 
 def failed_job(id: str, error: str, traceback: str | None, attempts: int | None) -> FailedJob:
-    return FailedJob(decode(id), decode(redact_stored(error)), traceback and decode(traceback), attempts)
+    traceback = traceback and decode(redact_stored(traceback))
+    return FailedJob(decode(id), decode(redact_stored(error)), traceback, attempts)
 
 
 def result_of(

@@ -1,7 +1,6 @@
 """The public functions for batches: they check their arguments, and put a store and the runner together."""
 
 import inspect
-import logging
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +11,7 @@ from typing import Any, Literal, overload
 from .. import checks
 from ..events import task_name
 from ..policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry
-from ..rules.redaction import redact
+from ..redaction import logger, redact
 from ..scheduler import Scheduler
 from ..storage.location import Location, backend_for, is_postgres
 from .attempt import Handler
@@ -24,8 +23,6 @@ from .spool import spool_jobs
 from .store import Store
 from .stored import backend_of
 from .values import BatchError, BatchResult, Job, JobId
-
-logger = logging.getLogger("priosched")
 
 
 def _check_handler(handler: Handler) -> None:

@@ -1,6 +1,5 @@
 """The runner: it takes claims from any store, runs them on a scheduler, and gives them back."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -10,18 +9,17 @@ from typing import Any, Protocol
 from ..errors import StoreError
 from ..events import Event
 from ..keys import path_of
+from ..redaction import logger
 from ..rules.feedback import RefusedTooLong
 from ..scheduler import Scheduler
 from ..storage.format import decode_key
 from .config import BatchConfig
-from .outcome import Outcome
+from .outcome import Outcome, error_text
 from .progress import ProgressReporter
 from .rows import Row
 from .stopping import stopping_on_error
 from .store import Claim, Store
 from .values import BatchProgress, JobId
-
-logger = logging.getLogger("priosched")
 
 
 class JobExecutor(Protocol):
@@ -190,7 +188,7 @@ class BatchRunner:
             self._fault = (
                 error
                 if isinstance(error, StoreError)
-                else StoreError(f"the batch could not go on: {error!r}")
+                else StoreError(f"the batch could not go on: {error_text(error)}")
             )
             if self._fault is not error:
                 self._fault.__cause__ = error

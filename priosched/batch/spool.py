@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from .. import checks
+from ..redaction import shown
 from ..rules.cost import Cost, check_cost
 from ..storage.format import decode, decode_key
 from ..storage.sqlite.file import as_store_error
@@ -29,7 +30,7 @@ class JobSpool:
                 self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             except sqlite3.IntegrityError:
                 twice = rows[self._db.total_changes - self.count].id
-                raise ValueError(f"the id {decode(twice)!r} is used twice") from None
+                raise ValueError(f"the id {shown(decode(twice))} is used twice") from None
         self.count += len(rows)
         self.ranks.update(row.rank for row in rows)
 

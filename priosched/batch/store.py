@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
+from ..redaction import shown
 from ..rules.cost import CostArgument
 from ..rules.retry import Decision, RetryCounts
 from ..storage.format import decode
@@ -51,7 +52,7 @@ class Claim:
         """Why the batch must start no more jobs, if this job's outcome means that."""
         if self.outcome is None or not self.outcome.stops_batch:
             return None
-        return f"job {self.id!r}: {decode(self.outcome.value)}"
+        return f"job {shown(self.id)}: {decode(self.outcome.value)}"
 
 
 PAGE_ROWS, PAGE_BYTES = 2000, 8_000_000  # a page of results ends at either

@@ -121,8 +121,10 @@ def _check_trace_path(context: click.Context, option: click.Parameter, path: str
 @click.option(
     "--update", is_flag=True, help="Ask again for finished files, and replace those that have changed."
 )
+@click.option("--allow-html", is_flag=True, help="Save a web page even under a name such as data.zip.")
 @click.option("--max-size", callback=_size, metavar="SIZE", help="Fail a larger file, such as 100MB.")
 @click.option("--url-column", metavar="NAME", help="The column of the list that has the URLs.")
+@click.option("--path-column", metavar="NAME", help="The column of the list that names the files.")
 @click.option("--encoding", metavar="NAME", help="The list's code page, such as cp1251.")
 @click.option(
     "--max-pause",
@@ -164,6 +166,7 @@ def fetch(
     out: str,
     timeline: str | None,
     url_column: str | None,
+    path_column: str | None,
     encoding: str | None,
     **options: Any,
 ) -> None:
@@ -193,7 +196,7 @@ def fetch(
 
     try:
         result = library.fetch(
-            library.read_list(source, url_column=url_column, encoding=encoding),
+            library.read_list(source, url_column=url_column, path_column=path_column, encoding=encoding),
             out,
             on_progress=on_progress,
             observe=observe,

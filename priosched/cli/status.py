@@ -16,6 +16,7 @@ from rich.text import Text
 
 from ..batch import BatchStatus, batch_status
 from ..priorities import TIER_NAMES
+from ..redaction import redact
 from .stored import located, store_argument
 from .text import printable
 
@@ -57,10 +58,10 @@ def _render(batches: list[BatchStatus], is_live: bool) -> RenderableType:
             name = TIER_NAMES.get(tier.priority, str(tier.priority))
             table.add_row(name, f"{tier.done:,}", f"{tier.failed:,}", f"{tier.remaining:,}")
         running = [
-            f"running for {timedelta(seconds=int(job.seconds))} on {job.worker}: {job.id}"
+            f"running for {timedelta(seconds=int(job.seconds))} on {job.worker}: {redact(str(job.id))}"
             for job in batch.running
         ]
-        errors = [f"{id}: {text}" for id, text in batch.errors.items()]
+        errors = [f"{redact(str(id))}: {text}" for id, text in batch.errors.items()]
         parts += [
             Text(printable(batch.name), "bold"),
             table,

@@ -148,6 +148,10 @@ class Dispatcher:
         tasks = (*self._ready.tasks(), *self._slots.tasks)
         return [subscriber for task in tasks for subscriber in task.subscribers()]
 
+    def running_subscribers(self) -> list[Subscriber]:
+        tasks = (task for task in self._slots.tasks if task.state in (ASSIGNED, RUNNING))
+        return [subscriber for task in tasks for subscriber in task.subscribers()]
+
     def next_wakeup(self, now: float) -> float:
         """When `expire` must next be called."""
         at = self._dedupe.next_expiry

@@ -6,48 +6,29 @@ replaces an older version is moved first, so that a record never claims a versio
 """
 
 import hashlib
-import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import formatdate, parsedate_to_datetime
-from typing import Any, NamedTuple
+from email.utils import formatdate
+from functools import cached_property
+from typing import Any
 
 from requests import Response
 
 from ..batch.local import Review
 from ..http import RequestScheduler
+from ..http.signatures import source_of
+from ..http.versions import time_of, validators_of
+from ..redaction import logger
 from .folder import PARTIAL_SUFFIX, Folder
 from .headers import HostHeaders
 from .items import Wanted
+from .pages import is_page_in_place_of_file
 from .partial import KeptDownload
 from .reasons import reason_for
-
-logger = logging.getLogger("priosched")
-
-
-class Record(NamedTuple):
-    """What is kept of a finished download, as its job's result. Format version 1 kept nothing."""
-
-    sha256: str | None = None
-    etag: str | None = None
-    last_modified: str | None = None
-
-    def conditions(self) -> dict[str, str]:
-        """The headers that ask for the file only if it is no longer this version."""
-        if self.etag:
-            return {"If-None-Match": self.etag}
-        return {"If-Modified-Since": self.last_modified} if self.last_modified else {}
-
-
-def job_id(wanted: Wanted) -> str:
-    """Return the job's id: its path and a hash of its URL.
-
-    The id does not contain the URL itself, because `priosched status` prints ids and a URL may hold a secret.
-    """
-    return f"{wanted.path} {hashlib.sha256(wanted.url.encode()).hexdigest()[:16]}"
+from .record import Record, older_job_id, path_in
 
 
 def sha256_of(path: str) -> str:
@@ -63,43 +44,72 @@ class Downloads:
     folder: Folder
     wanted: dict[str, Wanted]  # by job id
     headers: HostHeaders
+    layout: str
     update: bool
+    allow_html: bool
     max_size: int | None
     options: dict[str, Any]  # for each request
     fetched: set[str] = field(default_factory=set)  # the jobs whose files this call has written
     # For the finished files that are asked for again.
     _earlier: dict[str, Record] = field(default_factory=dict)
+    _kept_paths: dict[str, str] = field(default_factory=dict)  # see `Record.path`
     _downloads: dict[str, KeptDownload] = field(default_factory=dict)
     _staged_before: set[str] = field(default_factory=set)
+
+    def path_of(self, id: str) -> str:
+        return self._kept_paths.get(id) or self.wanted[id].path
 
     def prepare(self) -> None:
         self.folder.tidy_staging()
         self.folder.staging.mkdir(exist_ok=True)
         self._staged_before = set(os.listdir(self.folder.staging))
 
+    def upgrade(self, id: str, result: Any) -> tuple[str, Record] | None:
+        """If an older format version has recorded a row's file under another id, give it the row's id."""
+        if (record := Record(*result or ())).source is not None:
+            return None
+        if (new_id := self._by_older_id.get(id)) is None or not self.folder.has(path := path_in(id)):
+            return None
+        return new_id, record._replace(path=None if path == path_in(new_id) else path)
+
+    @cached_property
+    def _by_older_id(self) -> dict[str, str]:
+        pairs = ((older_job_id(each, self.layout), id) for id, each in self.wanted.items())
+        return {older: id for older, id in pairs if older != id}
+
     def review(self, id: str, result: Any) -> Review:
         """Say whether a file that an earlier call has downloaded is to be asked for again."""
-        path, wanted, record = id.rpartition(" ")[0], self.wanted.get(id), Record(*result or ())
-        if not self.folder.has(path):
+        wanted, record = self.wanted.get(id), Record(*result or ())
+        if not self.folder.has(path := record.path or path_in(id)):
             return Review.FORGET
-        if wanted is not None and wanted.sha256 not in (None, record.sha256):
-            if wanted.sha256 != sha256_of(os.path.join(self.folder.root, path)):
-                self._earlier[id] = Record(record.sha256)  # with no validator, as this version is not wanted
-                return Review.RUN_AGAIN
-            record = record._replace(sha256=wanted.sha256)
-        if wanted is None or not self.update:
+        if wanted is None:
             return Review.KEEP
-        if result is None:  # the file is then as new as its own time says
-            record = record._replace(
-                last_modified=formatdate(os.path.getmtime(self.folder.root / path), usegmt=True)
-            )
-        self._earlier[id] = record
+        if record.path is not None:
+            self._kept_paths[id] = path
+        full, is_old = os.path.join(self.folder.root, path), record.source is None
+        has_other_digest = wanted.sha256 not in (None, record.sha256) and wanted.sha256 != sha256_of(full)
+        # Older versions saved a sign-in page like any file.
+        if has_other_digest or (is_old and self._is_unwanted_page(id, full)):
+            self._earlier[id] = Record(record.sha256)  # with no validator, as this version is not wanted
+            return Review.RUN_AGAIN
+        if not self.update:
+            return Review.KEEP
+        if record.sha256 is None:  # the file is then as new as its own time says
+            record = record._replace(last_modified=formatdate(os.path.getmtime(full), usegmt=True))
+        self._earlier[id] = record._replace(
+            sha256=wanted.sha256 or record.sha256, source=record.source or source_of(wanted.url)
+        )
         return Review.RUN_AGAIN
+
+    def _is_unwanted_page(self, id: str, saved_at: str) -> bool:
+        wanted = self.wanted[id]
+        may_be_page = self.allow_html or wanted.sha256 is not None
+        return not may_be_page and is_page_in_place_of_file(saved_at, self.path_of(id), wanted.url)
 
     def schedule(self, id: str) -> Future[Any]:
         wanted, earlier = self.wanted[id], self._earlier.get(id)
         try:
-            self.folder.full_path(wanted.path, must_be_free=earlier is None)
+            self.folder.full_path(self.path_of(id), must_be_free=earlier is None)
         except OSError as error:
             refused: Future[Any] = Future()
             refused.set_exception(error)
@@ -107,9 +117,9 @@ class Downloads:
         name = hashlib.sha256(id.encode()).hexdigest()[:32]
         self._downloads[id] = download = KeptDownload(
             os.path.join(self.folder.staging, name),
-            wanted.path,
+            self.path_of(id),
             self.max_size,
-            earlier.conditions() if earlier else {},
+            earlier,
             may_exist=name + PARTIAL_SUFFIX in self._staged_before,
         )
         headers = self.headers.for_url(wanted.url)
@@ -122,28 +132,22 @@ class Downloads:
         download, earlier = self._downloads.pop(id, None), self._earlier.pop(id, None)
         if (error := future.exception()) is not None or download is None:
             return reason_for(error or RuntimeError(), download)
-        wanted, response = self.wanted[id], future.result()
+        response = future.result()
         status = response.status_code
         if status in (304, 404, 410):
             download.discard()
         try:
-            if status == 304 and earlier is not None and earlier.conditions():
-                full = self.folder.full_path(wanted.path, must_be_free=False)
+            if status == 304 and earlier is not None and download.conditions:
+                full = self.folder.full_path(download.name, must_be_free=False)
                 at = self._time_to_set(response)
                 # A file that has been edited keeps its own time.
                 if at is not None and at != os.path.getmtime(full) and sha256_of(full) == earlier.sha256:
                     os.utime(full, (at, at))
                 record(earlier)
                 return None
-            # A 202 means that the file is not ready, and a 206 that this is only a part of it.
-            is_unfinished = status == 202 or (
-                status == 206 and "Range" not in self.headers.for_url(wanted.url)
-            )
-            failure = (
-                f"HTTP {status}"
-                if not 200 <= status < 300 or is_unfinished
-                else self._place(id, download, response, earlier, record)
-            )
+            if not download.takes(response):
+                return f"HTTP {status}"
+            failure = self._place(id, download, response, earlier, record)
         except OSError as fault:
             failure = reason_for(fault)
         if failure is not None:
@@ -159,14 +163,19 @@ class Downloads:
         earlier: Record | None,
         record: Callable[[object], bool],
     ) -> str | None:
-        wanted, staged = self.wanted[id], download.path
-        new = Record(sha256_of(staged), response.headers.get("ETag"), response.headers.get("Last-Modified"))
+        staged, source = download.path, source_of(response.request.url)
+        new = Record(sha256_of(staged), *validators_of(response), source, self._kept_paths.get(id))
         download.forget_version()
-        if wanted.sha256 not in (None, new.sha256):
+        if self.wanted[id].sha256 not in (None, new.sha256):
             return f"its sha256 is {new.sha256}, and not the one in the list"
+        if "html" in response.headers.get("Content-Type", "").lower() and self._is_unwanted_page(id, staged):
+            return (
+                "the server sent a web page, such as a sign-in page, in place of the file: "
+                "if you want the page, pass --allow-html"
+            )
         if (at := self._time_to_set(response)) is not None:
             os.utime(staged, (at, at))
-        full = self.folder.full_path(wanted.path, must_be_free=earlier is None)
+        full = self.folder.full_path(download.name, must_be_free=earlier is None)
         if earlier is None:
             if record(new):
                 self.folder.place(staged, full)
@@ -175,14 +184,11 @@ class Downloads:
                 if earlier.sha256 is not None:
                     return "the file has been edited since it was downloaded, and was not replaced"
                 copy = self.folder.set_aside(full)  # its record cannot tell whether it has been edited
-                logger.warning("%s is replaced, and its earlier content is kept as %s", wanted.path, copy)
+                logger.warning("%s is replaced, and its earlier content is kept as %s", download.name, copy)
             os.replace(staged, full)
             record(new)
         self.fetched.add(id)
         return None
 
     def _time_to_set(self, response: Response) -> float | None:
-        with suppress(KeyError, ValueError, OverflowError):
-            if self.update:
-                return parsedate_to_datetime(response.headers["Last-Modified"]).timestamp()
-        return None
+        return time_of(response, "Last-Modified") if self.update else None

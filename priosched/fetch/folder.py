@@ -10,8 +10,10 @@ import re
 import shutil
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from ..http.signatures import without_signature
 from ..priorities import TIER_NAMES
 from . import names
 from .items import Unusable, Wanted
@@ -106,6 +108,7 @@ class Folder:
         )
         data, staged = text.getvalue().encode("utf-8-sig"), self.staging / "failed"
         self._reports.write_text(_hash(data))
+        staged.touch(0o600)  # the URLs in it may hold tokens
         staged.write_bytes(data)
         paths = (self.root / f"failed{f'-{n}' * (n > 1)}.csv" for n in itertools.count(1))
         path = next(path for path in paths if not os.path.lexists(path))
@@ -122,7 +125,7 @@ def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:
 
     No cell begins like a formula. That holds even if the spreadsheet splits cells at `;`.
     """
-    path = "" if wanted.path == names.name_for(wanted.url) else wanted.path
+    path = "" if wanted.path == names.name_for(without_signature(wanted.url)) else wanted.path
     priority = TIER_NAMES.get(wanted.priority) or repr(float(wanted.priority))
     # A priority such as 1.234 gets a fourth decimal, so that its point is not read as a thousands separator.
     priority = priority + "0" if priority[-4:-3] == "." else priority.removesuffix(".0")
@@ -130,15 +133,21 @@ def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:
         wanted.url,
         priority,
         path if path[:1].isalnum() or not path else f"./{path}",
-        error.replace(";", ","),
+        _as_cell(error),
         wanted.sha256 or "",
     )
 
 
 def _unusable_row(row: Unusable) -> tuple[str, ...]:
-    """Its URL is the user's text as it came, and so is left out unless it is clearly harmless."""
+    if (wanted := row.wanted) is not None:
+        # A path that the layout has made is left out, so that another layout can give the row a free one.
+        path = wanted.path if wanted.has_own_path else ""
+        return _report_row(replace(wanted, path=path), f"line {row.line}: {row.cause}")
+    # This row must stay unusable if the report is used as a list, or it would be fetched without its other
+    # cells. Its URL is the user's text as it came, and so is left out unless it is clearly harmless.
     url = row.url if re.fullmatch(r'[a-z]{2,10}://[^\s;"]{1,2000}', row.url) and row.url.isprintable() else ""
-    cause = "".join(char if char.isprintable() else "?" for char in row.cause).replace(";", ",")
-    # The row must stay unusable if the report is used as a list, or it would be fetched without its other
-    # cells.
-    return "", "", "", f"line {row.line}: {cause}{f' ({url})' if url else ''}", ""
+    return "", "", "", _as_cell(f"line {row.line}: {row.cause}{f' ({url})' if url else ''}"), ""
+
+
+def _as_cell(error: str) -> str:
+    return "".join(char if char.isprintable() else "?" for char in error).replace(";", ",")

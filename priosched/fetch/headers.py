@@ -1,6 +1,5 @@
 """Chooses the headers for each host, so that one host's credentials are not sent to other hosts."""
 
-import logging
 import re
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -8,13 +7,13 @@ from requests.structures import CaseInsensitiveDict
 
 from .. import checks
 from ..http.domains import Origin, normalize
+from ..redaction import logger
 
 EVERY_HOST = "*"
+_USER_AGENT = "priosched/0.3.0"  # some sites refuse the one that requests sends
 _HARMLESS = re.compile(r"user-agent|referer|range|accept.*", re.IGNORECASE)
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VALUE = re.compile(r"(?!\s)[\t -~\x80-\xff]*")
-
-logger = logging.getLogger("priosched")
 
 
 def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
@@ -63,7 +62,8 @@ class HostHeaders:
         the common headers.
         """
         # Ask for no compression. Fewer servers then label an already compressed file as gzip-encoded.
-        headers = CaseInsensitiveDict({"Accept-Encoding": "identity", **self._common})
+        headers = CaseInsensitiveDict({"Accept-Encoding": "identity", "User-Agent": _USER_AGENT})
+        headers.update(self._common)
         if self._by_host:
             origin = Origin.of(url)
             for name in (EVERY_HOST, origin.host, origin.with_port):

@@ -12,6 +12,7 @@ from requests import PreparedRequest
 
 from .. import checks
 from ..batch.values import priority_number
+from ..http.signatures import without_signature
 from . import names
 
 _MOST_SHOWN = 20
@@ -65,6 +66,7 @@ class Wanted:
     path: str
     line: int
     sha256: str | None = None
+    has_own_path: bool = True  # false if the layout has made its path
 
 
 class Unusable(NamedTuple):
@@ -73,6 +75,7 @@ class Unusable(NamedTuple):
     line: int
     cause: str
     url: str = ""  # if it is known
+    wanted: Wanted | None = None  # if its cells are all valid, and it could be fetched from another list
 
 
 def _normal_url(url: str) -> str:
@@ -95,7 +98,7 @@ def _normal_url(url: str) -> str:
 
 
 def resolve(items: Iterable[Item | str], layout: str = "hash") -> tuple[list[Wanted], list[Unusable]]:
-    """Check the items. Returns one `Wanted` for each distinct URL, and the rows that cannot be used.
+    """Check the items. Returns one `Wanted` for each distinct file, and the rows that cannot be used.
 
     Iterating over `items` may raise a `ListError`, as `read_list` does after its last row. Its rows count
     too.
@@ -103,27 +106,27 @@ def resolve(items: Iterable[Item | str], layout: str = "hash") -> tuple[list[Wan
     Raises:
         ListError: There are rows, and none can be used.
     """
-    wanted: dict[str, Wanted] = {}
+    wanted: dict[str, Wanted] = {}  # by the URL without its signature
     unusable = []
     try:
         for number, entry in enumerate(items, 1):
-            item = entry if isinstance(entry, Item) else Item(entry)
+            item, each = entry if isinstance(entry, Item) else Item(entry), None
             try:
-                _add(wanted, item, item.line or number)
+                _merge(wanted, each := _checked(item, item.line or number))
             except (TypeError, ValueError) as error:
-                unusable.append(
-                    Unusable(item.line or number, str(error), item.url if isinstance(item.url, str) else "")
-                )
+                url = item.url if isinstance(item.url, str) else ""
+                unusable.append(Unusable(item.line or number, str(error), url, each))
     except ListError as error:
         unusable += [Unusable(*problem) for problem in error.problems]
-    for each in wanted.values():
-        each.path = each.path or names.LAYOUTS[layout](each.url)
+    for url, each in wanted.items():
+        if not each.path:
+            each.path, each.has_own_path = names.LAYOUTS[layout](url), False
     for each, cause in list(_path_problems(wanted.values())):
-        if wanted.pop(each.url, None) is not None:
-            unusable.append(Unusable(each.line, cause, each.url))
+        if wanted.pop(without_signature(each.url), None) is not None:
+            unusable.append(Unusable(each.line, cause, each.url, each))
     if unusable and not wanted:
         raise ListError([row[:2] for row in unusable])
-    return list(wanted.values()), sorted(unusable)
+    return list(wanted.values()), sorted(unusable, key=lambda row: row.line)
 
 
 def _path_problems(every: Collection[Wanted]) -> Iterator[tuple[Wanted, str]]:
@@ -148,19 +151,19 @@ def _checked_sha256(value: object) -> str:
     return value[-64:].lower()
 
 
-def _add(wanted: dict[str, Wanted], item: Item, line: int) -> None:
-    """Check one item and add it to `wanted`. A repeated URL keeps the highest of its priorities."""
+def _checked(item: Item, line: int) -> Wanted:
     url, priority = _normal_url(item.url), priority_number("priority", item.priority)
     if not isinstance(item.path, (str, os.PathLike, type(None))):
         raise checks.wrong_type("the path", "text", item.path)
     path = names.checked(os.fspath(item.path)) if item.path else ""
-    sha256 = None if item.sha256 is None else _checked_sha256(item.sha256)
-    first = wanted.setdefault(url, Wanted(url, priority, path, line, sha256))
-    for field, own, other in (("path", path, first.path), ("sha256", sha256, first.sha256)):
+    return Wanted(url, priority, path, line, None if item.sha256 is None else _checked_sha256(item.sha256))
+
+
+def _merge(wanted: dict[str, Wanted], new: Wanted) -> None:
+    """Add a row to `wanted`. A repeated URL keeps its highest priority, and the signature of its last row."""
+    first = wanted.setdefault(without_signature(new.url), new)
+    for field, own, other in (("path", new.path, first.path), ("sha256", new.sha256, first.sha256)):
         if own and other and own != other:
             raise ValueError(f"line {first.line} has the same URL with another {field}: keep one")
-    first.priority, first.path, first.sha256 = (
-        max(first.priority, priority),
-        first.path or path,
-        first.sha256 or sha256,
-    )
+    first.url, first.priority = new.url, max(first.priority, new.priority)
+    first.path, first.sha256 = first.path or new.path, first.sha256 or new.sha256

@@ -3,43 +3,25 @@
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from ..priorities import TIERS
+from ..redaction import logger
 from .items import Item, ListError
-from .tables import COLUMNS, SAMPLE, Row, Rows, find_header, is_skipped, is_url, table_rows
+from .plain import ENDS_LIKE_A_FILE, plain_rows, without_comment
+from .tables import SAMPLE, Row, Rows, find_header, is_skipped, is_url, table_rows
 from .text import read_lines
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf")
-_HEADER_HINT = 'more than a URL? Add a header such as "url,priority", or "url" if it is all URL'
-
-
-def _without_comment(url: str) -> str:
-    """What looks like the end of a file's name, as in "Track #1.mp3", is not taken for a comment."""
-    before, *comment = re.split(r"\s#", url, maxsplit=1)
-    is_a_name = comment and comment[0][:1].strip() and re.search(r"\.\w{1,5}$", comment[0].rstrip())
-    return (url if is_a_name else before).strip()
-
-
-def _ends_in_a_priority(line: str) -> bool:
-    url, comma, tail = line.rpartition(",")
-    tail = tail.strip().lower()
-    return bool(comma) and "?" not in url and (tail in TIERS or tail.removeprefix("-").isdecimal())
-
-
-def _plain_rows(lines: list[str], url_column: str) -> Rows:
-    urls = {number: _without_comment(line) for number, line in enumerate(lines, 1) if not is_skipped(line)}
-    if urls and all(map(_ends_in_a_priority, urls.values())):
-        raise ListError([(next(iter(urls)), _HEADER_HINT)])
-    for number, url in urls.items():
-        if "\t" in url or '","' in url:
-            yield number, _HEADER_HINT
-        else:
-            yield number, [(url_column, url[1:-1] if url[0] == url[-1] == '"' else url)]
+_NOT_A_LIST = (
+    "this JSON is not a list of rows: make it an array of URLs, an array of objects such as "
+    '{"url": "https://..."}, or one such object on each line'
+)
+_LIKELY_PATH = re.compile(r"file.?(name|path)|save.?as")
+_POSSIBLE_PATH = re.compile(r"name|file|path|dest|out|target")
 
 
 def _json_row(value: object, url_column: str) -> Row | str:
@@ -56,13 +38,22 @@ def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=tuple)
 
 
-def _json_lines_rows(lines: list[str], url_column: str) -> Rows:
-    for number, line in enumerate(lines, 1):
-        if not is_skipped(line):
-            try:
-                yield number, _json_row(_parse_json(line), url_column)
-            except (ValueError, RecursionError):
-                yield number, 'JSON Lines has one object on each line, such as {"url": "https://..."}'
+def _json_lines_rows(lines: list[tuple[int, str]], url_column: str) -> Rows:
+    for number, line in lines:
+        try:
+            row = _json_row(_parse_json(line), url_column)
+        except (ValueError, RecursionError):
+            row = 'JSON Lines has one object on each line, such as {"url": "https://..."}'
+        # One large object is no list, whether it is spread over many lines or is all on one.
+        if number == lines[0][0] and (isinstance(row, str) or (len(lines) == 1 and _is_container(row))):
+            raise ListError([(number, _NOT_A_LIST)])
+        yield number, row
+
+
+def _is_container(row: Row) -> bool:
+    return any(isinstance(cell, (list, tuple)) for _, cell in row) and not any(
+        is_url(cell) for _, cell in row
+    )
 
 
 def _json_array_rows(lines: list[str], url_column: str) -> Rows:
@@ -76,17 +67,28 @@ def _json_array_rows(lines: list[str], url_column: str) -> Rows:
     return ((number, _json_row(value, url_column)) for number, value in enumerate(values, 1))
 
 
+def _numbered(lines: list[str]) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(lines, 1) if not is_skipped(line))
+
+
 def _rows(lines: list[str], url_column: str) -> Rows:
-    first = next((line.strip() for line in lines if not is_skipped(line)), "")
+    first = next((line.strip() for _, line in _numbered(lines)), "")
     if first[:1] in ("[", "{") and first.lstrip("[{ \t")[:1] in ('"', "]", ""):
-        return (_json_array_rows if first[0] == "[" else _json_lines_rows)(lines, url_column)
+        if first[0] == "[":
+            return _json_array_rows(lines, url_column)
+        return _json_lines_rows(list(_numbered(lines)), url_column)
     header = find_header(lines, url_column)
-    return _plain_rows(lines, url_column) if header is None else table_rows(lines, header)
+    if header is None:
+        return plain_rows(_numbered(lines), url_column)
+    if len(header.names) == 1 and header.names != [url_column]:  # it is no more than a title
+        title = lines[header.position]
+        below = ((n, line) for n, line in _numbered(lines) if n > header.position and line != title)
+        return plain_rows(below, url_column)
+    return table_rows(lines, header)
 
 
-def _choose_url_column(sample: list[tuple[int, Row | str]], name: str, is_given: bool) -> str:
+def _choose_url_column(cells: Row, line: int, name: str, is_given: bool) -> str:
     """The column that has this name, or else the only one in which most cells are URLs."""
-    cells = [cell for _, row in sample if not isinstance(row, str) for cell in row]
     if not cells or any(column == name for column, _ in cells):
         return name
     filled, urls = (
@@ -97,7 +99,23 @@ def _choose_url_column(sample: list[tuple[int, Row | str]], name: str, is_given:
     if len(candidates) == 1 and not is_given:
         return candidates[0]
     found = f"these have URLs: {', '.join(candidates)}" if candidates else "none has URLs"
-    raise ListError([(sample[0][0], f"no column is named {name}, and {found}: name one with --url-column")])
+    raise ListError([(line, f"no column is named {name}, and {found}: name one with --url-column")])
+
+
+def _check_path_column(cells: Row, line: int, name: str, is_given: bool) -> None:
+    """Refuse a missing column that was asked for, and warn of an unused one that seems to name files."""
+    columns: defaultdict[str, list[Any]] = defaultdict(list)
+    for column, value in cells:
+        columns[column].append(value)
+    if not cells or name in columns:
+        return
+    if is_given:
+        raise ListError([(line, f"--path-column is {name}, but the columns are: {', '.join(columns)}")])
+    for column, values in columns.items():
+        texts = [value for value in values if isinstance(value, str) and not is_url(value)]
+        are_names = sum(bool(ENDS_LIKE_A_FILE.search(text)) for text in texts) > len(values) / 2
+        if (texts and _LIKELY_PATH.search(column)) or (are_names and _POSSIBLE_PATH.search(column)):
+            logger.warning("the column %r is not used: to name the files by it, pass --path-column", column)
 
 
 def _priority(value: Any) -> Any:
@@ -111,29 +129,33 @@ def _priority(value: Any) -> Any:
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text[:40] or 0
 
 
-def _item(row: Row, url_column: str, line: int) -> Item:
-    wanted = (url_column, *COLUMNS[1:])
+def _item(row: Row, url_column: str, path_column: str, line: int) -> Item:
+    wanted = (url_column, path_column, "priority", "sha256")
     known = [
         (name, value.strip() if isinstance(value, str) else value) for name, value in row if name in wanted
     ]
     if len(fields := dict(known)) < len(known):
         raise ValueError("url, priority, path or sha256 is given twice")
     url = fields.pop(url_column, None) or ""
-    if isinstance(url, str) and re.search(r"\s#", url := _without_comment(url)):
+    if isinstance(url, str) and re.search(r"\s#", url := without_comment(url)):
         raise ValueError(
             "write a # that is part of the URL as %23, or put a space after one that starts a comment"
         )
     return Item(
         url,
         priority=_priority(fields.get("priority")),
-        path=fields.get("path"),
+        path=fields.get(path_column),
         sha256=fields.get("sha256") or None,
         line=line,
     )
 
 
 def read_list(
-    source: str | os.PathLike[str] | BinaryIO, *, url_column: str | None = None, encoding: str | None = None
+    source: str | os.PathLike[str] | BinaryIO,
+    *,
+    url_column: str | None = None,
+    path_column: str | None = None,
+    encoding: str | None = None,
 ) -> Iterator[Item]:
     """Read a list of URLs in plain text, CSV, TSV, JSON or JSON Lines. The format is detected.
 
@@ -145,6 +167,7 @@ def read_list(
         source: The path of the list, or a file that is open in binary mode. It is read when iteration begins.
         url_column: The name of the column that has the URLs. By default it is `url`, or else the only column
             that holds URLs.
+        path_column: The name of the column that has the files' paths. By default it is `path`.
         encoding: The list's code page, such as "cp1251". By default it is Unicode, or else this machine's own
             code page or Windows-1252.
 
@@ -161,12 +184,15 @@ def read_list(
     name = (url_column or "url").strip().lower()
     rows = _rows(lines, name)
     sample = list(islice(rows, SAMPLE))
-    column, problems = _choose_url_column(sample, name, is_given=url_column is not None), []
+    cells = [cell for _, row in sample if not isinstance(row, str) for cell in row]
+    first_line, path_name = sample[0][0] if sample else 1, (path_column or "path").strip().lower()
+    column, problems = _choose_url_column(cells, first_line, name, is_given=url_column is not None), []
+    _check_path_column(cells, first_line, path_name, is_given=path_column is not None)
     for line, row in chain(sample, rows):
         try:
             if isinstance(row, str):
                 raise ValueError(row)
-            item = _item(row, column, line)
+            item = _item(row, column, path_name, line)
         except ValueError as error:
             problems.append((line, str(error)))
         else:

@@ -6,12 +6,13 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 STATE = ".priosched"  # the folder, inside the output folder, where `fetch` keeps its state
 LONGEST_PATH = 1000  # characters
 _REPORT = re.compile(r"failed(-\d+)?\.csv")
 _JOINERS = "\u200c\u200d"  # they are invisible, and part of the spelling of many Persian and Indian words
+_HASH_OF_SEGMENT = re.compile(r"~[0-9a-f]{8}(?=(\.[^./]*)?(/|\Z))")
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -43,13 +44,22 @@ def _folder_of(host: str | None) -> str:
 def _readable_name(segment: str) -> str:
     """A segment of a URL's path as a file's name.
 
-    Only what some system would refuse or misread is replaced.
+    Only what some system would refuse or misread is replaced or cut off. Two segments could then have the
+    same name, so a name that had to be changed gets a hash of its segment.
     """
     text = unicodedata.normalize("NFC", unquote(segment))
     text = "".join(char if char.isprintable() or char in _JOINERS else "_" for char in text)
     text = re.sub(r'[/\\<>:"|?*;]', "_", text).strip(" ").rstrip(". ") or "_"
     stem, extension = os.path.splitext(text) if len(os.path.splitext(text)[1]) <= 10 else (text, "")
-    return _DEVICE.sub(r"\1_\2", stem.encode()[:200].decode(errors="ignore") + extension)
+    stem = _DEVICE.sub(r"\1_\2", stem.encode()[:200].decode(errors="ignore"))
+    if stem + extension != unicodedata.normalize("NFC", unquote(segment, errors="surrogateescape")):
+        stem += f"~{hashlib.sha256(unquote_to_bytes(segment)).hexdigest()[:8]}"
+    return stem + extension
+
+
+def without_hashes(path: str) -> str:
+    """Remove the hashes that `_readable_name` has added, which format versions 1 and 2 did not have."""
+    return _HASH_OF_SEGMENT.sub("", path)
 
 
 def _tree_name(url: str) -> str:

@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 
-from requests import PreparedRequest
+from requests import PreparedRequest, Response
 
-from ..http.download import Download, Version
+from ..http.download import Download, StartAgain
+from ..http.signatures import source_of
+from ..http.versions import Version
 from .folder import PARTIAL_SUFFIX, VERSION_SUFFIX
+from .record import Record
 
 # The version of a smaller file is written down only when its download fails, since most never need it.
 _WORTH_NOTING_AT_ONCE = 1 << 17  # bytes
@@ -21,28 +23,46 @@ class KeptDownload(Download):
         path: Where the complete file goes, in the staging folder.
         name: Its path in the output folder.
         max_size: The most bytes that it may have.
-        conditions: Headers such as `If-None-Match`, which go with every hop.
+        earlier: The version that is there already, if any. Its `source` is asked only for a different one.
         may_exist: Whether an earlier run may have left a partial file.
     """
 
     def __init__(
-        self, path: str, name: str, max_size: int | None, conditions: Mapping[str, str], may_exist: bool
+        self, path: str, name: str, max_size: int | None, earlier: Record | None, may_exist: bool
     ) -> None:
         super().__init__(path, path + PARTIAL_SUFFIX, max_size)
         self.name = name
-        self._conditions = conditions
+        self._earlier = earlier
+        self.conditions: dict[str, str] = {}  # the headers with which the latest attempt asked for that
         self._is_noted = may_exist
         with suppress(OSError, ValueError, TypeError):  # the process may have died while it wrote the version
             if may_exist:
                 with open(path + VERSION_SUFFIX, "rb") as file:
-                    self.saved, self._version = (
-                        os.path.getsize(path + PARTIAL_SUFFIX),
-                        Version(*json.load(file)),
-                    )
+                    version = Version(*json.load(file))
+                self.saved, self.size = os.path.getsize(path + PARTIAL_SUFFIX), version.size
+                self._version, self._begun = version, (version.source, version.validator)
 
     def begin_attempt(self, request: PreparedRequest) -> None:
-        request.headers.update(self._conditions)
+        # A validator says nothing about the file at another URL, to which a redirect may now lead.
+        earlier = self._earlier
+        self.conditions = earlier.conditions() if earlier and earlier.source == source_of(request.url) else {}
+        request.headers.update(self.conditions)
         super().begin_attempt(request)
+
+    def check_answer(self, response: Response, **settings: object) -> None:
+        """A server may answer 304 although an older file has replaced ours. Its time then shows that."""
+        super().check_answer(response)
+        since = self.conditions.get("If-Modified-Since")
+        is_another = since is not None and response.headers.get("Last-Modified", since) != since
+        # A record with no digest has the time of the file on disk in place of the server's.
+        if response.status_code == 304 and is_another and self._earlier and self._earlier.sha256:
+            self._earlier = None
+            raise StartAgain
+
+    def takes(self, response: Response) -> bool:
+        """Other statuses of success, such as 202 and 204, come without the file."""
+        status = response.status_code
+        return status in (200, 203) or (status == 206 and (self._asks_for_rest or self._asks_for_part))
 
     def _set_version(self, version: Version | None) -> None:
         super()._set_version(version)

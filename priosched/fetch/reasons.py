@@ -7,7 +7,7 @@ import requests
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError, ProxyError
 
 from ..errors import RetryAfter, TaskTimeout
-from ..http.download import Download
+from ..http.download import Download, WrongSize
 from ..http.errors import ResponseTooLarge
 from ..rules.feedback import RefusedTooLong
 from ..rules.http_errors import causes
@@ -33,7 +33,7 @@ def reason_for(error: BaseException, download: Download | None = None) -> str:
     response, chain = getattr(error, "response", None), list(causes(error, implicit_too=True))
     if response is not None and response.status_code >= 400:
         return f"HTTP {response.status_code}"
-    if isinstance(error, (RefusedTooLong, ResponseTooLarge)):
+    if isinstance(error, (RefusedTooLong, ResponseTooLarge, WrongSize)):
         return str(error)
     if isinstance(error, RetryAfter):
         return f"the host says to {error}"

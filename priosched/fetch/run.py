@@ -1,6 +1,5 @@
 """The `fetch` function. It records each URL as a batch job, and downloads it with a `RequestScheduler`."""
 
-import logging
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -24,19 +23,19 @@ from ..policy import (
     Retry,
     check_changes,
 )
+from ..redaction import logger
 from ..scheduler import Scheduler
-from .downloads import Downloads, job_id
+from .downloads import Downloads
 from .folder import Folder
 from .headers import HostHeaders
 from .items import Item, ListError, Wanted, resolve
 from .names import LAYOUTS
+from .record import job_id
 
 _LARGEST_ERROR_PAGE = 1 << 20
 _LONGEST_TIMEOUT = 2_000_000  # seconds; a socket takes no more milliseconds than fit in 31 bits
 _MAX_SCHEDULED = 3000  # roughly how many requests are handed to the scheduler at a time
 _STORE_DESCRIPTORS = 12  # enough for the files that the job store and the limit store keep open
-
-logger = logging.getLogger("priosched")
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,7 @@ def fetch(
     max_time: float | None = None,
     layout: Literal["hash", "tree", "flat"] = "hash",
     update: bool = False,
+    allow_html: bool = False,
     max_size: int | None = None,
     max_pause: float = MAX_PAUSE,
     max_outage: float = MAX_OUTAGE,
@@ -87,7 +87,8 @@ def fetch(
 
     Args:
         urls: The URLs, as text or as `Item` objects. To read them from a file, pass `read_list(path)`. A
-            repeated URL is fetched once, at its highest priority.
+            repeated URL is fetched once, at its highest priority. Links that differ only in a cloud service's
+            signature count as the same URL, also from one call to the next.
         out: The output folder. It is created if it does not exist.
         concurrency: How many downloads run at once. Fewer run if the limit on open files is too low.
         per_host: How many downloads run at once from one host.
@@ -102,6 +103,8 @@ def fetch(
             `host/the/url/path`, and "flat" gives the last segment of the URL's path.
         update: Whether to ask again for the finished files, and replace those that have changed on the
             server. Files then get the server's modification time.
+        allow_html: Whether to save a web page under a name such as `data.zip`. By default that row fails,
+            since the page is usually a sign-in page or an error.
         max_size: The most bytes that a file may have. A larger one fails.
         max_pause: The most seconds for which a host's downloads wait when it throttles them.
         max_outage: The most seconds for which a host's downloads wait when it is down.
@@ -159,7 +162,10 @@ def fetch(
             concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap),
             limit_store=limit_store, max_bytes=_LARGEST_ERROR_PAGE, **settings,
         )  # fmt: skip
-        downloads = Downloads(http, folder, wanted, host_headers, update, max_size, options)
+        downloads = Downloads(
+            http, folder, wanted, host_headers, layout, update, allow_html, max_size, options
+        )
+        batch.rename(downloads.upgrade)
         batch.review(downloads.review)
         try:
             downloads.prepare()
@@ -171,7 +177,7 @@ def fetch(
             report = folder.report(failures, unusable) if wanted else None
         finally:
             folder.tidy_staging()
-    files = {each.url: each.path for id, each in wanted.items() if id not in errors}
+    files = {each.url: downloads.path_of(id) for id, each in wanted.items() if id not in errors}
     reasons = {each.url: why for each, why in failures}
     for row in unusable:
         is_free = row.url and row.url not in files and row.url not in reasons

@@ -2,20 +2,18 @@
 
 import codecs
 import locale
-import logging
 import re
 from typing import BinaryIO
 
 import charset_normalizer
 
+from ..redaction import logger
 from .items import ListError
 
 LONGEST_LINE = 32_000_000  # bytes
 LARGEST_LIST = 256_000_000  # bytes
 MOST_LINES = 5_000_000
 _CHUNK = 1 << 20
-
-logger = logging.getLogger("priosched")
 
 
 def read_lines(source: BinaryIO, encoding: str | None) -> list[str]:

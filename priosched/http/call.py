@@ -7,13 +7,14 @@ attempt raises, and the scheduler does the waiting without holding a worker.
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from time import monotonic, time
+from time import time
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from requests import HTTPError, RequestException, Response, TooManyRedirects
 from requests.exceptions import UnrewindableBodyError
 
+from .. import clock
 from ..errors import Requeue, RetryAfter
 from ..keys import path_of
 from ..policy import Operation, Retry
@@ -21,7 +22,7 @@ from ..pool.current import CurrentTask, current_task
 from ..rules.final import mark_final
 from ..rules.headers import announcement
 from ..rules.http_errors import Answer
-from ..rules.retry import ServiceCall, has_listed_status
+from ..rules.retry import ServiceCall, has_listed_status, is_worth_retrying
 from ..rules.verdict import UNKNOWN, Kind, Verdict, judge, judge_error, without_effect
 from . import body
 from .domains import Domains, with_scope
@@ -194,7 +195,7 @@ class Call(ServiceCall):
         if self._link_source is None and spec.request.method in READS and spec.can_rewind:
             self._link_source = LinkSource(spec, len(self._history), self._hosts.accepted_links)
         if self._link_source is not None and self._link_source.spec is spec:
-            self._link_source.issued_at = monotonic()
+            self._link_source.issued_at = clock.now()
         self._history.append(redirect)
         self._go_on_with(hop)
 
@@ -222,8 +223,11 @@ class Call(ServiceCall):
             return retry
         if retry.on is not None:
             return retry if retry.selects(error) else None
-        # An HTTPError is ours, or comes from a hook's `raise_for_status()`.
-        return retry if (self._verdict if isinstance(error, HTTPError) else is_transient(error)) else None
+        if self._transfer is not None and self._transfer.has_auth_failed:
+            return retry if is_worth_retrying(error, retry) else None
+        if isinstance(error, HTTPError):  # it is ours, or a hook's, which may be about a request of its own
+            return retry if self._verdict or judge_error(error, retry.statuses, time()) else None
+        return retry if is_transient(error) else None
 
     def _may_send_again(self, error: BaseException) -> bool:
         transfer, request = self._transfer, self._spec.request
@@ -232,8 +236,11 @@ class Call(ServiceCall):
         # A 503 may come from a proxy whose server has carried the request out, so it is no proof of a
         # refusal.
         is_503 = transfer.response is not None and transfer.response.status_code == 503
+        is_401 = isinstance(error, BadStatus) and error.result.status_code == 401
         is_from_hook = isinstance(error, RetryAfter) and not isinstance(error, Refused)
-        was_refused = is_from_hook or ((self._verdict or UNKNOWN).kind is Kind.THROTTLED and not is_503)
+        was_refused = (
+            is_from_hook or is_401 or ((self._verdict or UNKNOWN).kind is Kind.THROTTLED and not is_503)
+        )
         is_safe = request.method in _IDEMPOTENT or was_refused or "Idempotency-Key" in request.headers
         return is_safe and self._spec.can_rewind
 
@@ -242,6 +249,8 @@ class Call(ServiceCall):
             return judge_error(error, (), time())
         if self._transfer is not None and self._transfer.response is not None:
             verdict = self._verdict
+        elif self._transfer is not None and self._transfer.has_auth_failed:
+            verdict = judge_error(error, self._retry.statuses, time()) or UNKNOWN
         elif is_transient(error) and not is_out_of_descriptors(error):
             is_unresolved = (judge_error(error, (), time()) or UNKNOWN).is_unresolved
             has_answered = self._hosts.domains.has_answered(self._spec.origin.host)

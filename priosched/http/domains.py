@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-import time
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 from requests import PreparedRequest
 from requests.exceptions import InvalidURL
 
+from .. import clock
 from ..keys import canonical, path_of
 
 _PORTS = {"http": 80, "https": 443}
@@ -123,13 +123,13 @@ class Domains:
         """
         key = with_scope(origin.with_port, scope)
         for name in (origin.with_port, key):
-            if name in self.limited or (not past_pause and self._paused.get(name, 0) > time.monotonic()):
+            if name in self.limited or (not past_pause and self._paused.get(name, 0) > clock.now()):
                 return key
         return with_scope(origin.host, scope)
 
     def pause(self, name: Hashable, seconds: float | None) -> None:
         if isinstance(host := path_of(name)[-1], str) and ":" in host:
-            until = time.monotonic() + (math.inf if seconds is None else seconds)
+            until = clock.now() + (math.inf if seconds is None else seconds)
             self._paused[canonical(name)] = max(until, self._paused.get(canonical(name), 0))
 
     def resume(self, name: Hashable) -> None:

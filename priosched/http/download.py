@@ -3,84 +3,38 @@
 The body is written to a partial file, which is renamed when it is complete. If a transfer is cut, the next
 attempt asks for the rest with `Range`. Two versions of a file must never be spliced, so it does that only if
 the first answer had a strong validator, and it appends only an answer that has the same validator and the
-same size.
+same size. If the server has no use for `Range`, the next attempt asks for the whole file.
 """
 
 import errno
-import hashlib
 import os
-import re
 import secrets
-from collections.abc import Mapping
+import time
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from typing import BinaryIO, NamedTuple
-from urllib.parse import urlsplit
+from typing import BinaryIO
 
 from requests import PreparedRequest, Response
 from requests.exceptions import ChunkedEncodingError
 
+from ..rules.http_errors import Answer
+from ..rules.verdict import UNKNOWN, Kind, judge
 from .abort import AbortHandle
 from .body import chunks
 from .errors import ResponseTooLarge
+from .signatures import source_of
+from .versions import Version, is_compressed, length_of, range_of, resumable_version
 
 PARTIAL = ".priosched-*.part"
-# The parts of a query that are new each time that S3, CloudFront, Google Cloud or Azure signs a link.
-_SIGNING = re.compile(
-    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|key-pair-id|policy|signature|expires"
-    r"|sig|se|st|sk[et]|jwt)=.*",
-    re.IGNORECASE,
-)
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
+_NO_FILE = (202, 204, 205)  # the statuses of success that come without the file
 
 
 class StartAgain(Exception):
-    """The server has answered a request for the rest of a file with something that is not the rest."""
+    """The answer is of no use because of what this attempt asked for, and the next one asks differently."""
 
 
-class Version(NamedTuple):
-    """What identifies one version of a file on a server."""
-
-    source: str  # a hash of the URL, without any signature
-    header: str  # the one that has the validator
-    validator: str
-    size: int | None
-
-
-def _source(url: str | None) -> str:
-    parts = urlsplit(url or "")
-    query = [each for each in parts.query.split("&") if not _SIGNING.fullmatch(each)]
-    return hashlib.sha256(ascii((*parts[:3], query)).encode()).hexdigest()[:16]
-
-
-def _is_encoded(headers: Mapping[str, str]) -> bool:
-    return headers.get("Content-Encoding", "identity").lower() != "identity"
-
-
-def _size(response: Response) -> int | None:
-    length = response.headers.get("Content-Length", "")
-    return int(length) if re.fullmatch(r"[0-9]{1,19}", length) and not _is_encoded(response.headers) else None
-
-
-def _version(response: Response) -> Version | None:
-    """None if the rest of this body could not be asked for safely."""
-    headers = response.headers
-    if response.status_code != 200 or response.request.method != "GET" or _is_encoded(headers):
-        return None
-    if "ETag" in headers:
-        name = None if headers["ETag"].startswith("W/") else "ETag"
-    else:
-        name = None
-        # A file that is under a second old may change unnoticed.
-        with suppress(KeyError, ValueError, TypeError):
-            if parsedate_to_datetime(headers["Last-Modified"]) < parsedate_to_datetime(headers["Date"]):
-                name = "Last-Modified"
-    return (
-        Version(_source(response.request.url), name, headers[name], _size(response))
-        if name and headers[name]
-        else None
-    )
+class WrongSize(ChunkedEncodingError):
+    """A body has ended without an error, but is not the whole file."""
 
 
 class Download:
@@ -105,7 +59,11 @@ class Download:
         self.size: int | None = None
         self.has_open_file = self.is_over = False
         self._version: Version | None = None  # that of the partial file, if it can be resumed
-        self._has_asked_for_rest = self._is_complete = False
+        self._asks_for_rest = self._asks_for_part = False  # in this attempt; it is the user who wants a part
+        self._has_range_failed = False  # until the next request for the same file
+        self._is_complete = False
+        # The source and the validator of the latest answer that began the file. `size` belongs to them.
+        self._begun: tuple[str, str | None] | None = None
         self._longest = self._longest_before = 0  # of the resumable files: so far, and before this attempt
 
     @property
@@ -121,24 +79,59 @@ class Download:
             raise FileExistsError(errno.EEXIST, "to= names something that is not a file", self.path)
         version = self._version
         self._longest = self._longest_before = max(self._longest, self.saved if version else 0)
-        self._has_asked_for_rest = self._is_complete = False
+        self._asks_for_rest = self._is_complete = False
+        self._asks_for_part = "Range" in request.headers
         if (
-            version is not None
-            and self.saved
-            and version.source == _source(request.url)
-            and "Range" not in request.headers
+            version is None
+            or not self.saved
+            or self._asks_for_part
+            or version.source != source_of(request.url)
         ):
-            self._has_asked_for_rest = True
+            return
+        self._asks_for_rest, self._has_range_failed = not self._has_range_failed, False
+        if self._asks_for_rest:
             start = min(self.saved, (version.size or self.saved + 1) - 1)  # an empty range would be refused
             request.headers.update(
                 {"Range": f"bytes={start}-", "If-Range": version.validator, "Accept-Encoding": "identity"}
             )
 
+    def check_answer(self, response: Response, **settings: object) -> None:
+        """A response hook that raises `StartAgain` if the answer may be the fault of our `Range` header.
+
+        The partial file is kept. If a request for the whole file fails too, it can still be resumed.
+        """
+        if self._asks_for_rest and not self._is_proper_answer_to_range(response):
+            self._has_range_failed = True
+            raise StartAgain
+
+    def _is_proper_answer_to_range(self, response: Response) -> bool:
+        status, version = response.status_code, self._version
+        if status >= 400:
+            verdict = judge(Answer(status, response.headers), (), time.time()) or UNKNOWN
+            return verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE)
+        if status >= 300:
+            return True
+        if version is None or is_compressed(response):
+            return False
+        length, part = length_of(response), range_of(response)
+        if status == 200:  # some servers send only the rest with this status, so the length has to show that
+            return length is not None and length == version.size
+        if status != 206 or part is None:
+            return False
+        # A server may send more than it was asked for, or less. Both will do if they join up.
+        start, stop, size = part
+        is_same = response.headers.get(version.header) == version.validator and version.size in (None, size)
+        on_disk = os.path.getsize(self._partial) if os.path.exists(self._partial) else -1
+        return is_same and start <= min(self.saved, on_disk) and length in (None, stop - start)
+
     def takes(self, response: Response) -> bool:
-        return 200 <= response.status_code < 300 or (response.status_code == 416 and self._has_asked_for_rest)
+        """Whether this answer's body is to be saved."""
+        return 200 <= response.status_code < 300
 
     def save(self, response: Response, handle: AbortHandle) -> None:
-        is_rest = self._has_asked_for_rest and response.status_code in (206, 416)
+        if self._begun and response.status_code in _NO_FILE:
+            raise WrongSize(f"the server had begun the file, and then answered {response.status_code}")
+        is_rest = self._asks_for_rest and response.status_code == 206
         try:
             with handle.lock:  # so that an abort either finds the file or prevents it
                 _check(handle)
@@ -152,8 +145,8 @@ class Download:
                     file.flush()
                     self.saved, self.received = self.saved + len(chunk), self.received + len(chunk)
                     _check(handle)
-                if is_rest and self.saved != self.size:
-                    raise ChunkedEncodingError("the server sent only a part of the rest of the file")
+                if self.size not in (None, self.saved):
+                    raise WrongSize(f"the server sent {self.saved:,} bytes of a file that has {self.size:,}")
                 os.fsync(file.fileno())
                 self.has_open_file = False
             with handle.lock:
@@ -161,7 +154,8 @@ class Download:
                 os.replace(self._partial, self.path)
         except BaseException as error:
             self.has_open_file = False
-            if self._version is None or isinstance(error, (StartAgain, ResponseTooLarge)):
+            is_too_long = self.size is not None and self.saved > self.size
+            if self._version is None or is_too_long or isinstance(error, ResponseTooLarge):
                 self.discard()
             raise
         self._is_complete, self._version = True, None
@@ -172,25 +166,35 @@ class Download:
             del response.headers["Content-Range"]
 
     def _open_anew(self, response: Response) -> BinaryIO:
+        validator = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        identity = (source_of(response.request.url), validator)
+        size, part = self._size_of_file(response, identity), range_of(response)
         self._set_version(None)  # first, so that the new bytes are never taken for the old version's
         file = open(self._partial, "wb")  # noqa: SIM115 (the caller closes it)
-        self.saved, self.size = 0, _size(response)
-        self._set_version(_version(response))
+        self.saved, self.size = 0, size
+        self._begun = None if response.status_code in _NO_FILE else identity
+        if part is None or part[0] == 0:
+            self._set_version(resumable_version(response, size))
         return file
 
+    def _size_of_file(self, response: Response, identity: tuple[str, str | None]) -> int | None:
+        """The size that this answer states, or else the size that an earlier one stated for the same file."""
+        if not self._asks_for_part and (part := range_of(response)) and not is_compressed(response):
+            return part[2]
+        if (length := length_of(response)) is not None:
+            # A hook that has read the body may also have replaced it.
+            return length if response._content is False else len(response.content or b"")
+        # With no validator, the file may have changed. Its earlier size then counts only if nothing else
+        # could show a cut, which is when the body simply ends with its connection.
+        shows_a_cut = is_compressed(response) or "Transfer-Encoding" in response.headers
+        return self.size if identity == self._begun and (identity[1] or not shows_a_cut) else None
+
     def _open_to_append(self, response: Response) -> BinaryIO:
-        """A server may send more than it was asked for, or less. Both will do if they join up."""
-        version, match = self._version, _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        if version is None or match is None or response.status_code != 206 or _is_encoded(response.headers):
-            raise StartAgain
-        start, end, size = map(int, match.groups())
-        is_same = response.headers.get(version.header) == version.validator and version.size in (None, size)
-        on_disk = os.path.getsize(self._partial) if os.path.exists(self._partial) else -1
-        if not is_same or start > min(self.saved, on_disk) or _size(response) not in (None, end + 1 - start):
-            raise StartAgain
+        part = range_of(response)
+        assert part is not None
         file = open(self._partial, "r+b")  # noqa: SIM115 (the caller closes it)
-        file.truncate(file.seek(start))
-        self.saved, self.size = start, size
+        self.saved, _, self.size = part
+        file.truncate(file.seek(self.saved))
         return file
 
     def _check_size(self, size: int, response: Response) -> None:

@@ -26,6 +26,8 @@ class AttemptTimeout(TaskTimeout, requests.Timeout):
 class BadStatus(requests.HTTPError, Provisional):
     """A status that may be retried. Only `Retry.on` and hooks see it: the caller gets the response."""
 
+    result: requests.Response
+
     def __init__(self, response: requests.Response) -> None:
         requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)
         self.result = response

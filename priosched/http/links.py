@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from time import monotonic
 
 from requests import Response
 
+from .. import clock
 from .spec import RequestSpec
 
 _REFUSALS = frozenset({400, 401, 403, 404, 410})  # what services answer to an expired link
@@ -23,7 +23,7 @@ class AcceptedLinks:
     def note(self, host: str) -> None:
         if len(self._accepted_at) > _MOST_HOSTS:
             self._accepted_at = {}
-        self._accepted_at[host] = monotonic()
+        self._accepted_at[host] = clock.now()
 
     def any_since(self, host: str, since: float) -> bool:
         return self._accepted_at.get(host, -math.inf) > since

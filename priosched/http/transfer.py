@@ -4,7 +4,6 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
 from http.cookiejar import CookieJar
-from time import monotonic
 
 import requests
 from requests import PreparedRequest, Response, Session
@@ -13,6 +12,7 @@ from requests.auth import HTTPDigestAuth
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 from requests.utils import rewind_body
 
+from .. import clock
 from . import body
 from .abort import AbortHandle
 from .decoding import check_while_decoding
@@ -47,6 +47,7 @@ class Transfer:
         self._history = history
         self._keep_gzip = self._uses_other_adapter = False
         self.abort_handle = AbortHandle()
+        self.has_auth_failed = False  # whether a user's auth has raised or is still running
         self.sent_at: float | None = None  # when the request was given to the session
         self.response: Response | None = None  # it is set even if a hook or the body then fails
 
@@ -65,7 +66,7 @@ class Transfer:
         needed, count_open = PER_DOWNLOAD if download else PER_REQUEST, partial(self._count_open, download)
         try:
             with budget.reserve(needed, count_open, lambda: handle.aborted), handle:
-                self.response = self._send(self._authorized(rewind, download))
+                self.response = self._send(self._authorized(rewind, download), download)
                 self._receive(self.response, download)
                 if handle.aborted:  # a body that ends with its connection would pass for whole
                     raise CancelledError
@@ -95,24 +96,27 @@ class Transfer:
         if self._route.settings_from.trust_env and (not auth or is_redirected):
             auth = self._route.environment.netrc(spec.origin) or auth
         if auth := auth or spec.url_auth:
+            self.has_auth_failed = callable(auth)
             request.prepare_auth(auth)
+            self.has_auth_failed = False
         if isinstance(auth, HTTPDigestAuth) and is_redirected:
             request.headers.pop("Authorization", None)  # it answers another URL's challenge
         if request.hooks["response"] and type(auth) is not HTTPDigestAuth:
             self.abort_handle.owner = auth  # a handshake, such as NTLM's, may log the connection in
         return request
 
-    def _send(self, request: PreparedRequest) -> Response:
+    def _send(self, request: PreparedRequest, download: Download | None) -> Response:
         route, hooks = self._route, request.hooks["response"]
         with self.abort_handle.lock:  # so that a timeout either prevents the sending or knows of it
             if self.abort_handle.aborted:
                 raise CancelledError
-            self.sent_at = monotonic()
+            self.sent_at = clock.now()
         if self._keep_gzip:
             bypass_cache(route.sender, request)
         from_auth, from_user = list(hooks), self._spec.request.hooks["response"]
         # An auth's hook may send the request again, and return the new response in place of the first.
-        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *from_user]
+        checks = [] if download is None else [download.check_answer]
+        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *checks, *from_user]
         try:
             settings = route.environment.settings(self._spec, route.settings_from)
             return send_through(route.sender, request, self._get_adapter, route.cookies, settings)

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..metrics import KEY_STATES
+from ..redaction import redact
 from ..scheduler import Scheduler
 from .transfers import Transfers
 
@@ -170,7 +171,7 @@ def _describe(states: dict[Hashable, str]) -> str:
     parts = []
     for state in reversed(KEY_STATES):
         if keys := [key for key, its_state in states.items() if its_state == state]:
-            names = ", ".join(_printable(key) for key in keys[:_MOST_KEYS])
+            names = ", ".join(_printable(redact(str(key))) for key in keys[:_MOST_KEYS])
             parts.append(
                 f"{state}: {names}" + f" and {len(keys) - _MOST_KEYS} more" * (len(keys) > _MOST_KEYS)
             )

@@ -8,13 +8,14 @@ gives its kind: "X" is one attempt, "b" and "e" begin and end a wait, "i" is an 
 import json
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from .. import clock
 from ..events import EVENTS, Event, task_name
+from ..redaction import redact
 from ..scheduler import Scheduler
 
 _SAMPLE_EVERY = 1000  # the least time between two samples of the queue's depth, in microseconds
@@ -70,7 +71,7 @@ class _Timeline:
 
     def __init__(self, sched: Scheduler, file: BinaryIO) -> None:
         self._sched, self._file = sched, file
-        self._started = time.monotonic()
+        self._started = clock.now()
         self._sampled = -_SAMPLE_EVERY
         self._tasks: dict[int, _Task] = {}
         self._tracks: dict[str | None, _Track] = {}
@@ -133,7 +134,7 @@ class _Timeline:
             self._sample_queue()
 
     def _sample_queue(self) -> None:
-        self._sampled = self._microseconds(time.monotonic())
+        self._sampled = self._microseconds(clock.now())
         self._write(
             "C", "tasks", self._sampled, args={"waiting": self._sched.size, "running": self._sched.pending}
         )
@@ -153,9 +154,13 @@ class _Timeline:
         if track.latest is not None and track.latest.track is track:
             track.latest.next_task_began = task.began
         track.latest = task
-        task.details = {"attempt": event.attempt, "priority": str(event.priority), "key": str(event.key)}
+        task.details = {
+            "attempt": event.attempt,
+            "priority": str(event.priority),
+            "key": redact(str(event.key)),
+        }
         if event.id is not None and not hasattr(event.task, "url"):  # a request's id is often its URL
-            task.details["id"] = str(event.id)
+            task.details["id"] = redact(str(event.id))
 
     def _end_span(self, serial: int, task: _Task, at: int, event: Event | None = None) -> None:
         """Write the end of the task's current wait or attempt, if it has one."""
@@ -186,7 +191,7 @@ class _Timeline:
             self._closed = True
             if self._write_error is not None:
                 raise OSError(self._write_error.errno, self._write_error.strerror, self._file.name)
-            now = self._microseconds(time.monotonic())
+            now = self._microseconds(clock.now())
             for serial, task in self._tasks.items():
                 self._end_span(serial, task, now)
             self._sample_queue()

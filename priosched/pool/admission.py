@@ -7,6 +7,7 @@ from ..core.heap import Heap, HeapItem
 from ..core.task import Task
 from ..errors import QueueFull
 from ..policy import Settings
+from ..redaction import shown
 from . import parking
 from .lifecycle import Lifecycle, Phase
 from .monitor import REENTERED, Monitor
@@ -113,7 +114,7 @@ class Admission:
         if phase is not OPEN and (phase is not Phase.DRAINING or is_blocked or not own_thread(self._monitor)):
             return RuntimeError("cannot schedule new futures after shutdown")
         if task.options is not None and self._dispatcher.find(task.options.id) is not None:
-            return ValueError(f"id {task.options.id!r} belongs to a task that has not settled")
+            return ValueError(f"id {shown(task.options.id)} belongs to a task that has not settled")
         return self._dispatcher.objection_to(task)
 
     def admit_blocked(self, now: float) -> None:

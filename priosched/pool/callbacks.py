@@ -1,8 +1,8 @@
 """Threads that run user code for a thread that must not run it itself, such as the timer."""
 
-import time
 from collections import deque
 
+from .. import clock
 from .lifecycle import Lifecycle, Phase
 from .monitor import Job, Monitor
 from .thread import SchedulerThread
@@ -62,7 +62,7 @@ class CallbackThreads:
                 job()
                 del job
             elif thread in self.threads:
-                self._job_available.sleep(lambda: self._time_to_sleep(thread, time.monotonic()))
+                self._job_available.sleep(lambda: self._time_to_sleep(thread, clock.now()))
 
     def _take(self, thread: "_CallbackThread", now: float) -> Job | None:
         if thread.is_busy:
@@ -89,7 +89,7 @@ class _CallbackThread(SchedulerThread):
         super().__init__(monitor, name)
         self._owner = owner
         self.is_busy = False
-        self.idle_since = time.monotonic()
+        self.idle_since = clock.now()
 
     def serve(self) -> None:
         self._owner.serve(self)

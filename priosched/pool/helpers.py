@@ -1,9 +1,9 @@
 """The timer and the callback threads. If they cannot be started, the workers do their work."""
 
 import math
-import time
 from functools import partial
 
+from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects
 from ..core.task import Task
@@ -130,7 +130,7 @@ class Helpers:
 
     def run_helper_work(self) -> None:
         """On a worker: do what is due of the work of the threads that could not be started."""
-        if self.timer.thread is None and self.timer.wakes_at <= time.monotonic():
+        if self.timer.thread is None and self.timer.wakes_at <= clock.now():
             self.timer.tick()
         for threads in (self._urgent, self._callbacks):
             for job in self._monitor.read_locked(threads.take_jobs_with_no_thread):

@@ -2,10 +2,10 @@
 
 import math
 import os
-import time
 from collections.abc import Callable
 from functools import partial
 
+from .. import clock
 from ..core.bookings import Bookings
 from ..rules.shared import LimitStore, Reply, Request
 from .lifecycle import Lifecycle, Phase
@@ -77,7 +77,7 @@ class LimitThread:
         return self._bookings.take_request(self._asker, now)
 
     def _exchange(self, request: Request) -> None:
-        began = time.monotonic()
+        began = clock.now()
         try:
             replies = self._store.exchange(request)
         except Exception as error:
@@ -89,11 +89,7 @@ class LimitThread:
         self._bookings.on_replies(replies, now - began, now)
 
     def _time_to_sleep(self) -> float:
-        return (
-            0
-            if self._lifecycle.phase is Phase.FINISHED
-            else self._bookings.request_due_at() - time.monotonic()
-        )
+        return 0 if self._lifecycle.phase is Phase.FINISHED else self._bookings.request_due_at() - clock.now()
 
 
 class _Thread(SchedulerThread):

@@ -1,6 +1,5 @@
 """Logging the errors that no caller sees: those of callbacks and hooks, and failures that nobody has read."""
 
-import logging
 import weakref
 from collections.abc import Callable
 
@@ -8,8 +7,6 @@ from ..core.task import Failure
 from ..events import task_name
 from ..rules.error_log import log_error
 from .parking import on_main_thread
-
-logger = logging.getLogger("priosched")
 
 
 def raise_if_from_signal(error: BaseException) -> None:

@@ -1,7 +1,7 @@
 """The iterators that `map` and `map_as_completed` return."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from time import monotonic
@@ -53,23 +53,24 @@ def map_as_completed(
 ) -> Generator[tuple[Item, Future[T]], None, None]:
     if buffersize is None:
         buffersize = max(_LEAST_BUFFER, _BUFFER_PER_SLOT * pool.concurrency)
-    calls = ((item, submit((item,))) for item in items)
-    return _Window(pool, calls, checks.count("buffersize", buffersize)).outcomes()
+    return _Window(pool, submit, iter(items), checks.count("buffersize", buffersize)).outcomes()
 
 
 class _Window(Generic[Item, T]):
-    """The calls of a `map_as_completed` that have been scheduled and not yet yielded.
+    """The items of a `map_as_completed` that have been read and not yet yielded."""
 
-    Taking a pair from `calls` schedules one more.
-    """
-
-    def __init__(self, pool: Pool, calls: Iterator[tuple[Item, Future[T]]], size: int) -> None:
-        self._pool, self._size = pool, size
-        self._calls = enumerate(calls)
-        self._open: dict[int, tuple[Item, Future[T]]] = {}  # by the number of the call
+    def __init__(
+        self, pool: Pool, submit: Callable[[tuple[Any, ...]], Future[T]], items: Iterator[Item], size: int
+    ) -> None:
+        self._pool, self._submit, self._size = pool, submit, size
+        self._items = enumerate(items)
+        # By the item's number. A plain dict takes ever longer to find its first entry as others are removed.
+        self._open: OrderedDict[int, tuple[Item, Future[T]]] = OrderedDict()
+        self._open_futures: set[Future[T]] = set()
         self._settled = SettledQueue()
         self._has_input_ended = False
-        self._input_error: Exception | None = None  # it is raised last, so that no outcome is lost
+        self._error: Exception | None = None  # it is raised last, so that no outcome is lost
+        self._unscheduled: list[Item] = []  # the item that could not be scheduled, if that was the error
         self._is_input_slow = False  # whether the latest item took long to read
 
     def outcomes(self) -> Generator[tuple[Item, Future[T]], None, None]:
@@ -79,12 +80,16 @@ class _Window(Generic[Item, T]):
                 if self._settled.is_empty() and self._pool.is_own_thread():
                     self._lend_slot_if_stuck()
                 if (number := self._settled.take()) is not None and number in self._open:
+                    self._open_futures.remove(self._open[number][1])
                     yield self._open.pop(number)
                 self._fill()
-            if self._input_error is not None:
-                raise self._input_error
+            if self._error is not None:
+                refused: Future[T] = Future()
+                refused.set_exception(self._error)
+                yield from ((item, refused) for item in self._unscheduled)
+                raise self._error
         finally:
-            self._input_error = None  # its traceback refers to this object
+            self._error = None  # its traceback refers to this object
             for _, future in reversed(self._open.values()):
                 future.cancel()
 
@@ -104,18 +109,27 @@ class _Window(Generic[Item, T]):
     def _schedule_next(self) -> None:
         began = monotonic()
         try:
-            number, call = next(self._calls)
+            number, item = next(self._items)
         except StopIteration:
             self._has_input_ended = True
         except Exception as error:
-            self._has_input_ended, self._input_error = True, error
+            self._has_input_ended, self._error = True, error
         else:
-            self._open[number] = call
-            self._settled.watch(call[1], number)
+            self._schedule(number, item)
             self._is_input_slow = monotonic() - began > _SLOW_READ
+
+    def _schedule(self, number: int, item: Item) -> None:
+        try:
+            future = self._submit((item,))
+        except Exception as error:
+            self._has_input_ended, self._error, self._unscheduled = True, error, [item]
+        else:
+            self._open[number] = item, future
+            self._open_futures.add(future)
+            self._settled.watch(future, number)
 
     def _lend_slot_if_stuck(self) -> None:
         """A task that iterates may hold the only slot, and can lend it only by waiting for one call."""
-        if not any(future.running() or future.done() for _, future in self._open.values()):
+        if self._open_futures.isdisjoint(self._pool.running_futures()) and self._settled.is_empty():
             _, oldest = next(iter(self._open.values()))
             wait_until_settled(oldest)

@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from .. import clock
 from . import parking
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ class Monitor:
             try:
                 if not lock.acquire(False):
                     self._acquire_busy_lock()
-                now = time.monotonic()
+                now = clock.now()
                 if self._needs_recovery:  # an earlier recovery was itself cut short
                     self._recover(now)
                 self._needs_recovery = True
@@ -125,7 +126,7 @@ class Monitor:
                 self._needs_recovery = False
             except BaseException:
                 if self._is_owned():
-                    self._recover(time.monotonic())
+                    self._recover(clock.now())
                 raise
             finally:
                 try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, before the release)
@@ -167,12 +168,12 @@ class Monitor:
 
     def wait_until(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
         """Wait for something that only a transaction can make true. False if `timeout` passed first."""
-        deadline, token = math.inf if timeout is None else time.monotonic() + timeout, object()
+        deadline, token = math.inf if timeout is None else clock.now() + timeout, object()
 
         def wait() -> bool:
             self.predicates[token] = ready
             while not ready():
-                if (left := deadline - time.monotonic()) <= 0:
+                if (left := deadline - clock.now()) <= 0:
                     return False
                 self._changed.wait(parking.next_slice(left))
             return True

@@ -7,9 +7,10 @@ from typing import Any
 
 from ..core.effects import Effects
 from ..core.task import DONE, FAILED
+from ..redaction import logger
 from . import parking
 from .hooks import Hooks
-from .log import LoggedFailure, logger, raise_if_from_signal
+from .log import LoggedFailure, raise_if_from_signal
 
 
 def runs_user_code(effects: Effects) -> bool:

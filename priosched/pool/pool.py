@@ -1,17 +1,18 @@
 """The pool: it puts the core and the threads together, and works out what follows from each transaction."""
 
-import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects, EffectSink
 from ..core.task import Subscriber
 from ..errors import DeadlockError
 from ..metrics import Metrics
 from ..policy import Settings
+from ..redaction import logger
 from ..rules.shared import LimitStore
 from . import parking
 from .admission import Admission, broken_pool
@@ -20,7 +21,7 @@ from .helpers import Helpers
 from .hooks import Hook, Hooks
 from .lifecycle import Lifecycle, PausedTaskPolicy, Phase
 from .limit_thread import LimitThread
-from .log import LoggedFailure, logger
+from .log import LoggedFailure
 from .monitor import REENTERED, Job, Monitor
 from .perform import notify_waiters, perform, runs_user_code
 from .thread import SchedulerThread, calling_thread, own_thread
@@ -226,6 +227,9 @@ class Pool:
     def count_running(self) -> int:
         return self.monitor.read_locked(self._dispatcher.count_running)
 
+    def running_futures(self) -> list[Subscriber]:
+        return self.monitor.read_locked(self._dispatcher.running_subscribers)
+
     def count_unfinished(self) -> int:
         """How many tasks a shutdown would wait for."""
         return self.monitor.read_locked(self._dispatcher.count_unfinished)
@@ -238,7 +242,7 @@ class Pool:
 
     def metrics(self) -> Metrics:
         metrics: Metrics = self.monitor.transact(self._read_metrics)
-        return self._dispatcher.metrics(time.monotonic()) if metrics is REENTERED else metrics
+        return self._dispatcher.metrics(clock.now()) if metrics is REENTERED else metrics
 
     def _read_metrics(self, _: None, now: float) -> Metrics:
         return self._dispatcher.metrics(now)

@@ -1,11 +1,18 @@
 """The timer thread, which runs a transaction whenever the core has something due. It runs no user code."""
 
 import math
+import sys
 import time
 
+from .. import clock
 from .lifecycle import Lifecycle, Phase
 from .monitor import Monitor, Transaction
 from .thread import SchedulerThread
+
+# On Windows, a wait on a Condition ends only at the system's next tick, which may be 15.6 ms late.
+# `time.sleep` is exact there, so the timer spends the last part of each wait in short sleeps.
+_TICK = 0.016 if sys.platform == "win32" else 0
+_SHORT_SLEEP = 0.001
 
 
 class Timer:
@@ -47,12 +54,15 @@ class Timer:
         if self._monitor.read_locked(lambda: self.thread) is not thread:
             return  # Ctrl-C cut its start short
         while self._lifecycle.phase is not Phase.FINISHED:
-            if self.wakes_at <= time.monotonic():
+            if self.wakes_at <= clock.now():
                 self.tick()
-            self._time_changed.sleep(self._time_to_sleep)
+            if 0 < (left := self._time_to_sleep()) <= _TICK:
+                time.sleep(min(left, _SHORT_SLEEP))
+            else:
+                self._time_changed.sleep(lambda: self._time_to_sleep() - _TICK)
 
     def _time_to_sleep(self) -> float:
-        return 0 if self._lifecycle.phase is Phase.FINISHED else self.wakes_at - time.monotonic()
+        return 0 if self._lifecycle.phase is Phase.FINISHED else self.wakes_at - clock.now()
 
 
 class _TimerThread(SchedulerThread):

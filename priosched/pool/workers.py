@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from _thread import LockType
 from collections.abc import Callable
 from contextvars import Context, copy_context
@@ -10,6 +9,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import EffectSink
 from ..core.nested import NestedWait
@@ -124,7 +124,7 @@ class WorkerPool:
         until = self.helpers.helper_work_due_at() if self.helpers.thread_start_has_failed else math.inf
         if len(self._workers) > self.settings.concurrency:
             until = min(until, self._last_saturated_at + KEEP_ALIVE)
-        return until if until == math.inf else until - time.monotonic()
+        return until if until == math.inf else until - clock.now()
 
     def tasks(self) -> list[Task]:
         return [worker.task for worker in self._workers if worker.task is not None]
@@ -300,7 +300,7 @@ class Worker(SchedulerThread):
         """A helper thread may fail to start at any time, so a waiting worker checks every second."""
         helpers = self._pool.helpers
         return (
-            min(helpers.helper_work_due_at() - time.monotonic(), parking.SLICE)
+            min(helpers.helper_work_due_at() - clock.now(), parking.SLICE)
             if helpers.thread_start_has_failed
             else 1
         )

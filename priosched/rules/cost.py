@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from .. import checks
 from ..policy import Level, Limit
+from ..redaction import shown
 
 CostArgument = float | Mapping[str, float]  # as a user gives it
 Cost = Mapping[str | None, float]  # the permits for each unit; None stands for the limits with no unit
@@ -36,7 +37,7 @@ def check_cost_fits(cost: Cost, levels: Iterable[Level]) -> None:
     for key, limits in levels:
         for limit in limits:
             if limit.rate is not None and cost.get(limit.unit, math.inf) > most_in_window(limit):
-                raise _misfit(cost, "default_limit" if key is None else f"the limit of {key!r}", limit)
+                raise _misfit(cost, "default_limit" if key is None else f"the limit of {shown(key)}", limit)
 
 
 def _misfit(cost: Cost, name: str, limit: Limit) -> ValueError:

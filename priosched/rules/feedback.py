@@ -14,7 +14,6 @@ from .headers import Announcement
 from .outage import BACKLOG, BRIEF, Outage
 from .quota import Quota
 from .rate import LONG_AGO
-from .redaction import redact
 from .retry import Action, Decision
 from .service import Service
 from .verdict import Kind, Verdict
@@ -50,7 +49,7 @@ class Notice(NamedTuple):
     waiting: int
 
     def __str__(self) -> str:
-        return self.template.format(key=redact(repr(self.key)), waiting=f"{self.waiting:,}")
+        return self.template.format(key=repr(self.key), waiting=f"{self.waiting:,}")
 
 
 @dataclass(slots=True)

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from ..errors import Requeue, RetryAfter
 from ..keys import canonical, path_of
 from ..policy import Operation, Retry
+from .final import is_final_failure
 from .headers import Announcement
 from .http_errors import answer_in
-from .verdict import UNKNOWN, Kind, Verdict, judge_error, without_effect
+from .verdict import UNKNOWN, Kind, Verdict, judge, judge_error, without_effect
 
 MOST_REFUSALS = 10  # how often a task runs again after it was throttled
+_RETRIED_CLIENT_ERRORS = (408, 409, 425)
 
 _random = random.SystemRandom()  # it neither disturbs a user's seeded generator nor repeats after a fork
 
@@ -93,6 +95,21 @@ def has_listed_status(error: BaseException, retry: Retry | None) -> bool:
     if retry is None or not retry.statuses:
         return False
     return (answer := answer_in(error)) is not None and answer.status in retry.statuses
+
+
+def is_worth_retrying(error: BaseException, retry: Retry) -> bool:
+    """Whether an error of a user's function is retried, when it is part of a job or of a request.
+
+    Most are. A lasting 4xx is not, and nor is the failure of a request that has had its own retries.
+    """
+    if is_final_failure(error):
+        return False
+    answer = answer_in(error)
+    if answer is not None and 400 <= answer.status < 500:
+        return (
+            answer.status in _RETRIED_CLIENT_ERRORS or judge(answer, retry.statuses, time.time()) is not None
+        )
+    return isinstance(error, Exception)
 
 
 def decide(

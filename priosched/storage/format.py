@@ -7,9 +7,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from ..errors import StoreError
-from ..rules.redaction import redact
+from ..redaction import redact
 
-VERSION = 2
+# Version 2 added the state NEEDS_RESET, and the tables and columns that each kind of store lists.
+# Version 3 keeps no header's value and no URL's path in an error. On SQLite, it lists the running jobs in a
+# file of their own, and the record of a download says which URL answered.
+VERSION = 3
 
 # A job's state. The next call runs a FAILED job again. A job that NEEDS_RESET has failed in a way that makes
 # another run harmful: its work was done and its result is not JSON, or it kills its process.
@@ -50,7 +53,7 @@ def older_process_error(store: str) -> StoreError:
 
 
 def redact_stored(error: str) -> str:
-    """Redact a stored error, since format version 1 kept the queries and passwords of URLs."""
+    """Redact a stored error, since older format versions kept parts of URLs and headers."""
     return encode(redact(decode(error)))
 
 

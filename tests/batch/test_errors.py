@@ -92,7 +92,7 @@ def test_the_handlers_own_error_after_a_request_is_retried(run, http, server):
     assert run(handler, jobs("a")).completed == 1
 
 
-def test_no_query_or_password_is_stored_or_shown(run, store, server, serve):
+def test_no_path_query_or_password_is_stored_or_shown(run, store, server, serve):
     closed = serve()
     closed.server_close()
     urls = {
@@ -105,7 +105,8 @@ def test_no_query_or_password_is_stored_or_shown(run, store, server, serve):
     shown = CliRunner().invoke(priosched, ["status", str(store), "--json"]).output
     stored = store.read_bytes() if isinstance(store, Path) else query(store, "SELECT * FROM priosched.jobs")
     assert "SECRET" not in repr((str(error), error.result, shown, stored))
-    assert all("/path" in text for text in error.result.errors.values())
+    assert not any("/path" in text for text in error.result.errors.values())
+    assert server.base in error.result.errors["status"]
 
 
 def test_no_query_is_logged_for_an_error_of_any_library(make, caplog):

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from priosched import BatchError, Job, Scheduler, StoreError, TierStatus, batch_status, open_batch
+from priosched import BatchError, Job, Scheduler, StoreError, TierStatus, batch_status, open_batch, run_batch
 from priosched.fetch import Item, fetch
 
+from ..fetch.test_signed_links import AWS
 from ..postgres import query, until_disconnected
 from ..server import content
 from ..support import Child
+from .test_contract import never
 from .test_sqlite import sql
 
 
@@ -42,14 +44,17 @@ def test_a_version_1_store_opens_whole(run, store):
     assert result.order == ["done", 7, "failed", "left"]
 
 
-def test_a_secret_in_a_version_1_error_is_not_shown_and_goes_at_the_first_write(run, store):
-    load_version_1(store)
-    leak = """SET value = '"404 for url: https://example.com/?key=SECRET"' WHERE state = 2"""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_secret_in_an_older_error_is_not_shown_and_goes_at_the_first_write(run, store, version):
+    load(store, version)
+    text = """'"404 for url: https://example.com/SECRET?key=SECRET"'"""
+    leak = f"SET value = {text}{f', traceback = {text}' if version == 2 else ''} WHERE state = 2"
     if isinstance(store, Path):
         sql(store, f"UPDATE outcomes {leak}")
     else:
         query(store, f"UPDATE priosched.jobs {leak}")
-    assert batch_status(store)[0].errors == {"failed": "404 for url: https://example.com/?..."}
+    assert batch_status(store)[0].errors["failed"] == "404 for url: https://example.com/..."
+    assert "SECRET" not in repr(list(open_batch(store, f"v{version}").failures()))
     run(lambda job: 1, [Job("a")], name="another batch")
     stored = store.read_bytes() if isinstance(store, Path) else query(store, "SELECT * FROM priosched.jobs")
     assert "SECRET" not in repr(stored) and "example.com" in repr(stored)
@@ -86,6 +91,40 @@ def test_a_fetch_folder_opens_whole(tmp_path, version):
         content("/named", 10),
         content("/report.pdf", 10),
     ]
+
+
+@pytest.fixture
+def folder_with_older_names(tmp_path):
+    """A folder of format version 2 in which each file has a name or an id that it would no longer get."""
+    return shutil.copytree(Path(__file__).with_name("fetch-v2-names"), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("url", "path", "layout", "name"),
+    [
+        (f"/signed.bin?{AWS}", None, "hash", "127.0.0.1/signed-8ba63d8370ff.bin"),
+        (f"/named.bin?{AWS}", "named.bin", "hash", "named.bin"),
+        ("/a:b/caf%E9.txt", None, "tree", "127.0.0.1/a_b/caf\ufffd.txt"),
+    ],
+)
+def test_a_file_keeps_the_name_that_version_2_gave_it(folder_with_older_names, url, path, layout, name):
+    for signature in (1, 2, 1):
+        items = [Item(f"http://127.0.0.1:1{url.format(signature)}", path=path)]
+        result = fetch(items, folder_with_older_names, layout=layout, retry=0)
+        assert (list(result.files.values()), result.errors) == ([name], {})
+
+
+def test_a_sign_in_page_that_version_2_saved_is_replaced(folder_with_older_names, serve, monkeypatch):
+    monkeypatch.setenv("http_proxy", serve(rule=lambda _: {"text": "the file"}).base)
+    fetch([Item("http://127.0.0.1:1/page.zip", path="page.zip")], folder_with_older_names)
+    assert (folder_with_older_names / "page.zip").read_text() == "the file"
+
+
+def test_a_crash_under_version_2_is_still_counted(tmp_path):
+    """Its job has killed its process three times, and only the lock file shows the third."""
+    folder = shutil.copytree(Path(__file__).with_name("crashed-v2"), tmp_path / "copy")
+    with pytest.raises(BatchError, match="3 times in a row"):
+        run_batch(never, [Job("deadly")], store=folder / "jobs.db", name="v2")
 
 
 def test_a_version_1_store_is_read_without_being_written(store):
@@ -132,3 +171,11 @@ def test_a_store_is_not_migrated_while_an_older_process_works_on_it(run, store):
     if not isinstance(store, Path):
         until_disconnected(store)
     assert run(lambda job: 1, [Job("a")]).completed == 1
+
+
+def test_nor_while_a_process_of_version_2_works_on_postgresql(database):
+    load(database, 2)
+    member = "gen_random_uuid(), '\"v2\"', false, now() + '1 hour', NULL, 'another:1'"
+    query(database, f"INSERT INTO priosched.members VALUES ({member})")
+    with pytest.raises(StoreError, match="an older priosched is still working on it"):
+        run_batch(never, [], store=database, name="a")

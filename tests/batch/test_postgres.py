@@ -304,7 +304,7 @@ def test_a_users_own_pgqueuer_is_not_disturbed(run, database, monkeypatch):
 
 def test_a_newer_format_is_refused(run, database):
     run(never, [])
-    query(database, "UPDATE priosched.format SET version = 3")
+    query(database, "UPDATE priosched.format SET version = 4")
     for call in (lambda: run(never, []), lambda: batch_status(database)):
         with pytest.raises(StoreError, match="newer format"):
             call()

@@ -48,7 +48,7 @@ def sql(path, statement):
 def test_a_file_that_we_cannot_use_is_refused_and_left_as_it_was(run, path, kind):
     if kind == "newer":
         run(never, [])
-        sql(path, "PRAGMA user_version = 3")
+        sql(path, "PRAGMA user_version = 4")
     elif kind == "another database":
         sql(path, "CREATE TABLE jobs (mine)")
     else:

@@ -157,3 +157,10 @@ def test_a_skipped_row_exits_with_1_and_the_bytes_are_shown(server, tmp_path):
     assert (result.exit_code, result.stdout[:12]) == (1, "2 of 3 files")
     assert "2 MB at" in result.stderr
     assert (tmp_path / "127.0.0.1/a/b.bin").exists()
+
+
+def test_path_column_and_allow_html_reach_the_library(serve, tmp_path):
+    server = serve(rule=lambda _: {"text": "<html></html>", "h": "Content-Type:text/html"})
+    rows = f"file_name,link\npage.zip,{server.url()}"
+    result = command("-", "-o", tmp_path, "--path-column", "file_name", "--allow-html", input=rows)
+    assert (result.exit_code, files(tmp_path)) == (0, {"page.zip": b"<html></html>"})

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -245,10 +246,82 @@ def test_a_long_run_of_one_character_ends_in_an_answer(filler, template):
         ("/a/My%20Report.pdf?x=1", "h/a/My Report.pdf", "My Report.pdf"),
         ("/docs/", "h/docs/index", "docs"),
         ("/हिन्दी/ที่นี่.txt", "h/हिन्दी/ที่นี่.txt", "ที่นี่.txt"),
-        ("/%2E%2E%2F/..%5C.profile", "h/.._/.._.profile", "_.._.profile"),
-        ("/con/failed.csv", "h/con_/failed.csv", "_failed.csv"),
-        ("/a%00%1B;=1/" + "é" * 300 + ".tar", f"h/a___=1/{'é' * 100}.tar", f"{'é' * 100}.tar"),
+        ("/%2E%2E%2F/..%5C.profile", "h/.._~/.._~.profile", "_.._~.profile"),
+        ("/con/failed.csv", "h/con_~/failed.csv", "_failed.csv"),
+        ("/a%00%1B;=1/" + "é" * 300 + ".tar", f"h/a___=1~/{'é' * 100}~.tar", f"{'é' * 100}~.tar"),
     ],
 )
 def test_the_other_layouts_keep_names_readable_and_harmless(path, tree, flat):
-    assert [LAYOUTS[layout](f"http://h:81{path}") for layout in ("tree", "flat")] == [tree, flat]
+    made = [LAYOUTS[layout](f"http://h:81{path}") for layout in ("tree", "flat")]
+    assert [re.sub(r"~[0-9a-f]{8}", "~", name) for name in made] == [tree, flat]
+
+
+GROUPS = {"apple": ["http://h/a0.zip", "http://h/a1.zip"], "bench": ["http://h/b0.zip"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (json.dumps(GROUPS, indent=2), "array of URLs"),
+        (json.dumps(GROUPS), "array of URLs"),
+        ('{"files": [\n{"url": "http://h/a"},\n{"url": "http://h/b"}\n]}', "array of URLs"),
+        ("http://h/a.pdf first.pdf\nhttp://h/get?id=2 second.pdf", "url,path"),
+        ("http://h/a.pdf first.pdf", "url,path"),
+        ("http://h/17 first\nhttp://h/18 second", "url,path"),
+        ("url name\nhttp://h/a.pdf first.pdf\nhttp://h/b.pdf second.pdf", "url,path"),
+        ("http://h/a\tfirst\nhttp://h/b\tsecond", "url,path"),
+        ("http://h/a.pdf,first.pdf\nhttp://h/b.pdf,second.pdf", "url,path"),
+        ("models,http://h/a.bin\nfonts,http://h/b.ttf", "add a header"),
+        ('"models";"http://h/a.bin"\n"fonts";"http://h/b.ttf"', "add a header"),
+        ("a.bin http://h/1\nb.bin http://h/2", "add a header"),
+    ],
+)
+def test_a_list_of_another_shape_is_refused_whole_with_one_message(text, advice):
+    with pytest.raises(ListError, match=advice) as caught:
+        next(read_list(io.BytesIO(text.encode())))
+    assert len(caught.value.problems) == 1
+
+
+def test_one_line_with_a_name_after_its_url_is_a_bad_row():
+    with pytest.raises(ListError, match=r"^line 2: [^\n]*more than a URL[^\n]*$"):
+        read("http://h/a\nhttp://h/b.pdf name.pdf\nhttp://h/c")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "http://h/My Report.pdf",
+        "http://h/a\nhttp://h/My Report.pdf\nhttp://h/search?q=two words",
+        "url\nhttp://h/a.b c.pdf\nhttp://h/a.b d.pdf",
+        "http://h/a.pdf;jsessionid=1\nhttp://h/b.pdf;jsessionid=1",
+    ],
+)
+def test_a_space_or_a_semicolon_may_still_be_part_of_a_url(text):
+    assert urls(text) == text.removeprefix("url\n").replace(" ", "%20").splitlines()
+
+
+NAMED = "file_name\tcdn_link\npart_000.tar\thttp://h/Zx81kq.tar?sig=abc\n"
+
+
+def test_path_column_names_the_files(caplog):
+    assert read(NAMED, path_column="File_Name") == [("http://h/Zx81kq.tar?sig=abc", 0, "part_000.tar")]
+    assert caplog.text == ""
+
+
+def test_a_path_column_that_is_missing_is_refused():
+    with pytest.raises(ListError, match="the columns are: file_name, cdn_link"):
+        read(NAMED, path_column="typo")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_named"),
+    [
+        (NAMED, True),
+        ("name,url\na.pdf,http://h/1", True),
+        ("name,url\nAda Lovelace,http://h/1", False),
+        ("file_name,path,url\na.pdf,b.pdf,http://h/1", False),
+    ],
+)
+def test_an_unused_column_is_named_if_it_seems_to_name_the_files(caplog, text, is_named):
+    read(text)
+    assert ("--path-column" in caplog.text) == is_named

@@ -14,6 +14,7 @@ from priosched import Retry
 from priosched.fetch import Item, fetch
 
 from ..support import PATIENCE, Child, until
+from .test_signed_links import AWS
 
 DATA = random.Random(0).randbytes(6_000_000)
 QUICK = Retry(1, base=0.001)
@@ -108,8 +109,12 @@ def answer(status, headers, body, length=None):
     return {"raw": [head.encode() + body, None]}
 
 
-def part(start, end=400_000, headers='ETag: "a"', body=BODY, size=400_000):
-    return answer(206, f"{headers}\r\nContent-Range: bytes {start}-{end - 1}/{size}", body[start:end])
+def with_no_length(headers, body, status=200):
+    return {"raw": [f"HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\n\r\n".encode() + body, None]}
+
+
+def part(start, end=400_000, headers='ETag: "a"', body=BODY, size=400_000, status=206):
+    return answer(status, f"{headers}\r\nContent-Range: bytes {start}-{end - 1}/{size}", body[start:end])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +129,21 @@ def part(start, end=400_000, headers='ETag: "a"', body=BODY, size=400_000):
         pytest.param(lambda start: part(start, headers="X: y", body=OTHER), 3, id="no validator"),
         pytest.param(lambda start: part(start, body=OTHER, size=400_001), 3, id="another size"),
         pytest.param(lambda start: answer(206, 'ETag: "a"', BODY), 3, id="no Content-Range"),
-        pytest.param(lambda start: answer(416, "X: y", b"no"), 3, id="416"),
+        pytest.param(lambda start: part(start, status=200), 3, id="the rest with status 200"),
+        pytest.param(lambda start: answer(200, 'ETag: "a"', BODY[start:]), 3, id="the rest, unlabelled"),
+        pytest.param(lambda start: with_no_length('ETag: "a"', BODY[:CUT]), 3, id="no length, and cut"),
+        pytest.param(lambda start: answer(204, 'ETag: "a"', b""), 3, id="204"),
+        pytest.param(
+            lambda start: with_no_length(
+                f'ETag: "a"\r\nContent-Range: bytes {start}-399999/400000', BODY, 206
+            ),
+            3,
+            id="too much",
+        ),
+        *[
+            pytest.param(lambda start, status=status: answer(status, "X: y", b"no"), 3, id=str(status))
+            for status in (400, 403, 405, 412, 416, 500, 501)
+        ],
     ],
 )
 def test_whatever_comes_for_the_rest_the_file_is_right(serve, http, tmp_path, rest, requests):
@@ -165,7 +184,9 @@ def test_a_server_that_always_cuts_and_never_resumes_uses_up_the_retries(serve, 
     assert (len(server.log), os.listdir(tmp_path)) == (5, [])
 
 
-@pytest.mark.parametrize(("query", "is_resumed"), [("id={}", False), ("id=1&X-Amz-Signature={}", True)])
+@pytest.mark.parametrize(
+    ("query", "is_resumed"), [("id={}", False), ("sig={}", False), ("id=1&" + AWS, True)]
+)
 def test_a_redirect_to_another_query_is_another_file_unless_only_the_signature_is_new(
     serve, tmp_path, query, is_resumed
 ):
@@ -206,3 +227,77 @@ def test_a_wrong_setting_is_named_as_the_reason(tmp_path, monkeypatch, variable,
     monkeypatch.setenv(variable, value)
     (why,) = fetch(["https://127.0.0.1:1/"], tmp_path, retry=0).errors.values()
     assert reason in why
+
+
+FRAGMENTS = {
+    "the tail with status 200": ('ETag: "a"', part(CUT, status=200)),
+    "the tail with status 206": ("X: y", part(CUT)),
+    "no length, and cut": ('ETag: "a"', with_no_length('ETag: "a"', BODY[:CUT])),
+    "no length and no validator": ("X: y", with_no_length("X: y", BODY[:CUT])),
+    "204": ('ETag: "a"', answer(204, "X: y", b"")),
+}
+
+
+@pytest.mark.parametrize("name", FRAGMENTS)
+def test_a_server_that_never_sends_the_whole_file_gives_an_error_and_no_file(serve, http, tmp_path, name):
+    headers, later = FRAGMENTS[name]
+    server = serve(rule=lambda _: later if server.log[1:] else answer(200, headers, BODY[:CUT], len(BODY)))
+    assert http.get(server.url(), to=tmp_path / "file").exception(PATIENCE)
+    server.log.clear()
+    assert fetch([Item(server.url(), path="file")], tmp_path, retry=QUICK).errors
+    assert not (tmp_path / "file").exists()
+
+
+def test_the_size_is_still_known_in_the_next_run(serve, tmp_path):
+    headers, later = FRAGMENTS["no length, and cut"]
+    server = serve(rule=lambda _: later if server.log[1:] else answer(200, headers, BODY[:CUT], len(BODY)))
+    fetch([server.url()], tmp_path, retry=0)
+    assert fetch([server.url()], tmp_path, retry=0).errors == {
+        server.url(): "the server sent 262,144 bytes of a file that has 400,000"
+    }
+
+
+def test_a_file_that_has_changed_may_have_another_size_and_no_length(serve, http, tmp_path):
+    first, later = answer(200, 'ETag: "a"', BODY[:CUT], len(BODY)), with_no_length('ETag: "b"', b"new")
+    server = serve(rule=lambda _: later if server.log[1:] else first)
+    http.get(server.url(), to=tmp_path / "file").result(PATIENCE)
+    assert (tmp_path / "file").read_bytes() == b"new"
+
+
+def test_a_later_run_finishes_although_the_server_refuses_range(serve, tmp_path):
+    def rule(arrival):
+        if "range" in arrival.headers:
+            return {"status": 403}
+        return answer(200, 'ETag: "a"', BODY[: None if server.log[1:] else CUT], len(BODY))
+
+    server = serve(rule=rule)
+    assert [fetch([Item(server.url(), path="a")], tmp_path, retry=0).fetched for _ in range(2)] == [0, 1]
+    assert (tmp_path / "a").read_bytes() == BODY
+
+
+@pytest.mark.parametrize("errors", [[503], [429], [500, 500]], ids=str)
+def test_an_error_that_is_not_about_range_keeps_what_was_saved(serve, http, tmp_path, errors):
+    plans = [
+        answer(200, 'ETag: "a"', BODY[:CUT], len(BODY)),
+        *({"status": each} for each in errors),
+        part(CUT),
+    ]
+    server = serve(rule=lambda _: plans[len(server.log) - 1])
+    http.get(server.url(), to=tmp_path / "file").result(PATIENCE)
+    assert (server.log[-1].headers["range"], (tmp_path / "file").read_bytes()) == (f"bytes={CUT}-", BODY)
+
+
+def test_a_content_encoding_that_is_no_compression_allows_a_resume(serve, http, tmp_path):
+    headers = 'ETag: "a"\r\nContent-Encoding: UTF-8'
+    plans = [answer(200, headers, BODY[:CUT], len(BODY)), part(CUT, headers=headers)]
+    server = serve(rule=lambda _: plans[len(server.log) - 1])
+    http.get(server.url(), to=tmp_path / "file").result(PATIENCE)
+    assert (tmp_path / "file").read_bytes() == BODY
+
+
+def test_a_hook_may_replace_the_body_that_is_saved(server, http, tmp_path):
+    def shorten(response, **_):
+        response._content = response.content[:3]
+
+    http.get(server.url(size=100), to=tmp_path / "file", hooks={"response": shorten}).result(PATIENCE)
+    assert (tmp_path / "file").stat().st_size == 3

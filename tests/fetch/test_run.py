@@ -14,6 +14,7 @@ from priosched.fetch import Item, ListError, fetch, read_list
 
 from ..server import content
 from ..support import PATIENCE, until
+from ..test_packaging import SETUP
 
 
 def files(out):
@@ -216,3 +217,67 @@ def test_a_list_waits_out_an_outage(serve, tmp_path, make, clock, caplog):
     failures = len(server.log) + 2  # the outage lasts for two probes, and so for longer than any backoff
     clock.start()
     assert running.result(2 * PATIENCE).errors == {}
+
+
+PAGE = {"text": "\ufeff\n<!-- hi --><!DOCTYPE html><title>Sign in</title>", "h": "Content-Type:text/html"}
+
+
+@pytest.mark.parametrize(
+    ("url_path", "path"),
+    [("/part1.zip", None), ("/a.PDF", None), ("/a.7z.001", None), ("/export", "a.csv"), ("/a.parquet", "a")],
+)
+def test_a_web_page_in_place_of_a_file_fails_and_the_next_run_gets_the_file(serve, tmp_path, url_path, path):
+    server = serve(rule=lambda _: PAGE if len(server.log) == 1 else {"text": "the file"})
+    items = [Item(server.url(url_path), path=path)]
+    assert "--allow-html" in fetch(items, tmp_path).errors[items[0].url]
+    assert list(files(tmp_path)) == ["failed.csv"]
+    fetch(items, tmp_path)
+    assert list(files(tmp_path).values()) == [b"the file"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "row", "options"),
+    [
+        pytest.param(PAGE, {}, {"allow_html": True}, id="it is allowed"),
+        pytest.param(PAGE, {"path": "a.html"}, {}, id="its name is a page's"),
+        pytest.param(
+            PAGE, {"sha256": hashlib.sha256(PAGE["text"].encode()).hexdigest()}, {}, id="its digest"
+        ),
+        pytest.param(PAGE | {"text": "a,b\n<html>,2"}, {}, {}, id="data that is labelled as a page"),
+        pytest.param(PAGE | {"h": "Content-Type:text/csv"}, {}, {}, id="a page that is labelled as data"),
+    ],
+)
+def test_what_is_wanted_or_is_no_page_is_saved_and_kept(serve, tmp_path, plan, row, options):
+    items = [Item(serve(rule=lambda _: plan).url("/a.csv"), **row)]
+    assert fetch(items, tmp_path, **options).fetched == 1
+    again = fetch(items, tmp_path)
+    assert (again.fetched, again.errors) == (0, {})
+
+
+@pytest.mark.parametrize("layout", ["tree", "flat"])
+@pytest.mark.parametrize(
+    "pair", [("x" * 300 + "1.txt", "x" * 300 + "2.txt"), ("caf%E9", "caf%E8"), ("a:b", "a_b"), ("a*", "a%3F")]
+)
+def test_a_layout_makes_no_collision_by_changing_names(server, tmp_path, layout, pair):
+    result = fetch([server.url(f"/{name}") for name in (*pair, "other")], tmp_path, layout=layout)
+    assert (result.errors, len(files(tmp_path))) == ({}, 3)
+
+
+def test_rows_that_collide_can_be_fetched_from_the_report(server, tmp_path):
+    colliding = [Item(server.url("/get", id=n), priority="high") for n in (1, 2)]
+    report = fetch([*colliding, server.url("/other")], tmp_path, layout="tree").report
+    assert [(item.url, item.priority) for item in read_list(report)] == [
+        (each.url, "high") for each in colliding
+    ]
+    assert fetch(read_list(report), tmp_path).fetched == 2
+
+
+def test_only_its_owner_can_read_the_report(server, tmp_path):
+    assert fetch([server.url(status=404)], tmp_path).report.stat().st_mode & 0o777 == 0o600
+
+
+def test_it_names_itself_unless_the_user_gives_a_name(server, tmp_path):
+    fetch([server.url(status=302, to="/a")], tmp_path)
+    fetch([server.url("/b")], tmp_path, headers={"user-agent": "mine"})
+    own = f"priosched/{SETUP['metadata']['version']}"
+    assert [arrival.headers["user-agent"] for arrival in server.log] == [own, own, "mine"]

@@ -130,6 +130,6 @@ def test_a_long_retry_after_is_not_rounded_up_on_a_machine_that_has_just_booted(
         sched.schedule(refuse, key="k").exception()
         say(sched.schedule(int, key="k").exception().seconds <= 601)
     """
-    frozen_clock = "import time; time.monotonic = lambda: 423.4\n"
+    frozen_clock = "import time; time.perf_counter = lambda: 423.4\n"
     assert 423.4 + 601 - 423.4 > 601
     assert run_script(script, prelude=frozen_clock + PRELUDE) == ["True"]

@@ -6,12 +6,12 @@ a job is marked as waiting, so that the next search looks past it.
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from ... import clock
 from ...policy import Level
 from ...rules.cost import Cost, check_cost, check_cost_fits, negated
 from ...rules.feedback import RefusedTooLong
@@ -39,7 +39,7 @@ class Candidate:
     levels: list[Level]
     cost: Cost
     failure: Outcome | None  # if it is to be claimed only in order to be failed
-    # These are on the clock of `time.monotonic`.
+    # These are readings of `clock.now`.
     grant: Grant = _ANY_TIME
     chosen_at: float = LONG_AGO
 
@@ -65,7 +65,7 @@ class Chooser:
         self.may_have_missed_jobs = False  # whether a search that skips the refused keys could find more
 
     async def choose(self, most: int) -> list[Candidate]:
-        queue, batch, soon = self._db.queue, self._batch, time.monotonic() + self._margin / 2
+        queue, batch, soon = self._db.queue, self._batch, clock.now() + self._margin / 2
         rows = []
         for key in self._services.keys_to_probe(soon)[:most]:
             # A probe must not spend a job's last retry.
@@ -131,7 +131,7 @@ class Chooser:
                 return False
             candidate.grant = reply
         candidate.grant = candidate.grant._replace(not_before=max(candidate.grant.not_before, open_at))
-        candidate.chosen_at = time.monotonic()
+        candidate.chosen_at = clock.now()
         for service in services:
             service.reserve(candidate.chosen_at)
         self._running.update(level.key for level in candidate.levels)

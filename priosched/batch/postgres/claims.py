@@ -5,11 +5,11 @@ a time claims jobs or opens a tier.
 """
 
 import math
-import time
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from ... import clock
 from ...rules.cost import Charge, check_cost
 from ...rules.feedback import Reaction
 from ...rules.retry import CUT_SHORT, Action, Decision, RetryCounts
@@ -51,7 +51,7 @@ class ClusterClaim(Claim):
         if self.final_cost is None:
             return [] if self.was_started else [chosen.refund()]
         changes = Charge(chosen.cost, chosen.grant.not_before).replace(
-            check_cost(self.final_cost), time.monotonic()
+            check_cost(self.final_cost), clock.now()
         )
         return [Adjustment(chosen.rated_levels, change, at) for at, change in changes]
 

@@ -4,12 +4,12 @@ A scheduler keeps this in its keys. Here jobs wait in the database instead, so t
 the same rules. A pause is also written to the database, for the other processes.
 """
 
-import logging
 import math
-import time
 from collections.abc import Hashable
 
+from ... import clock
 from ...keys import path_of
+from ...redaction import logger
 from ...rules.feedback import Attempt, Notice, Reaction, react
 from ...rules.outage import BACKLOG
 from ...rules.pace import IDLE
@@ -20,17 +20,15 @@ from ...storage.format import encode
 from ...storage.postgres.database import Database
 from .batches import BatchRow
 
-logger = logging.getLogger("priosched")
-
 
 class Services:
-    """A `Service` for each key that has been used lately. Its times are those of `time.monotonic`."""
+    """A `Service` for each key that has been used lately. Its times are those of `clock.now`."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Service] = {}
         self._used: set[Hashable] = set()  # since the last sweep
         self._troubled: set[Hashable] = set()  # the keys that may have to wait
-        self._began = self._swept_at = time.monotonic()
+        self._began = self._swept_at = clock.now()
 
     def path(self, key: Hashable) -> list[Service]:
         keys = [] if key is None else path_of(key)
@@ -103,7 +101,7 @@ class Services:
             decision,
             batch.config.patience,
             lambda: unfinished,
-            time.monotonic(),
+            clock.now(),
         )
         if verdict is not None:
             self._troubled |= {outermost, path_of(throttled_key)[0]}

@@ -5,10 +5,8 @@ have ended here, and claims as many as there are free slots. It waits out any lo
 """
 
 import asyncio
-import logging
 import math
 import threading
-import time
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -16,7 +14,9 @@ from typing import Any, Self
 
 import asyncpg
 
+from ... import clock
 from ...errors import StoreError
+from ...redaction import logger
 from ...rules.shared import Margin
 from ...scheduler import Scheduler
 from ...storage.format import worker_name
@@ -43,8 +43,6 @@ _JOBS_ENTERED_PER_SECOND = 1000  # at the least; a statement that enters very ma
 # we had frozen, a failover, and a server with no free connection.
 _TRANSIENT = ("08", "57", "40", "25P03", "25006", "53300")
 _MOST_CANCELS = 5  # a server that cancels so many statements in a row has too short a statement_timeout
-
-logger = logging.getLogger("priosched")
 
 
 class _PostgresStore:
@@ -198,10 +196,10 @@ class _PostgresStore:
         self._db = await Database.connect(self._address)
         self._heartbeat_at = -math.inf
         # If the server was down, the other processes have missed their heartbeats too.
-        self._no_takeover_until = time.monotonic() + self._takeover / 2
+        self._no_takeover_until = clock.now() + self._takeover / 2
 
     async def _send_heartbeats(self) -> None:
-        if (now := time.monotonic()) - self._heartbeat_at > self._takeover / 5:
+        if (now := clock.now()) - self._heartbeat_at > self._takeover / 5:
             async with self._db.connection.transaction():
                 await self._db.register(self._process, self._name, self._is_caller, self._takeover)
                 await self._db.queue.heartbeat(claim.queue_row for claim in self._claims())
@@ -209,7 +207,7 @@ class _PostgresStore:
 
     async def _transact(self) -> tuple[bool, float]:
         """Record and claim. Returns whether there was anything to do, and the seconds until there will be."""
-        db, began = self._db, time.monotonic()
+        db, began = self._db, clock.now()
         if self._is_stopping():
             self._ended, self._awaiting_isolation = self._ended + self._awaiting_isolation, []
         if not await db.connection.try_to_begin(lock_number("batch", self._name), self._takeover):
@@ -230,7 +228,7 @@ class _PostgresStore:
         runs_alone = bool(self._awaiting_isolation) and not busy
         claims: list[ClusterClaim] = []
         wait: float | None = None
-        claiming_began = time.monotonic()
+        claiming_began = clock.now()
         if runs_alone:
             claims = [
                 claim for claim in self._awaiting_isolation if await transaction.note_start_alone(claim)
@@ -252,7 +250,7 @@ class _PostgresStore:
 
         self._batch = batch
         if claims:
-            self._margin.note_exchange(time.monotonic() - claiming_began)
+            self._margin.note_exchange(clock.now() - claiming_began)
         del self._ended[: len(ended)]
         if runs_alone:
             self._awaiting_isolation = []
@@ -265,7 +263,7 @@ class _PostgresStore:
         next_at = min(
             math.inf if wait is None else began + wait, self._services.next_ready_at(began + lead) - lead
         )
-        return bool(ended or claims), next_at - time.monotonic()
+        return bool(ended or claims), next_at - clock.now()
 
     def _free_slots(self, batch: BatchRow, config: BatchConfig, busy: list[ClusterClaim]) -> int:
         if not batch.outstanding or batch.stop_reason or self._is_stopping():
@@ -284,9 +282,9 @@ class _PostgresStore:
             self._start_on_time(claim)
 
     def _start_on_time(self, claim: ClusterClaim) -> None:
-        grant, now = claim.chosen.grant, self._loop.time()
+        grant, now = claim.chosen.grant, clock.now()
         if now < grant.not_before:
-            self._loop.call_at(grant.not_before, self._start_on_time, claim)
+            self._loop.call_later(grant.not_before - now, self._start_on_time, claim)
         elif now <= grant.not_after or claim.must_run_alone:
             self._runner.start(claim)
         else:  # the store's record of its start would be wrong

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ...errors import StoreError
 from ...storage.format import DONE, FAILED, decode, encode
 from ...storage.sqlite import file
-from ...storage.sqlite.lock import is_held, lock_path
+from ...storage.sqlite.lock import board_path, is_held, lock_path
 from ..rows import failed_job, status_of
 from ..store import PAGE_BYTES, PAGE_ROWS
 from ..values import BatchStatus, FailedJob, RunningJob
@@ -80,9 +80,9 @@ def failures(location: str, name: str, after: int) -> list[tuple[int, FailedJob]
 
 
 def _running(db: sqlite3.Connection, path: str, name: str) -> list[RunningJob]:
-    if not is_held(board_path := lock_path(path, name)):
+    if not is_held(lock_path(path, name)):
         return []
-    board, now = read_board(board_path), time.time()
+    board, now = read_board(board_path(path, name)), time.time()
     return [
         RunningJob(decode(id), max(0.0, now - at), board.worker)
         for number, at in sorted(board.started_at.items(), key=lambda entry: entry[1])

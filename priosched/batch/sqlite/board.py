@@ -1,4 +1,4 @@
-"""Which jobs are running, kept in the batch's lock file.
+"""Which jobs are running, kept in a small file beside the store.
 
 Other processes read it to show the running jobs. After a crash the file is left behind, and tells the next
 call which jobs were running. A write to the database at each start would do the same, but would cost as much
@@ -6,6 +6,7 @@ as the commit of the result. The file is mapped into memory, so a start costs no
 """
 
 import mmap
+import os
 import struct
 import threading
 import time
@@ -14,10 +15,8 @@ from typing import NamedTuple
 
 from ...storage.format import worker_name
 
-_HEADER_AT = 16  # on Windows, the first byte is locked
 _HEADER = struct.Struct("<qq96s")  # the batch's number, the number of the call, and the worker's name
 _ENTRY = struct.Struct("<qd")  # a job's number, or 0, and when it started, in seconds since the epoch
-_FIRST_ENTRY = _HEADER_AT + _HEADER.size
 _CHUNK = mmap.ALLOCATIONGRANULARITY
 
 
@@ -33,7 +32,6 @@ class Snapshot(NamedTuple):
 def read_board(path: str) -> Snapshot:
     data = b""
     with suppress(FileNotFoundError), open(path, "rb") as file:
-        file.seek(_HEADER_AT)
         data = file.read()
     if len(data) < _HEADER.size:
         return Snapshot(0, 0, "", {})
@@ -44,14 +42,17 @@ def read_board(path: str) -> Snapshot:
     )
 
 
+def remove_board(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+
+
 class Board:
     """The writer of a board, which must hold the batch's lock. Any thread may call it."""
 
     def __init__(self, path: str, batch: int, run: int) -> None:
-        # The lock's own descriptor is not used, since a forked child would keep the lock through the mapping.
-        self._file = open(path, "r+b", buffering=0)  # noqa: SIM115 (`close` closes it)
-        self._file.truncate(_HEADER_AT)
-        self._file.seek(_HEADER_AT)
+        remove_board(path)  # it may be another user's, or still be mapped by a dead process's child
+        self._file = open(path, "w+b", buffering=0)  # noqa: SIM115 (`close` closes it)
         self._file.write(_HEADER.pack(batch, run, worker_name().encode()))
         self._lock = threading.Lock()
         self._maps: list[mmap.mmap] = []
@@ -73,7 +74,7 @@ class Board:
                 self._free.append(place)
 
     def _grow(self) -> None:
-        offset, first = len(self._maps) * _CHUNK, 0 if self._maps else _FIRST_ENTRY
+        offset, first = len(self._maps) * _CHUNK, 0 if self._maps else _HEADER.size
         # Written out, so that a full disk is an error here and no signal later.
         self._file.write(bytes(_CHUNK - first))
         self._maps.append(chunk := mmap.mmap(self._file.fileno(), _CHUNK, offset=offset))
@@ -85,3 +86,4 @@ class Board:
             self._file.close()
             for chunk in self._maps:
                 chunk.close()
+            remove_board(self._file.name)

@@ -40,7 +40,7 @@ class SqliteStore:
         window: int | None = None,
         counts_crashes: bool = True,
     ) -> None:
-        self._tables = BatchTables(path, config.name)
+        self.tables = BatchTables(path, config.name)
         self._config = config
         self._jobs = jobs
         self._window = window or WINDOW
@@ -56,34 +56,31 @@ class SqliteStore:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(self._tables).submit_jobs(self._jobs, self._counts_crashes)
+            stack.enter_context(self.tables).submit_jobs(self._jobs, self._counts_crashes)
             self._close = stack.pop_all().close
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._close()
 
-    def review(self, new_state: Callable[[Any, Any], int | None]) -> None:
-        self._tables.review(new_state)
-
     def stored_progress(self) -> BatchProgress:
         """What the store has recorded of this call's jobs."""
         return BatchProgress(
-            self._tables.count_jobs(), self._tables.count_done(), len(self._tables.ranks_needing_reset())
+            self.tables.count_jobs(), self.tables.count_done(), len(self.tables.ranks_needing_reset())
         )
 
     def serve(self, runner: Runner) -> None:
         self._runner = runner
         self._progress = earlier = self.stored_progress()
-        self._next_start = itertools.count(self._tables.last_start_number() + 1)
+        self._next_start = itertools.count(self.tables.last_start_number() + 1)
         runner.on_submitted(earlier)
         runner.add_retry_listener(self._on_backoff)
-        self._suspects = self._tables.suspects()
+        self._suspects = self.tables.suspects()
         if not self._config.strict:
             return self._serve_tier(None)
         # A job that waits for a reset has failed, and so holds back the tiers after its own.
-        rank, last_rank = None, min(self._tables.ranks_needing_reset(), default=math.inf)
-        while (rank := self._tables.next_rank(after=rank)) is not None:
+        rank, last_rank = None, min(self.tables.ranks_needing_reset(), default=math.inf)
+        while (rank := self.tables.next_rank(after=rank)) is not None:
             if rank > last_rank or self._progress.failed > earlier.failed or runner.is_stopped:
                 break
             self._serve_tier(rank)
@@ -99,7 +96,7 @@ class SqliteStore:
                 self._runner.start(Claim(number, row, row.key))
                 self._runner.join()
         self._prefetcher = Prefetcher(
-            self._tables, first, last, 2 * self._window, self._shares(slots), self._hand_over
+            self.tables, first, last, 2 * self._window, self._shares(slots), self._hand_over
         )
         with self._runner.paused():  # so that the first jobs are chosen from the whole window
             self._prefetcher.fill()
@@ -129,7 +126,7 @@ class SqliteStore:
 
     @cached_property
     def _key_count(self) -> int:
-        return self._tables.count_keys()
+        return self.tables.count_keys()
 
     def _hand_over(self, number: int, row: Row) -> None:
         claim = Claim(number, row, row.key)
@@ -147,18 +144,18 @@ class SqliteStore:
             self._prefetcher.fill(vacated_key=claim.key)
 
     def begin(self, claim: Claim) -> Row:
-        row = self._tables.with_data(claim.number, claim.row)
+        row = self.tables.with_data(claim.number, claim.row)
         if not claim.was_started:
             self._start_numbers[claim.number] = next(self._next_start)
-        self._tables.board.add(claim.number)
+        self.tables.board.add(claim.number)
         return row
 
     def end_attempt(self, claim: Claim) -> None:
-        self._tables.board.remove(claim.number)
+        self.tables.board.remove(claim.number)
 
     def record(self, claim: Claim, outcome: Outcome) -> None:
         entry = Entry(claim.number, outcome, self._start_numbers.pop(claim.number, None), claim.attempts)
-        self._tables.record(entry)
+        self.tables.record(entry)
         if entry.added_numbers:
             self._added[claim.number] = entry.added_numbers
 
@@ -182,4 +179,4 @@ class SqliteStore:
             self._runner.report(self._progress)
 
     def read(self) -> tuple[BatchResult[Any], str | None]:
-        return self._tables.result(self._config.load_results), self._stop_reason
+        return self.tables.result(self._config.load_results), self._stop_reason

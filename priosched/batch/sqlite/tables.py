@@ -12,12 +12,12 @@ from ...errors import StoreError
 from ...storage.format import DONE, NEEDS_RESET, PENDING, decode, encode
 from ...storage.sqlite import file
 from ...storage.sqlite.file import as_store_error
-from ...storage.sqlite.lock import inode, lock_path, locked
+from ...storage.sqlite.lock import board_path, inode, locked
 from ..outcome import CRASHES_TO_RUN_ALONE, Outcome
 from ..rows import Row, result_of
 from ..spool import JobSpool
 from ..values import BatchResult
-from .board import Board, Snapshot, read_board
+from .board import Board, read_board, remove_board
 from .commits import GroupCommit
 from .submit import add, submit
 
@@ -26,6 +26,8 @@ Numbered = list[tuple[int, Row]]  # jobs, each with its number
 
 WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
 _THIS_CALL = "batch = :batch AND run = :run"
+_RESULTS = f"""SELECT job, id, value, state FROM {WITH_OUTCOMES}
+    WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"""
 _SMALL_DATA = 1000  # characters; more is read only when the job starts
 
 
@@ -59,7 +61,6 @@ class BatchTables:
         self._display_name, self._path, self._name = path, os.path.realpath(path), name
         self._this_call: dict[str, int] = {}
         self._closing = False
-        self._last_board: Snapshot | None = None  # what a crash has left, until it has been counted
         # These are reentrant, so that closing still works if Ctrl-C has left one taken on the main thread.
         self._writing, self._reading = threading.RLock(), threading.RLock()
         self._commits = GroupCommit(self._write)
@@ -68,9 +69,7 @@ class BatchTables:
         with ExitStack() as stack, as_store_error(self._display_name):
             file.check_path(self._path, self._display_name)
             file.migrate(self._path)
-            stack.enter_context(locked(self._path, self._name, lambda: bool(self._last_board)))
-            board = read_board(lock_path(self._path, self._name))
-            self._last_board = board if board.started_at else None
+            stack.enter_context(locked(self._path, self._name))
             self._writer = stack.enter_context(closing(file.connect(self._path, "mode=rwc")))
             self._reader = stack.enter_context(closing(file.connect(self._path, "mode=rw")))
             self._stack = stack.pop_all()
@@ -83,18 +82,37 @@ class BatchTables:
 
     def submit_jobs(self, jobs: JobSpool, counts_crashes: bool = True) -> None:
         """In one transaction, make these the batch's jobs, and set the failed ones to run again."""
-        path = lock_path(self._path, self._name)
+        path = board_path(self._path, self._name)
         with self._writing, as_store_error(self._display_name):
             file.prepare(self._writer, self._path)
             self._this_call = submit(
-                self._writer, self._name, jobs, self._last_board if counts_crashes else None
+                self._writer, self._name, jobs, read_board(path) if counts_crashes else None
             )
             self._writer.execute("COMMIT")
-            self._last_board = None
             self._wal_inode = inode(f"{self._path}-wal")
             self.board = self._stack.enter_context(
                 closing(Board(path, self._this_call["batch"], self._this_call["run"]))
             )
+
+    def rename(self, decide: Callable[[Any, Any], tuple[Any, object] | None]) -> None:
+        """Go through the results of the jobs that this call omits, and move some to jobs that it has."""
+        with self._query(f"{_RESULTS} AND run != :run") as cursor:
+            moves = [
+                {**self._this_call, "old": job, "id": encode(new[0]), "value": encode(new[1])}
+                for job, id, value, _ in cursor
+                if (new := decide(decode(id), decode(value))) is not None
+            ]
+        with self._writing, as_store_error(self._display_name):
+            file.execute(self._writer, "BEGIN IMMEDIATE")
+            for move in moves:
+                if self._writer.execute(
+                    f"""UPDATE OR REPLACE outcomes SET value = :value,
+                        job = (SELECT number FROM jobs WHERE batch = :batch AND id = :id)
+                    WHERE job = :old AND NOT EXISTS ({_RESULTS} AND id = :id)""",
+                    move,
+                ).rowcount:
+                    self._writer.execute("DELETE FROM jobs WHERE number = :old", move)
+            self._writer.execute("COMMIT")
 
     def review(self, new_state: Callable[[Any, Any], int | None]) -> None:
         """Go through the results, of this call or an earlier one.
@@ -102,9 +120,7 @@ class BatchTables:
         `new_state` is given each one's id and result. It returns None to forget the result, DONE to keep it,
         or PENDING to keep it and yet have the job run again.
         """
-        sql = f"""SELECT job, id, value, state FROM {WITH_OUTCOMES}
-            WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"""
-        with self._query(sql) as cursor:
+        with self._query(_RESULTS) as cursor:
             changes = [
                 (state, job)
                 for job, id, value, old in cursor
@@ -137,7 +153,7 @@ class BatchTables:
             db.execute("COMMIT")
 
     def forget_crash(self) -> None:
-        self._last_board = None
+        remove_board(board_path(self._path, self._name))
 
     def ranks_needing_reset(self) -> list[float]:
         """The rank of each of this call's jobs that stays failed until it is reset."""

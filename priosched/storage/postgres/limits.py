@@ -1,11 +1,11 @@
 """Shared rates in PostgreSQL. One advisory lock puts all transactions on them in order."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from ... import clock
 from ...rules.shared import Adjustment, Ask, Exchange, Reply, Request, keys_in
 from . import schema
 from .address import Address
@@ -25,9 +25,9 @@ async def begin_exchange(
     db: Database, asker: str, margin: float, items: Iterable[Ask | Adjustment]
 ) -> Exchange:
     """Read the records that these items need. The caller's transaction must hold `LOCK`."""
-    keys, before = keys_in(items), time.monotonic()
+    keys, before = keys_in(items), clock.now()
     rows = await db.connection.fetch(_READ, keys)  # it has at least one row, for the time
-    now, found = time.monotonic(), [row[1:] for row in rows if row["key"] is not None]
+    now, found = clock.now(), [row[1:] for row in rows if row["key"] is not None]
     return Exchange(asker, margin, found, rows[0][0], now, now - before)
 
 

@@ -1,6 +1,7 @@
 """The tables of a store, and how they are created or migrated. All are in the schema `priosched`."""
 
 from ...errors import StoreError
+from ...redaction import redact
 from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
 from .database import Database, lock_number
 
@@ -44,8 +45,7 @@ CREATE INDEX ON keys (batch, refresh_at);
 """
 
 
-# Version 2 also adds the state NEEDS_RESET, and keeps no URL's query or password in an error.
-_ADDED_IN_VERSION_2 = f"""
+_ADDED_IN_VERSION_2 = """
 CREATE TABLE members (                      -- the processes that work on a batch
     id uuid PRIMARY KEY, name text NOT NULL, is_caller bool NOT NULL, expires_at timestamptz NOT NULL,
     pid int,                                -- of its server process, unless it comes through a pooler
@@ -59,14 +59,17 @@ CREATE INDEX ON spending (expires_at);
 ALTER TABLE jobs ADD cost text NOT NULL DEFAULT '1', ADD traceback text,
     ADD is_added bool NOT NULL DEFAULT false;  -- by `add_jobs`, and so part of every later call
 ALTER TABLE keys DROP full_at,
-    ADD outers text[] NOT NULL DEFAULT '{{}}';  -- the entrypoints of the keys that it is inside
+    ADD outers text[] NOT NULL DEFAULT '{}';  -- the entrypoints of the keys that it is inside
 CREATE INDEX ON keys (batch, paused_until);
-UPDATE format SET version = {VERSION}"""
+"""
+_SET_VERSION = f"UPDATE format SET version = {VERSION}"
 
 
-# Processes of format version 1 all have this name, and later ones have another.
+# Processes of format version 1 all have this name. Those of version 2 are in the table of members.
 _HAS_VERSION_1_PROCESS = """SELECT count(*) FROM pg_stat_activity
     WHERE datname = current_database() AND application_name = 'priosched' AND pid != pg_backend_pid()"""
+_HAS_VERSION_2_PROCESS = """SELECT count(*) FROM members
+    WHERE expires_at > now() AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity))"""
 
 
 async def version(db: Database) -> int:
@@ -94,19 +97,27 @@ async def install(db: Database) -> None:
                 "SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'"
             )
             await db.queue.install(create_schema=not exists)
-            await db.connection.execute(_SCHEMA + _ADDED_IN_VERSION_2)
-        elif await version(db) == 1:
-            if await db.connection.fetchval(_HAS_VERSION_1_PROCESS):
+            await db.connection.execute(_SCHEMA + _ADDED_IN_VERSION_2 + _SET_VERSION)
+        elif (found := await version(db)) < VERSION:
+            if await db.connection.fetchval(_HAS_VERSION_1_PROCESS if found == 1 else _HAS_VERSION_2_PROCESS):
                 raise older_process_error(str(db.address))
-            await _migrate_from_version_1(db)
+            await _migrate(db, found)
 
 
-async def _migrate_from_version_1(db: Database) -> None:
-    errors = await db.connection.fetch(f"SELECT number, value FROM jobs WHERE state = {FAILED}")
-    await db.connection.execute(
-        """UPDATE jobs SET value = new.value FROM unnest($1::bigint[], $2::text[]) AS new (job, value)
-        WHERE number = job""",
-        [number for number, _ in errors],
-        [redact_stored(text) for _, text in errors],
-    )
-    await db.connection.execute(_ADDED_IN_VERSION_2)
+async def _migrate(db: Database, found: int) -> None:
+    """`format.py` says what each version has changed."""
+    if found == 1:
+        await db.connection.execute(_ADDED_IN_VERSION_2)
+    for table, column, condition, clean in (
+        ("jobs", "value", f"state >= {FAILED}", redact_stored),
+        ("jobs", "traceback", "traceback NOTNULL", redact_stored),
+        ("batches", "complaint", "complaint NOTNULL", redact),  # this one is not JSON
+    ):
+        rows = await db.connection.fetch(f"SELECT number, {column} FROM {table} WHERE {condition}")
+        await db.connection.execute(
+            f"""UPDATE {table} SET {column} = new.text FROM unnest($1::bigint[], $2::text[]) AS new (id, text)
+            WHERE number = new.id""",
+            [number for number, _ in rows],
+            [clean(text) for _, text in rows],
+        )
+    await db.connection.execute(_SET_VERSION)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from ...errors import StoreError
 from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
-from .lock import has_running_batch
+from .lock import is_held, lock_files
 
 T = TypeVar("T")
 
@@ -43,8 +44,8 @@ _ADDED_IN_VERSION_2 = (
     # The shared rates of each key, as `rules/shared.py` writes them. Times are seconds since the epoch.
     "CREATE TABLE spending (key TEXT PRIMARY KEY, record TEXT NOT NULL, written_at REAL, expires_at REAL)",
     "CREATE INDEX spending_by_expiry ON spending (expires_at)",
-    f"PRAGMA user_version = {VERSION}",
 )
+_SET_VERSION = f"PRAGMA user_version = {VERSION}"
 
 
 @contextmanager
@@ -61,7 +62,8 @@ def connect(path: str, mode: str) -> sqlite3.Connection:
         raise StoreError(
             f"a store needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}"
         )
-    uri = f"{Path(path).as_uri()}?{mode}"
+    # The separators are escaped too. Otherwise SQLite would refuse a UNC path, taking its server for a host.
+    uri = f"file:{quote(os.fsencode(path), safe='')}?{mode}"
     return sqlite3.connect(uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True)
 
 
@@ -140,13 +142,13 @@ def prepare(db: sqlite3.Connection, path: str, waits: bool = True) -> None:
         execute(db, f"PRAGMA {setting}", stop=lambda: not waits)
     execute(db, "BEGIN IMMEDIATE", stop=lambda: not waits)
     if not is_store(db, path):
-        for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2):
+        for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2, _SET_VERSION):
             db.execute(statement)
-    elif version(db) == 1:
+    elif version(db) < VERSION:
         # A process of this version migrates before it takes a batch's lock, so whoever holds one is older.
-        if has_running_batch(path):
+        if any(map(is_held, lock_files(path))):
             raise older_process_error(path)
-        _migrate_from_version_1(db)
+        _migrate(db, path)
 
 
 def migrate(path: str) -> None:
@@ -157,12 +159,20 @@ def migrate(path: str) -> None:
             db.execute("COMMIT")
 
 
-def _migrate_from_version_1(db: sqlite3.Connection) -> None:
-    """Version 2 also adds the state NEEDS_RESET, and keeps no URL's query or password in an error."""
-    errors = db.execute(f"SELECT value, job FROM outcomes WHERE state = {FAILED}").fetchall()
+def _migrate(db: sqlite3.Connection, path: str) -> None:
+    """`format.py` says what each version has changed."""
+    for statement in _ADDED_IN_VERSION_2 if version(db) == 1 else ():
+        db.execute(statement)
+    errors = db.execute(f"SELECT value, traceback, job FROM outcomes WHERE state >= {FAILED}").fetchall()
     db.execute("PRAGMA secure_delete = ON")  # or the old texts would stay in the file's free space
     db.executemany(
-        "UPDATE outcomes SET value = ? WHERE job = ?", [(redact_stored(text), job) for text, job in errors]
+        "UPDATE outcomes SET value = ?, traceback = ? WHERE job = ?",
+        [
+            (redact_stored(text), traceback and redact_stored(traceback), job)
+            for text, traceback, job in errors
+        ],
     )
-    for statement in _ADDED_IN_VERSION_2:
-        db.execute(statement)
+    # Version 2 kept the list of running jobs in the lock file, after its first 16 bytes.
+    for lock in lock_files(path):
+        Path("-running-".join(lock.rsplit("-lock-", 1))).write_bytes(Path(lock).read_bytes()[16:])
+    db.execute(_SET_VERSION)

@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
+from ... import clock
 from ...rules.shared import Exchange, Reply, Request, keys_in
 from . import file
 
@@ -105,7 +106,7 @@ class SqliteLimitStore:
         )
         db.execute("BEGIN IMMEDIATE")
         rows = [row for key in keys for row in db.execute(sql, [key])]
-        before, store_time, now = time.monotonic(), time.time(), time.monotonic()
+        before, store_time, now = clock.now(), time.time(), clock.now()
         exchange = Exchange(request.asker, request.margin, rows, store_time, now, now - before)
         replies = exchange.run(request)
         db.executemany("INSERT OR REPLACE INTO spending VALUES (?, ?, ?, ?)", exchange.rows())
