@@ -15,19 +15,24 @@ _HEADER_VALUES = [
         # requests, http.client and h11 quote a value that they refuse, such as one that ends in a newline.
         r"""(header (?:value|name):? |header part )(?:b?['"]|\().*""",
         rf"""((?:{_CREDENTIAL})['"][:,] ?b?(['"]))(?:(?!\2).)*""",  # a dict or a list of headers
-        r"(\b(?:authorization|cookie|api-key): )(?!\.\.\.).+",
+        rf"""((?:{_CREDENTIAL}): )(?!\.\.\.)[^'"\n]+""",
         r"""(\bBearer )(?!(?-i:[a-z]{1,14})(?![^\s.,])|\{)[^\s'"]+""",  # but not "Bearer token is missing"
     )
 ]
-_LOGIN = r"""(?:[^\s/?#"<>]*@|[^\s/:@"<>]*:(?!\d+[/?#])(?:(?!://)[^\s"<>])*@)"""  # a password may have a /
+_LOGIN = r"""(?:[^\s/?#"<>]*@|[^\s/:@"<>\[]*:(?!\d+[/?#])(?:(?!://)[^\s"<>])*@)"""  # a password may have a /
 _HOST = r"""[^\s/?#\\'"<>]*"""
 # A URL with no scheme looks like a file's path. It is known by the words that requests and urllib3 put first.
-_LEAD = r"(?:\b(?i:url):|\bURL|\bfound for|\bto parse:|\bcontrol characters\.) "
+_LEAD = (
+    r"(?:\bwith url:|\bInvalid URL|\badapters were found for|\bunknown url type:|\bcontrol characters\."
+    r"|\bFailed to parse:(?= [\w.-]+:)) "
+)
+# After these schemes, the path is the name of a file and cannot be a token. A login still has to go.
+_NOT_STORAGE = r"(?:(?<!\bfile)(?<!\bs3)(?<!\bgs)(?<!\bhdfs)(?<!\bsqlite)|(?=://[^\s:@/]*:))"
 _QUOTED_URL = re.compile(
-    rf"""((?P<quote>['"])\w{{1,20}}://|{_LEAD}(?P<own_quote>['"])(?!\w+://)){_LOGIN}?({_HOST})"""
+    rf"""((?P<quote>['"])\w{{1,20}}{_NOT_STORAGE}://|{_LEAD}(?P<own_quote>['"])(?!\w+://)){_LOGIN}?({_HOST})"""
     r"""((?:(?!(?P=quote)|(?P=own_quote))(?:\\.|.))*)"""
 )
-_BARE_URL = re.compile(rf"""(://|{_LEAD}(?![\w+]+://|['"])){_LOGIN}?({_HOST})([^\s"<>]*)""")
+_BARE_URL = re.compile(rf"""({_NOT_STORAGE}://|{_LEAD}(?![\w+]+://|['"])){_LOGIN}?({_HOST})([^\s"<>]*)""")
 _WORD = re.compile(r'[^\s"<>]+')
 _BARE_LOGIN = re.compile(r"\A([('`]*)[\w.%-]+:[^/@]+@(?=\w)")
 _QUERY = re.compile(r"\?.|[&#][^&#=]+=")

@@ -49,6 +49,10 @@ def stored_text(text, store):
         (r"Illegal header value b'S\n'", "Illegal header value ..."),
         ("sent {'X-Api-Key': 'S', 'Accept': 'x'}", "sent {'X-Api-Key': '...', 'Accept': 'x'}"),
         ("sent Authorization: token S", "sent Authorization: ..."),
+        ("['-H', 'PRIVATE-TOKEN: S', 'x']", "['-H', 'PRIVATE-TOKEN: ...', 'x']"),
+        ("unknown url type: 'h/S'", "unknown url type: 'h/...'"),
+        ("https://[::1]:80/a/@S/x", "https://[::1]:80/..."),
+        ("s3://key:S/S@bucket/a", "s3://bucket/..."),
         ("refused Bearer abc123.", "refused Bearer ..."),
     ],
 )
@@ -66,6 +70,9 @@ def test_secrets_are_removed(tmp_path, text, redacted):
         "R&D: 1/2",
         "No such file: '/data/a.b/c.csv'",
         "Bearer token is missing",
+        "no labels found for images/train/0042.jpg",
+        "Failed to parse: /data/2024/a.csv",
+        "s3://bucket/part-1.parquet and 'file:///tmp/a'",
         "Unexpected token: '<'",
     ],
 )
@@ -126,7 +133,7 @@ def test_an_id_is_cut_in_messages_and_whole_as_data(store, caplog):
     tables = []
     with pytest.raises(BatchError) as caught:
         run_batch(handler, [Job(HOOK)], store=store, name="a", retry=0, limits={f"{HOOK}2": Limit(rate=1)})
-    for text in (*tables, command("status", store), caplog.text, str(caught.value)):
+    for text in (*tables, command("status", store), caplog.text, repr(caught.value)):
         assert "https://hooks.example.com/..." in text
         assert SECRET not in text
     assert json.loads(command("status", store, "--json"))[0]["errors"][0]["id"] == HOOK

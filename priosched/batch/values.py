@@ -182,3 +182,7 @@ class BatchError(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+    def __repr__(self) -> str:
+        """It leaves out the result, whose ids may be URLs with tokens."""
+        return f"BatchError({self.args[0]!r})"

@@ -89,7 +89,7 @@ class Downloads:
         full, is_old = os.path.join(self.folder.root, path), record.source is None
         has_other_digest = wanted.sha256 not in (None, record.sha256) and wanted.sha256 != sha256_of(full)
         # Older versions saved a sign-in page like any file.
-        if has_other_digest or (is_old and self._is_unwanted_page(id, full)):
+        if has_other_digest or (is_old and self._is_unwanted_page(id, full, None)):
             self._earlier[id] = Record(record.sha256)  # with no validator, as this version is not wanted
             return Review.RUN_AGAIN
         if not self.update:
@@ -101,10 +101,12 @@ class Downloads:
         )
         return Review.RUN_AGAIN
 
-    def _is_unwanted_page(self, id: str, saved_at: str) -> bool:
+    def _is_unwanted_page(self, id: str, saved_at: str, content_type: str | None) -> bool:
         wanted = self.wanted[id]
         may_be_page = self.allow_html or wanted.sha256 is not None
-        return not may_be_page and is_page_in_place_of_file(saved_at, self.path_of(id), wanted.url)
+        return not may_be_page and is_page_in_place_of_file(
+            saved_at, self.path_of(id), wanted.url, content_type
+        )
 
     def schedule(self, id: str) -> Future[Any]:
         wanted, earlier = self.wanted[id], self._earlier.get(id)
@@ -168,7 +170,7 @@ class Downloads:
         download.forget_version()
         if self.wanted[id].sha256 not in (None, new.sha256):
             return f"its sha256 is {new.sha256}, and not the one in the list"
-        if "html" in response.headers.get("Content-Type", "").lower() and self._is_unwanted_page(id, staged):
+        if self._is_unwanted_page(id, staged, response.headers.get("Content-Type", "")):
             return (
                 "the server sent a web page, such as a sign-in page, in place of the file: "
                 "if you want the page, pass --allow-html"

@@ -138,7 +138,8 @@ def _path_problems(every: Collection[Wanted]) -> Iterator[tuple[Wanted, str]]:
             yield each, "the path is too long"
         elif (first := files.setdefault(names.folded(each.path), each)) is not each:
             for one, other in ((each, first), (first, each)):
-                yield one, f"line {other.line} has the same path, or one that differs only in case"
+                advice = "" if one.has_own_path else ": the hash layout would keep them apart"
+                yield one, f"line {other.line} has the same path, or one that differs only in case{advice}"
     for folder, each in files.items():
         while folder := folder.rpartition("/")[0]:
             if folder in files:

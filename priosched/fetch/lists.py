@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from ..redaction import logger
 from .items import Item, ListError
-from .plain import ENDS_LIKE_A_FILE, plain_rows, without_comment
+from .plain import plain_rows, without_comment
 from .tables import SAMPLE, Row, Rows, find_header, is_skipped, is_url, table_rows
 from .text import read_lines
 
@@ -45,15 +45,15 @@ def _json_lines_rows(lines: list[tuple[int, str]], url_column: str) -> Rows:
         except (ValueError, RecursionError):
             row = 'JSON Lines has one object on each line, such as {"url": "https://..."}'
         # One large object is no list, whether it is spread over many lines or is all on one.
-        if number == lines[0][0] and (isinstance(row, str) or (len(lines) == 1 and _is_container(row))):
+        if number == lines[0][0] and (
+            isinstance(row, str) or (len(lines) == 1 and _is_container(row, url_column))
+        ):
             raise ListError([(number, _NOT_A_LIST)])
         yield number, row
 
 
-def _is_container(row: Row) -> bool:
-    return any(isinstance(cell, (list, tuple)) for _, cell in row) and not any(
-        is_url(cell) for _, cell in row
-    )
+def _is_container(row: Row, url_column: str) -> bool:
+    return any(isinstance(cell, (list, tuple)) for _, cell in row) and not is_url(dict(row).get(url_column))
 
 
 def _json_array_rows(lines: list[str], url_column: str) -> Rows:
@@ -80,7 +80,7 @@ def _rows(lines: list[str], url_column: str) -> Rows:
     header = find_header(lines, url_column)
     if header is None:
         return plain_rows(_numbered(lines), url_column)
-    if len(header.names) == 1 and header.names != [url_column]:  # it is no more than a title
+    if len(header.names) == 1 and " " in header.names[0]:  # it may name two cells, as "url name" does
         title = lines[header.position]
         below = ((n, line) for n, line in _numbered(lines) if n > header.position and line != title)
         return plain_rows(below, url_column)
@@ -113,9 +113,13 @@ def _check_path_column(cells: Row, line: int, name: str, is_given: bool) -> None
         raise ListError([(line, f"--path-column is {name}, but the columns are: {', '.join(columns)}")])
     for column, values in columns.items():
         texts = [value for value in values if isinstance(value, str) and not is_url(value)]
-        are_names = sum(bool(ENDS_LIKE_A_FILE.search(text)) for text in texts) > len(values) / 2
+        are_names = sum(bool(re.search(r"\.[a-z0-9]{2,5}\Z", text)) for text in texts) > len(values) / 2
         if (texts and _LIKELY_PATH.search(column)) or (are_names and _POSSIBLE_PATH.search(column)):
-            logger.warning("the column %r is not used: to name the files by it, pass --path-column", column)
+            logger.warning(
+                "the column %r is not used: to name the files by it, pass --path-column. "
+                "Files that already have other names would then be fetched again",
+                column,
+            )
 
 
 def _priority(value: Any) -> Any:
@@ -187,6 +191,8 @@ def read_list(
     cells = [cell for _, row in sample if not isinstance(row, str) for cell in row]
     first_line, path_name = sample[0][0] if sample else 1, (path_column or "path").strip().lower()
     column, problems = _choose_url_column(cells, first_line, name, is_given=url_column is not None), []
+    if {"path", "error"} <= (columns := {column for column, _ in cells}) and path_name not in columns:
+        path_name = "path"  # this is `failed.csv`, passed to the command that wrote it
     _check_path_column(cells, first_line, path_name, is_given=path_column is not None)
     for line, row in chain(sample, rows):
         try:

@@ -12,7 +12,14 @@ STATE = ".priosched"  # the folder, inside the output folder, where `fetch` keep
 LONGEST_PATH = 1000  # characters
 _REPORT = re.compile(r"failed(-\d+)?\.csv")
 _JOINERS = "\u200c\u200d"  # they are invisible, and part of the spelling of many Persian and Indian words
-_HASH_OF_SEGMENT = re.compile(r"~[0-9a-f]{8}(?=(\.[^./]*)?(/|\Z))")
+_DATA_EXTENSIONS = (
+    "zip z01 tar gz tgz bz2 xz zst lz4 7z rar jar whl iso dmg deb rpm apk exe msi pdf epub doc docx ppt pptx "
+    "xls xlsx csv tsv json jsonl ndjson geojson xml sql parquet arrow feather avro orc h5 hdf5 nc mat npy "
+    "npz pkl pickle rds db sqlite bin dat pt pth ckpt safetensors onnx gguf tfrecord fasta fastq vcf bam "
+    "jpg jpeg png gif webp tif tiff mp3 wav flac ogg mp4 mkv mov webm"
+)
+# The end of the name of an archive, a document, or a data or media file. A split archive adds a counter.
+DATA_NAME = re.compile(rf"\.({_DATA_EXTENSIONS.replace(' ', '|')})(\.\d+|\.a[a-z])?\Z", re.IGNORECASE)
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -53,13 +60,20 @@ def _readable_name(segment: str) -> str:
     stem, extension = os.path.splitext(text) if len(os.path.splitext(text)[1]) <= 10 else (text, "")
     stem = _DEVICE.sub(r"\1_\2", stem.encode()[:200].decode(errors="ignore"))
     if stem + extension != unicodedata.normalize("NFC", unquote(segment, errors="surrogateescape")):
-        stem += f"~{hashlib.sha256(unquote_to_bytes(segment)).hexdigest()[:8]}"
+        stem += _hash_of(segment)
     return stem + extension
 
 
-def without_hashes(path: str) -> str:
-    """Remove the hashes that `_readable_name` has added, which format versions 1 and 2 did not have."""
-    return _HASH_OF_SEGMENT.sub("", path)
+def _hash_of(segment: str) -> str:
+    return f"~{hashlib.sha256(unquote_to_bytes(segment)).hexdigest()[:8]}"
+
+
+def older_name(layout: str, url: str) -> str:
+    """The name that format versions 1 and 2 gave a URL. They added no hash to a changed segment."""
+    name = LAYOUTS[layout](url)
+    for segment in urlsplit(url).path.split("/") if "~" in name else ():
+        name = name.replace(_hash_of(segment), "")
+    return name
 
 
 def _tree_name(url: str) -> str:

@@ -23,7 +23,8 @@ class KeptDownload(Download):
         path: Where the complete file goes, in the staging folder.
         name: Its path in the output folder.
         max_size: The most bytes that it may have.
-        earlier: The version that is there already, if any. Its `source` is asked only for a different one.
+        earlier: The record of the file that is there already, if any. The URL that sent that file is asked to
+            answer 304 unless the file has changed.
         may_exist: Whether an earlier run may have left a partial file.
     """
 
@@ -33,7 +34,7 @@ class KeptDownload(Download):
         super().__init__(path, path + PARTIAL_SUFFIX, max_size)
         self.name = name
         self._earlier = earlier
-        self.conditions: dict[str, str] = {}  # the headers with which the latest attempt asked for that
+        self.conditions: dict[str, str] = {}  # such as the latest attempt's If-None-Match
         self._is_noted = may_exist
         with suppress(OSError, ValueError, TypeError):  # the process may have died while it wrote the version
             if may_exist:

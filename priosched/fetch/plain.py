@@ -9,17 +9,16 @@ from collections.abc import Iterable
 
 from ..priorities import TIERS
 from .items import ListError
+from .names import DATA_NAME
 from .tables import Rows, is_url
 
-_NAME_AFTER_COMMA = re.compile(r"\.[a-z]\w{0,4}[,;|][^=]*\Z", re.IGNORECASE)
-ENDS_LIKE_A_FILE = re.compile(r"\.[a-z0-9]?[a-z]\w{0,3}\Z", re.IGNORECASE)
 _MORE_THAN_A_URL = (
     "there seems to be more than a URL on the line: separate the cells with commas or tabs, and add a header "
-    'such as "url,path" or "url,priority". If it is all URL, add the header "url"'
+    'line such as "url,path" or "url,priority". If it is all URL, make the first line "url"'
 )
 _URL_IS_NOT_FIRST = (
     "the URLs are not at the start of their lines: separate the cells with commas or tabs, and add a header "
-    'that names the columns, such as "folder,url"'
+    'line that names the columns, such as "folder,url"'
 )
 
 
@@ -32,29 +31,29 @@ def without_comment(url: str) -> str:
 
 def _has_second_cell(line: str) -> bool:
     """Whether more follows what is clearly a whole URL."""
-    if "\t" in line or '","' in line:
-        return True
     url, _, rest = line.partition(" ")
-    if not (rest and is_url(url)):
-        return False
-    is_named = "?" in url and ENDS_LIKE_A_FILE.search(rest)
-    return bool(is_url(rest) or is_named or ENDS_LIKE_A_FILE.search(url.partition("?")[0]))
+    follows_a_space = bool(rest) and is_url(url) and (is_url(rest) or DATA_NAME.search(url.partition("?")[0]))
+    return bool(follows_a_space) or "\t" in line or '","' in line
 
 
-def _may_have_second_cell(line: str) -> bool:
-    """One such line is taken for a URL. If all lines are like it, the list is probably a table."""
+def _ends_in_a_cell(line: str) -> bool:
+    """Whether the line ends in a separator and a priority or a file's name, as some URLs do too."""
     url, comma, tail = line.rpartition(",")
     tail = tail.strip().lower()
-    is_priority = tail in TIERS or tail.removeprefix("-").isdecimal()
-    return bool(comma and "?" not in url and is_priority) or bool(_NAME_AFTER_COMMA.search(line[-1000:]))
+    if comma and "?" not in url and (tail in TIERS or tail.removeprefix("-").isdecimal()):
+        return True
+    _, *cells = re.split(r"[,;|]", line)
+    return (
+        len(cells) == 1 and "=" not in cells[0] and not is_url(cells[0]) and bool(DATA_NAME.search(cells[0]))
+    )
 
 
 def _check_is_plain(first_line: int, lines: list[str]) -> None:
     half = len(lines) / 2
-    if sum(not is_url(line) and bool(re.search(r"[\s,;|]\"?https?://", line, re.I)) for line in lines) > half:
+    if sum(not is_url(line) and bool(re.search(r'[\s,;|]"?https?://', line, re.I)) for line in lines) > half:
         raise ListError([(first_line, _URL_IS_NOT_FIRST)])
-    have_spaces = len(lines) > 1 and all(is_url(line) and " " in line for line in lines)
-    if sum(map(_has_second_cell, lines)) > half or have_spaces or all(map(_may_have_second_cell, lines)):
+    all_have_spaces = len(lines) > 1 and all(is_url(line) and " " in line for line in lines)
+    if sum(map(_has_second_cell, lines)) > half or all_have_spaces or all(map(_ends_in_a_cell, lines)):
         raise ListError([(first_line, _MORE_THAN_A_URL)])
 
 

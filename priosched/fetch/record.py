@@ -38,7 +38,7 @@ def job_id(wanted: Wanted) -> str:
 
 def older_job_id(wanted: Wanted, layout: str) -> str:
     """Return the id that format versions 1 and 2 gave the same row. Their hashes included the signature."""
-    path = wanted.path if wanted.has_own_path else names.without_hashes(names.LAYOUTS[layout](wanted.url))
+    path = wanted.path if wanted.has_own_path else names.older_name(layout, wanted.url)
     return _id(path, wanted.url)
 
 

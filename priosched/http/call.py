@@ -223,7 +223,7 @@ class Call(ServiceCall):
             return retry
         if retry.on is not None:
             return retry if retry.selects(error) else None
-        if self._transfer is not None and self._transfer.has_auth_failed:
+        if self._transfer is not None and self._transfer.is_in_auth:
             return retry if is_worth_retrying(error, retry) else None
         if isinstance(error, HTTPError):  # it is ours, or a hook's, which may be about a request of its own
             return retry if self._verdict or judge_error(error, retry.statuses, time()) else None
@@ -249,7 +249,7 @@ class Call(ServiceCall):
             return judge_error(error, (), time())
         if self._transfer is not None and self._transfer.response is not None:
             verdict = self._verdict
-        elif self._transfer is not None and self._transfer.has_auth_failed:
+        elif self._transfer is not None and self._transfer.is_in_auth:
             verdict = judge_error(error, self._retry.statuses, time()) or UNKNOWN
         elif is_transient(error) and not is_out_of_descriptors(error):
             is_unresolved = (judge_error(error, (), time()) or UNKNOWN).is_unresolved

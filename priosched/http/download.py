@@ -26,6 +26,8 @@ from .signatures import source_of
 from .versions import Version, is_compressed, length_of, range_of, resumable_version
 
 PARTIAL = ".priosched-*.part"
+# A server may answer `Range` as if it were down, or hang up. After so many tries, one attempt goes without.
+_MOST_FRUITLESS_RANGES = 3
 _NO_FILE = (202, 204, 205)  # the statuses of success that come without the file
 
 
@@ -61,6 +63,7 @@ class Download:
         self._version: Version | None = None  # that of the partial file, if it can be resumed
         self._asks_for_rest = self._asks_for_part = False  # in this attempt; it is the user who wants a part
         self._has_range_failed = False  # until the next request for the same file
+        self._fruitless_ranges = 0  # attempts in a row that asked for the rest, and got nothing
         self._is_complete = False
         # The source and the validator of the latest answer that began the file. `size` belongs to them.
         self._begun: tuple[str, str | None] | None = None
@@ -77,6 +80,9 @@ class Download:
             raise FileNotFoundError(errno.ENOENT, "the folder for to= does not exist", folder)
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise FileExistsError(errno.EEXIST, "to= names something that is not a file", self.path)
+        if self._asks_for_rest:
+            self._fruitless_ranges = 0 if self.has_advanced else self._fruitless_ranges + 1
+            self._has_range_failed |= self._fruitless_ranges == _MOST_FRUITLESS_RANGES
         version = self._version
         self._longest = self._longest_before = max(self._longest, self.saved if version else 0)
         self._asks_for_rest = self._is_complete = False
@@ -108,9 +114,11 @@ class Download:
         status, version = response.status_code, self._version
         if status >= 400:
             verdict = judge(Answer(status, response.headers), (), time.time()) or UNKNOWN
+            if verdict.kind is Kind.THROTTLED:
+                self._fruitless_ranges = -1  # so that this attempt does not count
             return verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE)
         if status >= 300:
-            return True
+            return status == 304
         if version is None or is_compressed(response):
             return False
         length, part = length_of(response), range_of(response)
@@ -126,6 +134,8 @@ class Download:
 
     def takes(self, response: Response) -> bool:
         """Whether this answer's body is to be saved."""
+        if response.status_code in (204, 205) and not self._begun:
+            return not os.path.exists(self.path)  # an answer with no body must not empty a file
         return 200 <= response.status_code < 300
 
     def save(self, response: Response, handle: AbortHandle) -> None:
@@ -167,27 +177,39 @@ class Download:
 
     def _open_anew(self, response: Response) -> BinaryIO:
         validator = response.headers.get("ETag") or response.headers.get("Last-Modified")
-        identity = (source_of(response.request.url), validator)
-        size, part = self._size_of_file(response, identity), range_of(response)
+        source, size = source_of(response.request.url), self._stated_size(response)
+        if self._must_have_earlier_size(response, source, validator):
+            if size not in (None, self.size):
+                raise WrongSize(f"the server sent {size:,} bytes of a file that has {self.size:,}")
+            size = self.size
+        else:
+            self._begun = None if response.status_code in _NO_FILE else (source, validator)
         self._set_version(None)  # first, so that the new bytes are never taken for the old version's
         file = open(self._partial, "wb")  # noqa: SIM115 (the caller closes it)
         self.saved, self.size = 0, size
-        self._begun = None if response.status_code in _NO_FILE else identity
-        if part is None or part[0] == 0:
-            self._set_version(resumable_version(response, size))
+        self._set_version(resumable_version(response, size))
         return file
 
-    def _size_of_file(self, response: Response, identity: tuple[str, str | None]) -> int | None:
-        """The size that this answer states, or else the size that an earlier one stated for the same file."""
-        if not self._asks_for_part and (part := range_of(response)) and not is_compressed(response):
-            return part[2]
-        if (length := length_of(response)) is not None:
-            # A hook that has read the body may also have replaced it.
-            return length if response._content is False else len(response.content or b"")
-        # With no validator, the file may have changed. Its earlier size then counts only if nothing else
+    def _stated_size(self, response: Response) -> int | None:
+        if not self._asks_for_part and "Content-Range" in response.headers:
+            if not response.headers["Content-Range"].startswith("bytes 0-"):
+                raise WrongSize("the server sent a part of the file, which was not asked for")
+            if (part := range_of(response)) and not is_compressed(response):
+                return part[2]
+        if (length := length_of(response)) is None or response._content is False:
+            return length
+        return len(response.content or b"")  # a hook that has read the body may also have replaced it
+
+    def _must_have_earlier_size(self, response: Response, source: str, validator: str | None) -> bool:
+        """A size that was stated once holds for later answers, unless they show that the file has changed."""
+        if self.size is None or self._begun is None or self._begun[0] != source:
+            return False
+        if (earlier := self._begun[1]) is not None:
+            return validator is None or validator.removeprefix("W/") == earlier.removeprefix("W/")
+        # A file with no validator may differ each time. Its earlier size then counts only if nothing else
         # could show a cut, which is when the body simply ends with its connection.
-        shows_a_cut = is_compressed(response) or "Transfer-Encoding" in response.headers
-        return self.size if identity == self._begun and (identity[1] or not shows_a_cut) else None
+        is_framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
+        return not (is_framed or is_compressed(response))
 
     def _open_to_append(self, response: Response) -> BinaryIO:
         part = range_of(response)

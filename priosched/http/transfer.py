@@ -47,7 +47,7 @@ class Transfer:
         self._history = history
         self._keep_gzip = self._uses_other_adapter = False
         self.abort_handle = AbortHandle()
-        self.has_auth_failed = False  # whether a user's auth has raised or is still running
+        self.is_in_auth = False  # whether it has got no further than calling a user's auth
         self.sent_at: float | None = None  # when the request was given to the session
         self.response: Response | None = None  # it is set even if a hook or the body then fails
 
@@ -96,9 +96,9 @@ class Transfer:
         if self._route.settings_from.trust_env and (not auth or is_redirected):
             auth = self._route.environment.netrc(spec.origin) or auth
         if auth := auth or spec.url_auth:
-            self.has_auth_failed = callable(auth)
+            self.is_in_auth = callable(auth)
             request.prepare_auth(auth)
-            self.has_auth_failed = False
+            self.is_in_auth = False
         if isinstance(auth, HTTPDigestAuth) and is_redirected:
             request.headers.pop("Authorization", None)  # it answers another URL's challenge
         if request.hooks["response"] and type(auth) is not HTTPDigestAuth:

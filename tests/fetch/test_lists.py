@@ -271,6 +271,8 @@ GROUPS = {"apple": ["http://h/a0.zip", "http://h/a1.zip"], "bench": ["http://h/b
         ("url name\nhttp://h/a.pdf first.pdf\nhttp://h/b.pdf second.pdf", "url,path"),
         ("http://h/a\tfirst\nhttp://h/b\tsecond", "url,path"),
         ("http://h/a.pdf,first.pdf\nhttp://h/b.pdf,second.pdf", "url,path"),
+        ("http://h/a.pdf?sig=1,first.pdf\nhttp://h/get?id=2,second.pdf", "url,path"),
+        ('{"next": "http://h/2", "results": ["http://h/a.zip"]}', "array of URLs"),
         ("models,http://h/a.bin\nfonts,http://h/b.ttf", "add a header"),
         ('"models";"http://h/a.bin"\n"fonts";"http://h/b.ttf"', "add a header"),
         ("a.bin http://h/1\nb.bin http://h/2", "add a header"),
@@ -292,12 +294,15 @@ def test_one_line_with_a_name_after_its_url_is_a_bad_row():
     [
         "http://h/My Report.pdf",
         "http://h/a\nhttp://h/My Report.pdf\nhttp://h/search?q=two words",
+        "http://h/a\nhttp://h/get?file=My Report.pdf\nhttp://h/Node.js Guide.pdf\nhttp://h/St.Louis map.pdf",
+        "http://h/a?fields=user.name,user.id\nhttp://h/b?fields=user.name,user.id",
+        "link\nhttp://h/My Report.pdf\nhttp://h/Your Report.pdf",
         "url\nhttp://h/a.b c.pdf\nhttp://h/a.b d.pdf",
         "http://h/a.pdf;jsessionid=1\nhttp://h/b.pdf;jsessionid=1",
     ],
 )
 def test_a_space_or_a_semicolon_may_still_be_part_of_a_url(text):
-    assert urls(text) == text.removeprefix("url\n").replace(" ", "%20").splitlines()
+    assert urls(text) == [line.replace(" ", "%20") for line in text.splitlines() if "://" in line]
 
 
 NAMED = "file_name\tcdn_link\npart_000.tar\thttp://h/Zx81kq.tar?sig=abc\n"
@@ -325,3 +330,7 @@ def test_a_path_column_that_is_missing_is_refused():
 def test_an_unused_column_is_named_if_it_seems_to_name_the_files(caplog, text, is_named):
     read(text)
     assert ("--path-column" in caplog.text) == is_named
+
+
+def test_the_command_that_wrote_a_report_can_read_it_with_the_same_path_column():
+    assert read("url,priority,path,error\nhttp://h/,0,a,HTTP 404", path_column="file_name")[0][2] == "a"

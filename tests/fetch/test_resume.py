@@ -234,6 +234,10 @@ FRAGMENTS = {
     "the tail with status 206": ("X: y", part(CUT)),
     "no length, and cut": ('ETag: "a"', with_no_length('ETag: "a"', BODY[:CUT])),
     "no length and no validator": ("X: y", with_no_length("X: y", BODY[:CUT])),
+    "a shorter length": ('ETag: "a"', answer(200, 'ETag: "a"', BODY[:CUT])),
+    "the tail of an unknown size": ("X: y", part(CUT, status=200, size="*")),
+    "the validator is left out": ('ETag: "a"', with_no_length("X: y", BODY[:CUT])),
+    "the validator is weakened": ('ETag: "a"', with_no_length('ETag: W/"a"', BODY[:CUT])),
     "204": ('ETag: "a"', answer(204, "X: y", b"")),
 }
 
@@ -301,3 +305,24 @@ def test_a_hook_may_replace_the_body_that_is_saved(server, http, tmp_path):
 
     http.get(server.url(size=100), to=tmp_path / "file", hooks={"response": shorten}).result(PATIENCE)
     assert (tmp_path / "file").stat().st_size == 3
+
+
+@pytest.mark.parametrize(
+    "refusal", [{"status": 502}, {"fault": "reset"}, {"status": 302, "to": "/error?status=403"}], ids=str
+)
+def test_however_the_server_refuses_range_a_later_run_finishes(serve, tmp_path, refusal):
+    def rule(arrival):
+        if "range" in arrival.headers or arrival.path == "/error":
+            return {} if arrival.path == "/error" else refusal
+        return answer(200, 'ETag: "a"', BODY[: None if server.log[1:] else CUT], len(BODY))
+
+    items = [Item((server := serve(rule=rule)).url(), path="a")]
+    fetch(items, tmp_path, retry=0)
+    assert fetch(items, tmp_path, retry=Retry(base=0.001)).errors == {}
+    assert (tmp_path / "a").read_bytes() == BODY
+
+
+def test_a_204_does_not_empty_a_file_that_to_names(server, http, tmp_path):
+    (tmp_path / "file").write_text("good")
+    assert http.get(server.url(status=204, size=0), to=tmp_path / "file").result(PATIENCE).status_code == 204
+    assert (tmp_path / "file").read_text() == "good"
