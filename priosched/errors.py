@@ -10,6 +10,10 @@ class QueueFull(Exception):
     """A task was refused because `max_size` tasks are already waiting and `on_full` is "raise"."""
 
 
+class SchedulerClosed(RuntimeError):
+    """A task was refused because its scheduler has been shut down."""
+
+
 class DeadlockError(RuntimeError):
     """A task began a wait that can never end, for example by calling `join` on its own scheduler."""
 
@@ -24,6 +28,10 @@ class TaskTimeout(Exception):
 
 class StoreError(Exception):
     """A store has refused a batch, or could not be read or written."""
+
+
+class LimitStoreFailed(StoreError):
+    """The error of a waiting task whose rates are in a store that has failed for too long."""
 
 
 class RetryAfter(Exception):

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
 from . import checks, clock
+from .core.key_tree import Hold
 from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event, EventName
 from .keys import check_key
@@ -31,9 +32,9 @@ from .pool.future import TaskFuture
 from .pool.pool import Pool
 from .preset import PresetExecutor, PresetOptions
 from .priorities import Priority, check_priority
-from .rules.cost import ONE, CostArgument, check_cost
+from .rules.cost import ONE, Cost, CostArgument, check_cost
 from .rules.shared import LimitStore
-from .storage.location import Location, backend_for
+from .stores import Location, checked_location, module_for
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -523,9 +524,26 @@ class Scheduler(ThreadPoolExecutor):
         return partial(self._pool.set_hook, event, token, None)
 
 
-def _prepare_limit_store(location: Location) -> Callable[[], LimitStore]:
-    backend, text = backend_for("limit_store", location, "priosched.storage", ".limits")
-    new_store: Callable[[], LimitStore] = backend.prepare(text)
+def has_idle_slot(sched: Scheduler) -> bool:
+    """Whether a slot is free, which means that no waiting task may start."""
+    return sched._pool.has_idle_slot()
+
+
+def forecast(sched: Scheduler, tasks: list[tuple[Hashable, Cost]], horizon: float = 0) -> list[Hold | None]:
+    """For each key and cost: what would keep such a task from starting within `horizon` seconds, if anything.
+
+    This and `has_idle_slot` let a batch read from its store only the jobs that can start.
+    """
+    return sched._pool.forecast(tasks, horizon)
+
+
+def _prepare_limit_store(location: Location | Callable[[], LimitStore]) -> Callable[[], LimitStore]:
+    if callable(location):  # a batch has opened its store already
+        return location
+    text = checked_location("limit_store", location)
+    new_store: Callable[[], LimitStore] = module_for(
+        text, "stores.sqlite.limits", "stores.postgres.limits"
+    ).prepare(text)
     return new_store
 
 

@@ -80,16 +80,17 @@ def thread_limit(monkeypatch):
     start = threading.Thread.start
 
     def thread_limit(most, of=""):
-        started = []
+        started, counting = [], threading.Lock()
 
         def limited(thread):
             if not re.match(of, thread.name):
                 return start(thread)
-            started[:] = [each for each in started if each.is_alive()]
-            if len(started) >= most:
-                raise RuntimeError("can't start new thread")
-            start(thread)
-            started.append(thread)
+            with counting:
+                started[:] = [each for each in started if each.is_alive()]
+                if len(started) >= most:
+                    raise RuntimeError("can't start new thread")
+                start(thread)
+                started.append(thread)
 
         monkeypatch.setattr(threading.Thread, "start", limited)
 

@@ -151,3 +151,7 @@ def run_script(script, *args, **options):
     lines = child.finish()
     assert (child.returncode, child.errors) == (0, ""), child.errors
     return lines
+
+
+def workers_of(prefix):
+    return [thread for thread in threads_of(prefix) if thread.name[-1].isdigit()]

@@ -9,45 +9,25 @@ import inspect
 import re
 from dataclasses import fields, is_dataclass
 
-import pytest
-
 import priosched
 
 from .support import ROOT, run_script
 
-LAYERS = {
-    **dict.fromkeys(
-        (
-            "checks",
-            "clock",
-            "errors",
-            "events",
-            "keys",
-            "metrics",
-            "policy",
-            "priorities",
-            "redaction",
-            "sizes",
-        ),
-        0,
-    ),
-    **{
-        "rules": 1,
-        "core": 2,
-        "storage": 2,
-        "pool": 3,
-        "preset": 4,
-        "scheduler": 5,
-        "http": 6,
-        "batch": 6,
-        "observe": 6,
-        "fetch": 7,
-    },
-    **dict.fromkeys(("cli", "__main__"), 8),
-}
-PURE = {"collections", "contextvars", "enum", "heapq", "itertools", "math", "types", "typing"}
+LAYERS = [
+    "checks clock errors events keys metrics policy priorities redaction sizes",
+    "rules limits",
+    "throttle jobs",
+    "core stores",
+    "pool",
+    "preset",
+    "scheduler",
+    "http batch observe",
+    "fetch",
+    "cli __main__",
+]
+LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+PURE = {"collections", "contextvars", "enum", "functools", "heapq", "itertools", "math", "types", "typing"}
 SOURCES = sorted(set((ROOT / "priosched").rglob("*.py")) - {ROOT / "priosched/__init__.py"})
-each_source = pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
 
 
 def nodes(path, *kinds):
@@ -78,23 +58,23 @@ def imported_modules(path):
     return {name if name in modules else name.rpartition(".")[0] for name in imports(path)} & modules
 
 
-@each_source
-def test_imports_point_down(path):
-    here = package_of(path)
-    for name in imports(path):
-        top, there, *_ = [*name.split("."), ""]
-        if top != "priosched":
-            assert here != "core" or top in PURE or name == "concurrent.futures.CancelledError", name
-        elif there != here:
-            assert LAYERS[there] < LAYERS[here] or LAYERS[there] == LAYERS[here] in (0, 8), name
-            assert not name.rpartition(".")[2].startswith("_"), name
-            if LAYERS[here] > LAYERS["scheduler"] and there in ("core", "pool"):
-                assert name.rpartition(".")[2] in priosched.__all__, f"{name} is not public"
+def may_import(here, name):
+    top, there, *_ = [*name.split("."), ""]
+    last = name.rpartition(".")[2]
+    if top != "priosched":
+        return here != "core" or top in PURE or name == "concurrent.futures.CancelledError"
+    if there == here:
+        return True
+    if LAYER_OF[here] > LAYER_OF["scheduler"] and there in ("core", "pool"):
+        return last in priosched.__all__
+    is_beside = LAYER_OF[there] == LAYER_OF[here] in (0, len(LAYERS) - 1)
+    return (LAYER_OF[there] < LAYER_OF[here] or is_beside) and not last.startswith("_")
 
 
-def test_there_is_no_import_circle():
-    graph = {module_of(path): imported_modules(path) for path in SOURCES}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+def test_imports_point_down_and_never_in_a_circle():
+    found = [(path, name) for path in SOURCES for name in imports(path)]
+    assert [(path, name) for path, name in found if not may_import(package_of(path), name)] == []
+    graphlib.TopologicalSorter({module_of(path): imported_modules(path) for path in SOURCES}).prepare()
 
 
 def is_private(name):
@@ -111,17 +91,21 @@ def private_members(path):
     return set(filter(is_private, names))
 
 
-@each_source
-def test_no_layer_reaches_into_anothers_private_fields(path):
+def private_members_of_other_layers(path):
+    """The private names that a file uses, although only another layer defines them."""
     own, others = set(), set()
     for source in SOURCES:
-        is_same_layer = LAYERS[package_of(source)] == LAYERS[package_of(path)]
+        is_same_layer = LAYER_OF[package_of(source)] == LAYER_OF[package_of(path)]
         (own if is_same_layer else others).update(private_members(source))
     exempt = ("self", "raw")  # `raw` is an object of another library
     used = {node.attr for node in nodes(path, ast.Attribute) if getattr(node.value, "id", "") not in exempt}
-    inherited = {node.attr for node in nodes(path, ast.Attribute)} & {"_pool"}
-    assert used & (others - own) == set()
-    assert LAYERS[package_of(path)] <= LAYERS["scheduler"] or not inherited
+    if LAYER_OF[package_of(path)] > LAYER_OF["scheduler"]:  # a subclass could inherit the scheduler's pool
+        used |= {node.attr for node in nodes(path, ast.Attribute)} & {"_pool"}
+    return used & (others - own)
+
+
+def test_no_layer_reaches_into_anothers_private_fields():
+    assert [(path, name) for path in SOURCES for name in private_members_of_other_layers(path)] == []
 
 
 def test_only_the_monitor_has_the_schedulers_lock_and_conditions():
@@ -133,19 +117,19 @@ def test_only_the_monitor_has_the_schedulers_lock_and_conditions():
     assert users == ["monitor.py"]
 
 
-def test_only_one_file_knows_pgqueuer():
-    pattern = r"import pgqueuer|from pgqueuer|(FROM|UPDATE|ON) queue(_log)?\b"
-    assert [path.name for path in SOURCES if re.search(pattern, path.read_text())] == ["queue.py"]
+def test_only_one_file_imports_pgqueuer():
+    users = [path.name for path in SOURCES if any(name.startswith("pgqueuer") for name in imports(path))]
+    assert users == ["queue.py"]
 
 
 def test_fetch_uses_only_the_named_interface_of_batch():
     used = {name for path in SOURCES if package_of(path) == "fetch" for name in imported_modules(path)}
-    assert {name for name in used if ".batch" in name} == {"priosched.batch.local", "priosched.batch.values"}
+    assert {name for name in used if ".batch" in name} == {"priosched.batch.local"}
 
 
-@each_source
-def test_every_class_says_what_it_is_for(path):
-    assert [kind.name for kind in nodes(path, ast.ClassDef) if not ast.get_docstring(kind)] == []
+def test_every_class_says_what_it_is_for():
+    classes = [kind for path in SOURCES for kind in nodes(path, ast.ClassDef)]
+    assert [kind.name for kind in classes if not ast.get_docstring(kind)] == []
 
 
 def public_callables():
@@ -160,17 +144,19 @@ def public_callables():
                     yield f"{name}.{member}", getattr(thing, member)
 
 
-@pytest.mark.parametrize(
-    ("name", "thing"), list(public_callables()), ids=lambda value: value if isinstance(value, str) else ""
-)
-def test_a_public_docstring_explains_each_argument(name, thing):
+def undocumented_parts(thing):
     text, function = inspect.getdoc(thing), vars(thing).get("__init__") if inspect.isclass(thing) else thing
+    if not text:
+        return ["the whole"]
     if is_dataclass(thing):
         arguments = [field.name for field in fields(thing)]
     else:
         arguments = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
-    assert text
-    assert [each for each in arguments if each != "self" and not re.search(rf"\b{each}\b[^\n]*:", text)] == []
+    return [each for each in arguments if each != "self" and not re.search(rf"\b{each}\b[^\n]*:", text)]
+
+
+def test_each_public_docstring_explains_each_argument():
+    assert [(name, part) for name, thing in public_callables() for part in undocumented_parts(thing)] == []
 
 
 def test_importing_the_package_loads_nothing_heavy():

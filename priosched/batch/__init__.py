@@ -1,18 +1,9 @@
 """Tiered batches that survive a crash."""
 
+from ..jobs import BatchError, BatchProgress, BatchResult, BatchStatus, FailedJob, Job, RunningJob, TierStatus
 from .adding import add_jobs
 from .run import run_batch, run_worker
 from .stored import StoredBatch, batch_status, open_batch
-from .values import (
-    BatchError,
-    BatchProgress,
-    BatchResult,
-    BatchStatus,
-    FailedJob,
-    Job,
-    RunningJob,
-    TierStatus,
-)
 
 __all__ = [
     "BatchError",

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 
 from .. import checks
+from ..jobs import Job
 from ..rules.cost import check_cost
+from ..stores.rows import Row
 from .config import BatchConfig
-from .rows import Row
-from .values import Job
 
 _additions: ContextVar["Additions"] = ContextVar("additions")
 

@@ -1,17 +1,19 @@
 """How a batch is to run."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any
 
 from .. import checks
-from ..keys import check_storable, path_of
-from ..policy import LimitTable, Patience, Retry, check_changes
+from ..jobs import JobId, priority_number
+from ..keys import canonical, check_storable, path_of
+from ..policy import Limit, Limits, LimitTable, Patience, Retry, check_changes
 from ..redaction import logger, shown
 from ..rules.cost import Cost, check_cost_fits
-from .rows import priority_of, rank_of
-from .spool import JobSpool
-from .values import JobId, priority_number
+from ..stores.format import decode, decode_key, encode
+from ..stores.rows import priority_of, rank_of
+from ..stores.spool import JobSpool
 
 
 @dataclass(frozen=True)
@@ -110,3 +112,49 @@ def _check_concurrency(concurrency: int | Mapping[Any, int], strict: bool) -> in
     if len(by_rank) < len(concurrency):
         raise ValueError("concurrency has one tier twice, by its name and by its number")
     return by_rank
+
+
+def encode_config(config: BatchConfig) -> str:
+    """`Retry.on` is code, so only its presence is stored."""
+    slots = config.concurrency
+    return encode(
+        {
+            "concurrency": slots
+            if isinstance(slots, int)
+            else [(repr(rank), n) for rank, n in slots.items()],
+            "strict": config.strict,
+            "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
+            "statuses": sorted(config.retry.statuses),
+            "patience": asdict(config.patience),
+            "attempt_timeout": config.attempt_timeout,
+            "handler": config.handler_name,
+            "selective": config.retry.on is not None,
+            "limits": [(encode(key), [*map(asdict, limits)]) for key, limits in config.limits.limits.items()],
+            "default_limit": [*map(asdict, config.limits.default_limit)],
+        }
+    )
+
+
+@lru_cache(16)
+def decode_config(text: str) -> BatchConfig:
+    """Format version 1 lacks the fields that are read with `get`."""
+    stored = decode(text)
+    slots = stored["concurrency"]
+    return BatchConfig(
+        "",
+        slots if isinstance(slots, int) else {float(rank): number for rank, number in slots},
+        stored["strict"],
+        Retry(**stored["retry"], on=() if stored["selective"] else None, statuses=stored.get("statuses", ())),
+        LimitTable(
+            limits={canonical(decode_key(key)): _decode_limits(limits) for key, limits in stored["limits"]},
+            default_limit=_decode_limits(stored["default_limit"]),
+        ),
+        Patience(**stored.get("patience", {})),
+        stored.get("attempt_timeout"),
+        stored.get("handler"),
+    )
+
+
+def _decode_limits(stored: Any) -> Limits:
+    """Format version 1 has one limit, or None, in place of a list."""
+    return tuple(Limit(**limit) for limit in ([stored] if isinstance(stored, dict) else stored or ()))

@@ -1,71 +1,84 @@
-"""Jobs that are calls of the user's handler: scheduling them, and recording how they have ended."""
+"""Jobs that are calls of the user's handler: what a result, an error or a time limit leads to."""
 
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from _thread import LockType
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
-from ..errors import TaskTimeout
-from ..storage.format import DONE, NEEDS_RESET, decode, decode_key, encode
-from .attempt import Handler, HandlerCall
-from .conversion import encode_result
-from .outcome import Outcome, error_text
-from .rows import Row
-from .runner import BatchRunner
-from .store import Claim
+from ..errors import Provisional, Requeue, RetryAfter, TaskTimeout, well_formed
+from ..events import task_name
+from ..jobs import Job
+from ..keys import check_storable
+from ..policy import Retry
+from ..pool.current import current_task
+from ..rules.feedback import Reaction
+from ..rules.final import LatestRequest
+from ..rules.retry import Action, RetryCounts, ServiceCall
+from ..rules.verdict import Verdict
+from ..stores.conversion import encode_result
+from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode
+from ..stores.rows import Claim, Outcome, Row
+from . import retrying
+from .adding import Additions
+from .outcome import Frames, error_text, failure_of
+from .runner import Runner, failed_future
+
+Handler = Callable[[Job], object]
 
 MOST_HANGING = 100  # so many jobs that ignore their time limit are left behind, each on its thread
+_GRACE = 1.0  # the seconds in which a job that has passed its time limit must return, if it is to be retried
 
 
 class HandlerExecutor:
     """The `JobExecutor` of `run_batch` and `run_worker`."""
 
-    def __init__(self, runner: BatchRunner, handler: Handler, reset_command: str) -> None:
-        self.runner = runner
-        self.handler = handler
-        self._reset_command = reset_command
+    def __init__(self, runner: Runner, handler: Handler, reset_command: str) -> None:
+        self.runner, self.handler, self._reset_command = runner, handler, reset_command
         self.started = 0  # how many different jobs have started in this process
+        self._unfinished: set[int] = set()  # the numbers of those that may run again
         self._hanging: list[Callable[[], bool]] = []
         self._counting = threading.Lock()
-        # The numbers of the jobs that have started here and may run again.
-        self._counted_as_started: set[int] = set()
 
     def schedule(self, claim: Claim) -> Future[Any]:
-        call = HandlerCall(self, claim)
-        key, cost = decode_key(claim.key), decode(claim.row.cost)
-        return self.runner.sched.schedule(
-            call,
-            -claim.row.rank,
-            id=claim.id,
-            key=key,
-            cost=cost,
-            attempt_timeout=self.runner.config.attempt_timeout,
-        )
+        claim.task = call = _Call(self, claim)
+        key, cost, timeout = decode_key(claim.key), decode(claim.row.cost), self.runner.config.attempt_timeout
+        try:
+            return self.runner.sched.schedule(
+                call, -claim.row.rank, id=claim.id, key=key, cost=cost, attempt_timeout=timeout
+            )
+        except ValueError as error:  # `Requeue` has moved it to a key that its cost can never fit
+            return failed_future(error.with_traceback(None))
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         """An attempt records its own result. Whether a failure is the job's last is known only here."""
-        error = future.exception()
-        if claim.outcome is not None or claim.decision is not None:  # a shared store carries the decision out
+        call, error = claim.task or _Call(self, claim), future.exception()
+        if claim.outcome is not None:
             return
-        if isinstance(error, RuntimeError) and not claim.was_started:
-            # No worker thread could be started, which is not the job's failure and stops the batch.
-            raise error
+        if error is None and isinstance(future.result(), Reaction):
+            return self.runner.note_reaction(claim, future.result(), is_retried=True)
+        decision = call.reaction and call.reaction.decision
+        if call.if_given_up is not None and (error is None or decision.action is Action.GIVE_UP):
+            self.runner.note_reaction(claim, call.reaction, is_retried=False)
+            self.record(claim, call.if_given_up)
+        elif isinstance(error, RuntimeError) and not claim.attempts:
+            raise error  # no thread could be started, which is not the job's failure and stops the batch
         # The scheduler also fails jobs that wait: for too long a pause, or for a cost that cannot fit.
-        if error is not None and (
-            claim.if_given_up is None or (error.__traceback__ is None and not isinstance(error, TaskTimeout))
-        ):
-            self.record(claim, Outcome.of_error(error))
-        elif claim.if_given_up is not None:
-            self.record(claim, claim.if_given_up)
+        elif error is not None and self.runner.is_jobs_failure(error):
+            self.record(claim, failure_of(error))
 
     def note_start(self, claim: Claim) -> None:
-        if claim.number not in self._counted_as_started:
-            self._counted_as_started.add(claim.number)
+        if claim.number not in self._unfinished:
+            self._unfinished.add(claim.number)
             with self._counting:
                 self.started += 1
 
     def record(self, claim: Claim, outcome: Outcome) -> None:
-        self._counted_as_started.discard(claim.number)
+        self._unfinished.discard(claim.number)
         self.runner.record(claim, outcome)
 
     def outcome_of(self, result: object, added: list[Row]) -> Outcome:
@@ -87,5 +100,136 @@ class HandlerExecutor:
             if is_too_many := len(self._hanging) > MOST_HANGING:
                 self._hanging = [each for each in self._hanging if each()]
         text = f"{decode(timed_out.value)}, and did not return"
-        text += f"; {MOST_HANGING} jobs had hung before it, so the batch was stopped" * is_too_many
+        if is_too_many:
+            text += f"; {MOST_HANGING} jobs had hung before it, so the batch was stopped"
         return timed_out._replace(value=encode(text), stops_batch=is_too_many)
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """What the thread that runs an attempt shares with the one that handles its time limit."""
+
+    thread: int
+    # Whichever of the two takes this lock decides the attempt's outcome. It is never released.
+    deciding: LockType
+    running: LockType  # it is held until the attempt has returned
+    coroutine: Any = None  # if the handler has returned one
+
+    def frames(self) -> Frames:
+        """Where the attempt is at this moment."""
+        frames, awaited = [], self.coroutine
+        while (frame := getattr(awaited, "cr_frame", None)) is not None:
+            frames.append((frame, frame.f_lineno))
+            awaited = awaited.cr_await
+        innermost = sys._current_frames().get(self.thread)
+        return frames or (list(traceback.walk_stack(innermost))[::-1] if innermost else [])
+
+
+class _Call(ServiceCall):
+    """One claim as a task. It records its own result, so that this is on disk before the slot is free."""
+
+    is_resumable = True
+
+    def __init__(self, executor: HandlerExecutor, claim: Claim) -> None:
+        self._executor, self._runner, self._claim = executor, executor.runner, claim
+        self.is_retried_by_owner = executor.runner.retries_in_store
+        self.earlier_attempts, self.earlier_counts = claim.earlier_attempts, RetryCounts(*claim.retry_counts)
+        self.if_given_up: Outcome | None = None  # the outcome, if the attempt that has failed is the last
+        self._latest_request = LatestRequest()
+        self._attempt: _Attempt | None = None
+        self._raised: BaseException | None = None  # by the handler, until its retry has been decided
+
+    @property
+    def __name__(self) -> str:
+        return task_name(self._executor.handler)
+
+    def __call__(self) -> object:
+        self.if_given_up, attempt = None, _Attempt(threading.get_ident(), threading.Lock(), threading.Lock())
+        attempt.running.acquire()
+        self._attempt = attempt
+        if (row := self._runner.begin(self._claim)) is None:
+            attempt.running.release()
+            return None
+        self._executor.note_start(self._claim)
+        self._latest_request.watch()
+        additions = Additions(self._runner.config, row)
+        try:
+            result = self._executor.handler(row.job())
+        except BaseException as error:
+            self._end(attempt, additions, None, error)
+        else:
+            if isinstance(result, CoroutineType):
+                attempt.coroutine = result
+                return self._await(attempt, additions, result)
+            self._end(attempt, additions, result, None)
+        return None
+
+    async def _await(
+        self, attempt: _Attempt, additions: Additions, coroutine: Coroutine[Any, Any, object]
+    ) -> None:
+        try:
+            result = await coroutine
+        except BaseException as error:
+            self._end(attempt, additions, None, error)
+        else:
+            self._end(attempt, additions, result, None)
+
+    def _end(
+        self, attempt: _Attempt, additions: Additions, result: object, error: BaseException | None
+    ) -> None:
+        executor, claim, added, task = self._executor, self._claim, additions.close(), current_task()
+        if not attempt.deciding.acquire(False):
+            return attempt.running.release()
+        try:
+            # After a signal, a result may be partial, and an error may be a mere effect of the signal.
+            if task.saw_cancel or (error is not None and task.cancelled):
+                self._runner.interrupted_ids[claim.id] = None
+            elif error is None:
+                executor.record(claim, executor.outcome_of(result, added))
+            else:
+                self._raise(well_formed(error), added)
+        finally:
+            self._runner.end_attempt(claim)  # only now, since converting a result may kill the process too
+            attempt.running.release()
+
+    def _raise(self, error: BaseException, added: list[Row]) -> None:
+        try:
+            if isinstance(error, (Requeue, RetryAfter)):
+                check_storable(error.key)
+        except TypeError as fault:
+            return self._executor.record(self._claim, failure_of(fault))
+        self.if_given_up = (
+            self._executor.outcome_of(error.result, added)
+            if isinstance(error, Provisional)
+            else failure_of(error)
+        )
+        self._raised = error
+        raise error
+
+    def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
+        return retrying.verdict_on(error, self._runner.config.retry, policy)
+
+    def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
+        is_timeout, self._raised = isinstance(error, TaskTimeout) and error is not self._raised, None
+        if is_timeout and not self._has_returned_after(error):
+            return None
+        latest_request = LatestRequest() if is_timeout else self._latest_request
+        return retrying.policy_for(error, self._runner.config.retry, latest_request)
+
+    def _has_returned_after(self, timeout: BaseException) -> bool:
+        """The attempt has passed its time limit. This runs on a thread of its own, and may wait for it."""
+        claim, attempt = self._claim, self._attempt
+        outcome = failure_of(timeout, attempt.frames() if attempt else None)
+        if attempt is not None and attempt.running.acquire(
+            timeout=_GRACE if attempt.deciding.acquire(False) else -1
+        ):
+            attempt.running.release()
+            attempt = None
+        self._runner.end_attempt(claim)
+        self._runner.interrupted_ids.pop(claim.id, None)  # the signal that it may have seen was not to stop
+        if claim.outcome is not None:
+            return False  # it has finished in the same instant
+        self.if_given_up = (
+            outcome if attempt is None else self._executor.outcome_of_hanging(outcome, attempt.running.locked)
+        )
+        return attempt is None

@@ -8,17 +8,17 @@ from enum import Enum
 from typing import Any, Protocol
 
 from ..events import Event
+from ..jobs import BatchProgress, BatchResult, Job, JobId
 from ..policy import LimitOrList
 from ..scheduler import Scheduler
-from ..storage.format import DONE, FAILED, PENDING, encode
+from ..stores.format import DONE, FAILED, PENDING, encode
+from ..stores.rows import Claim, Outcome
+from ..stores.spool import spool_jobs
+from ..stores.sqlite.tables import BatchTables
 from .config import BatchConfig
-from .outcome import Outcome
 from .progress import OnProgress, ProgressReporter
-from .runner import BatchRunner
-from .spool import spool_jobs
-from .sqlite import SqliteStore
-from .store import Claim
-from .values import BatchProgress, BatchResult, Job, JobId
+from .runner import Runner
+from .single import SingleRunner
 
 __all__ = ["LocalBatch", "LocalWork", "OnProgress", "Review", "open_local_batch"]
 
@@ -48,9 +48,8 @@ class LocalWork(Protocol):
 class LocalBatch:
     """A batch whose jobs have been entered in the store, and which this process has the lock for."""
 
-    def __init__(self, store: SqliteStore, on_progress: OnProgress | None) -> None:
-        self._store = store
-        self._reporter = ProgressReporter(on_progress)
+    def __init__(self, runner: SingleRunner) -> None:
+        self._runner = runner
         self._running_again: set[JobId] = set()
 
     def rename(self, decide: Callable[[Any, Any], tuple[JobId, object] | None]) -> None:
@@ -59,7 +58,7 @@ class LocalBatch:
         `decide` is called with the id and result of each job that this call omits. It returns the new id and
         the new result, or None to change nothing.
         """
-        self._store.tables.rename(decide)
+        self._runner.tables.rename(decide)
 
     def review(self, decide: Callable[[Any, Any], Review]) -> None:
         """Call `decide` with the id and result of each job that has one, even if this call omits the job."""
@@ -70,19 +69,20 @@ class LocalBatch:
             state: int | None = review.value
             return state
 
-        self._store.tables.review(new_state)
+        self._runner.tables.review(new_state)
 
     def report_stored(self) -> BatchProgress:
         """Return what earlier calls have done, and report it to `on_progress` at once, on this thread."""
-        self._reporter.report_now(progress := self._store.stored_progress())
+        self._runner.reporter.report_now(progress := self._runner.tables.progress())
         return progress
 
     def run(self, sched: Scheduler, work: LocalWork) -> BatchResult[None]:
         """Run the jobs that have not succeeded, and then shut `sched` down."""
-        with self._reporter:
-            runner = BatchRunner(self._store, sched, self._reporter)
-            runner.run(executor := _LocalExecutor(runner, work, self._running_again))
-        result, unrecorded = self._store.read()[0], executor.unrecorded_errors
+        with self._runner.reporter:
+            self._runner.run(
+                sched, executor := _LocalExecutor(self._runner, sched, work, self._running_again)
+            )
+        result, unrecorded = self._runner.read()[0], executor.unrecorded_errors
         skipped = [id for id in result.skipped if id not in unrecorded]
         return replace(result, errors=result.errors | unrecorded, skipped=skipped)
 
@@ -90,17 +90,17 @@ class LocalBatch:
 class _LocalExecutor:
     """Presents a `LocalWork` to the runner as a `JobExecutor`."""
 
-    def __init__(self, runner: BatchRunner, work: LocalWork, running_again: set[JobId]) -> None:
+    def __init__(self, runner: Runner, sched: Scheduler, work: LocalWork, running_again: set[JobId]) -> None:
         self._runner, self._work, self._running_again = runner, work, running_again
         self.unrecorded_errors: dict[JobId, str] = {}
         self._claims: dict[Hashable, Claim] = {}
-        runner.sched.on("sent", self._on_attempt)
-        runner.sched.on("retry", self._on_attempt)
+        sched.on("sent", self._on_attempt)
+        sched.on("retry", self._on_attempt)
 
     def _on_attempt(self, event: Event) -> None:
         """Let `priosched status` see what is running."""
         if (claim := self._claims.get(event.id)) is not None:
-            (self._runner.begin if event.name == "sent" else self._runner.store.end_attempt)(claim)
+            (self._runner.begin if event.name == "sent" else self._runner.end_attempt)(claim)
 
     def schedule(self, claim: Claim) -> Future[Any]:
         self._claims[claim.id] = claim
@@ -108,6 +108,8 @@ class _LocalExecutor:
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         del self._claims[claim.id]
+        if (error := future.exception()) is not None and not self._runner.is_jobs_failure(error):
+            return
         failure = self._work.finish(
             claim.id, future, lambda result: self._runner.record(claim, Outcome(DONE, encode(result)))
         )
@@ -141,5 +143,6 @@ def open_local_batch(
     )
     with ExitStack() as stack:
         with spool_jobs(jobs) as spool:
-            store = stack.enter_context(SqliteStore(path, config, spool, window, counts_crashes=False))
-        yield LocalBatch(store, on_progress)
+            tables = stack.enter_context(BatchTables(path, name))
+            tables.submit_jobs(spool, counts_crashes=False)
+        yield LocalBatch(SingleRunner(tables, config, ProgressReporter(on_progress), window))

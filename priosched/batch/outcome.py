@@ -1,20 +1,12 @@
-"""How a job has ended, as a store records it."""
+"""A job's error as a store records it: its text and its traceback, cut short and with no secret."""
 
 import os
 import traceback
-from collections.abc import Sequence
 from types import FrameType
-from typing import NamedTuple
 
 from ..redaction import redact
-from ..storage.format import FAILED, encode
-from .rows import Row
-
-# A job's crash count goes up when its process dies while it runs. After two crashes the job runs with no
-# other job in its process, to find out whether it is the cause. After three, it fails.
-CRASHES_TO_RUN_ALONE = 2
-CRASHES_TO_FAIL = 3
-CRASH_TEXT = f"the process that ran it died or froze, {CRASHES_TO_FAIL} times in a row"
+from ..stores.format import FAILED, encode
+from ..stores.rows import Outcome
 
 _MOST_CHARACTERS = 20_000  # of an error's text, and of its traceback
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -23,19 +15,9 @@ _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 Frames = list[tuple[FrameType, int]]  # each with its line's number, the outermost first
 
 
-class Outcome(NamedTuple):
-    """A job's state and value, with what is recorded beside them."""
-
-    state: int
-    value: str  # the result or the error's text, as JSON
-    traceback: str | None = None  # as JSON
-    added: Sequence[Row] = ()  # the jobs that it has added
-    stops_batch: bool = False  # whether no more jobs may start
-
-    @classmethod
-    def of_error(cls, error: BaseException, frames: Frames | None = None) -> "Outcome":
-        """`frames` say where a job was when it passed its time limit."""
-        return cls(FAILED, encode(error_text(error)), _traceback(error, frames))
+def failure_of(error: BaseException, frames: Frames | None = None) -> Outcome:
+    """`frames` say where a job was when it passed its time limit."""
+    return Outcome(FAILED, encode(error_text(error)), _traceback(error, frames))
 
 
 def _safe(text: str) -> str:
@@ -57,7 +39,7 @@ def _traceback(error: BaseException, frames: Frames | None) -> str | None:
     if not stack:
         return None
     # The frames that lead to the handler are the same for every job.
-    calls = [n for n, each in enumerate(stack) if each.filename == f"{_OWN_CODE}batch{os.sep}attempt.py"]
+    calls = [n for n, each in enumerate(stack) if each.filename == f"{_OWN_CODE}batch{os.sep}handler.py"]
     stack = traceback.StackSummary.from_list(stack[calls[-1] + 1 :] if calls else stack)
     try:
         report = traceback.TracebackException.from_exception(error)

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
+from ..jobs import BatchProgress
 from ..rules.error_log import log_error
 from ..scheduler import Scheduler
-from .values import BatchProgress
 
 OnProgress = Callable[[BatchProgress], object]
 

@@ -4,25 +4,22 @@ import inspect
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, overload
 
 from .. import checks
 from ..events import task_name
+from ..jobs import BatchError, BatchResult, Job, JobId
 from ..policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry
 from ..redaction import logger, redact
-from ..scheduler import Scheduler
-from ..storage.location import Location, backend_for, is_postgres
-from .attempt import Handler
+from ..stores import Location, checked_location, is_postgres, module_for
+from ..stores.spool import spool_jobs
 from .config import BatchConfig
-from .handler import MOST_HANGING, HandlerExecutor
+from .handler import MOST_HANGING, Handler, HandlerExecutor
 from .progress import OnProgress, ProgressReporter
-from .runner import BatchRunner
-from .spool import spool_jobs
-from .store import Store
-from .stored import backend_of
-from .values import BatchError, BatchResult, Job, JobId
+from .runner import Runner, recording_sigterm
 
 
 def _check_handler(handler: Handler) -> None:
@@ -36,23 +33,16 @@ def _name_of(handler: Callable[..., object]) -> str:
     return _name_of(handler.func) if isinstance(handler, partial) else task_name(handler)
 
 
-def _run(
-    store: Store, location: str, config: BatchConfig, handler: Handler, reporter: ProgressReporter
-) -> HandlerExecutor:
-    limits: dict[str, Any] = {}
-    if not store.is_shared:
-        table = config.limits
-        limit_store = location if table.has_rates() else None
-        limits = {"limits": table.limits, "default_limit": table.default_limit, "limit_store": limit_store}
-    runner = BatchRunner(
-        store, Scheduler(1, "batch", max_abandoned=MOST_HANGING, **limits, **vars(config.patience)), reporter
-    )
-    shown = "STORE" if store.is_shared else shlex.quote(location)  # a URL may hold a password
-    executor = HandlerExecutor(
-        runner, handler, f"priosched reset {shown} --name={shlex.quote(config.name)} --failed"
-    )
-    runner.run(executor)
-    return executor
+def _run(runner: Runner, location: str, handler: Handler) -> int:
+    """Returns how many jobs have started."""
+    shown = "STORE" if is_postgres(location) else shlex.quote(location)  # a URL may hold a password
+    command = f"priosched reset {shown} --name={shlex.quote(runner.config.name)} --failed"
+    with recording_sigterm(runner):
+        runner.run(
+            runner.new_scheduler(max_abandoned=MOST_HANGING),
+            executor := HandlerExecutor(runner, handler, command),
+        )
+    return executor.started
 
 
 @overload
@@ -161,15 +151,21 @@ def run_batch(
         max_pause=max_pause,
         max_outage=max_outage,
     )
-    backend, location = backend_of(store)
+    location = checked_location("store", store)
+    open_runner: Callable[..., AbstractContextManager[Runner]] = module_for(
+        location, "batch.single", "batch.cluster"
+    ).open_runner
     with spool_jobs(jobs) as spool:
         config.check_tiers(spool.ranks)
         config.check_limits(spool)
-        with ProgressReporter(on_progress) as reporter, backend.open_store(location, config, spool) as opened:
-            executor = _run(opened, location, config, handler, reporter)
-            result, stop_reason = opened.read()
-    result = replace(result, started=executor.started)
-    if 0 < result.total == executor.runner.initial_progress.completed:
+        with (
+            ProgressReporter(on_progress) as reporter,
+            open_runner(location, config, spool, reporter) as runner,
+        ):
+            started = _run(runner, location, handler)
+            result, stop_reason = runner.read()
+    result = replace(result, started=started)
+    if 0 < result.total == runner.initial_progress.completed:
         logger.warning(
             "batch %r was already complete, so none of its %d jobs ran and the results are the stored ones. "
             "To run them again, give the batch a new name, such as one with the date, or reset the jobs.",
@@ -209,10 +205,12 @@ def run_worker(
             `Retry(on=...)`, which a worker cannot know.
     """
     _check_handler(handler)
-    config = BatchConfig.checked(name, 1 if concurrency is None else concurrency, strict=True)
-    backend, location = backend_for("store", store, "priosched.batch")
-    if not is_postgres(location):
-        raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
     handler_name = None if any_handler else _name_of(handler)
-    with backend.WorkerStore(location, name, concurrency, handler_name, stop or threading.Event()) as opened:
-        _run(opened, location, config, handler, ProgressReporter(None))
+    config = BatchConfig.checked(
+        name, 1 if concurrency is None else concurrency, True, handler_name=handler_name
+    )
+    if not is_postgres(location := checked_location("store", store)):
+        raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
+    new_runner = module_for(location, "", "batch.cluster").WorkerRunner
+    with closing(new_runner(location, config, concurrency, stop or threading.Event())) as runner:
+        _run(runner, location, handler)

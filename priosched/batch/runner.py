@@ -1,25 +1,26 @@
-"""The runner: it takes claims from any store, runs them on a scheduler, and gives them back."""
+"""The runner: it puts a store's jobs on a scheduler, and tells the store what has become of each."""
 
+import os
+import signal
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
-from ..errors import StoreError
-from ..events import Event
+from ..errors import LimitStoreFailed, SchedulerClosed, StoreError
+from ..jobs import BatchProgress, BatchResult, JobId
 from ..keys import path_of
 from ..redaction import logger
-from ..rules.feedback import RefusedTooLong
+from ..rules.feedback import Reaction, RefusedTooLong
 from ..scheduler import Scheduler
-from ..storage.format import decode_key
+from ..stores.format import decode_key
+from ..stores.rows import Claim, Outcome, Row
 from .config import BatchConfig
-from .outcome import Outcome, error_text
+from .outcome import error_text
 from .progress import ProgressReporter
-from .rows import Row
-from .stopping import stopping_on_error
-from .store import Claim, Store
-from .values import BatchProgress, JobId
 
 
 class JobExecutor(Protocol):
@@ -32,7 +33,7 @@ class JobExecutor(Protocol):
         """Record the outcome of a job that was not cancelled, unless it is recorded already."""
 
 
-class _StopOnInternalError:
+class _Guard:
     """Stops the batch at any error in our own code, which would otherwise be recorded as a job's failure."""
 
     def __init__(self, fail: Callable[[Exception], None]) -> None:
@@ -47,96 +48,113 @@ class _StopOnInternalError:
         return isinstance(error, Exception)
 
 
-class BatchRunner:
-    """Runs one batch in this process. It is the `Runner` of its store."""
+class Runner(ABC):
+    """Runs one batch in this process. Each kind of store has a subclass, which gets the jobs from it."""
 
-    config: BatchConfig  # the store sets it before it hands over the first job
+    retries_in_store = False  # whether a job goes back to the store for each retry
+    sched: Scheduler
 
-    def __init__(self, store: Store, sched: Scheduler, reporter: ProgressReporter) -> None:
-        self.store = store
-        self.sched = sched
+    def __init__(self, config: BatchConfig, reporter: ProgressReporter) -> None:
+        self.config, self.reporter = config, reporter
         self.is_stopped = False
         self.initial_progress = BatchProgress(0, 0, 0)  # what earlier calls have done
-        self._reporter = reporter
-        self._slots = 0
-        self._guard = _StopOnInternalError(self._fail)
+        self.interrupted_ids: dict[JobId, None] = {}  # the jobs that have seen the signal to stop
+        self._refusals: dict[Hashable, Exception] = {}  # the keys whose jobs are to fail without an attempt
         self._fault: StoreError | None = None
-        self._interrupted_ids: dict[JobId, None] = {}
-        self._refused_keys: dict[Hashable, RefusedTooLong] = {}
+        self._guard = _Guard(self._fail)
 
-    def run(self, executor: JobExecutor) -> None:
+    @abstractmethod
+    def new_scheduler(self, **options: Any) -> Scheduler:
+        """A scheduler that applies the batch's limits, and shares its rates through the store."""
+
+    @abstractmethod
+    def _serve(self) -> None:
+        """Pass jobs to `_start` until the batch has ended."""
+
+    @abstractmethod
+    def _release(self, claim: Claim) -> None:
+        """Take back a claim that has ended, with or without an outcome."""
+
+    @abstractmethod
+    def read(self) -> tuple[BatchResult[Any], str | None]:
+        """After `run`: the batch's result, and the `stop_reason` that has ended it early, if one has."""
+
+    @abstractmethod
+    def record_stop(self) -> None:
+        """The process is about to die on purpose. See that this counts as no job's crash."""
+
+    def _note_attempt(self, claim: Claim) -> Row:
+        """An attempt is starting. Return the job's row with its data."""
+        return claim.row
+
+    def end_attempt(self, claim: Claim) -> None:  # noqa: B027 (only SQLite needs to know)
+        """The job is not running any more. This may be called twice."""
+
+    def _save(self, claim: Claim, outcome: Outcome) -> None:  # noqa: B027
+        """Store an outcome, unless `_release` does. No job starts in its slot until it is on disk."""
+
+    def note_reaction(self, claim: Claim, reaction: Reaction, is_retried: bool) -> None:  # noqa: B027
+        """The scheduler has reacted so to the job's last attempt here. Other processes may need to know."""
+
+    def run(self, sched: Scheduler, executor: JobExecutor) -> None:
         """Run jobs until the store has no more, and then shut the scheduler down."""
-        self._executor = executor
+        self.sched, self._executor = sched, executor
         try:
-            with stopping_on_error(self.sched):
-                self.store.serve(self)
+            with sched:
+                try:
+                    self._serve()
+                except BaseException as error:
+                    if not isinstance(error, KeyboardInterrupt):  # it stops the batch, as Ctrl-C does
+                        sched.interrupt()
+                    raise
         finally:
-            if self._interrupted_ids:
+            if self.interrupted_ids:
                 logger.warning(
                     "batch %r: these jobs saw the signal to stop and were not recorded, so they will run "
                     "again: %s",
-                    self.config.name,
-                    ", ".join(map(repr, self._interrupted_ids)),
+                    *(self.config.name, ", ".join(map(repr, self.interrupted_ids))),
                 )
         if self._fault is not None:
             raise self._fault
 
-    # The store calls these. `Runner` says what each is for.
-
-    def on_submitted(self, progress: BatchProgress) -> None:
-        self.initial_progress = progress
-
-    def configure(self, config: BatchConfig, slots: int) -> None:
-        self.config = config
-        if slots != self._slots:
-            self._slots = slots
-            self.sched.configure(concurrency=slots)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self.sched.pause()
-        yield  # after an exception, the scheduler is stopped and stays paused
-        self.sched.resume()
-
-    def start(self, claim: Claim) -> None:
-        future = None
-        with self._guard:
-            try:
-                future = self._refuse(claim) or self._executor.schedule(claim)
-            except RuntimeError as error:
-                if "after shutdown" not in str(error):
-                    raise
-        if future is None:  # the scheduler has been stopped, perhaps by Ctrl-C
-            self.is_stopped = True
-            self.store.release(claim)
-        else:
-            future.add_done_callback(partial(self._finish, claim))
-
-    def _refuse(self, claim: Claim) -> Future[Any] | None:
-        """When a key's waiting tasks have failed, so do the jobs that were still waiting in the store."""
-        for key in path_of(decode_key(claim.key)) if self._refused_keys else ():
-            if key in self._refused_keys:
-                future: Future[Any] = Future()
-                future.set_exception(self._refused_keys[key])
-                return future
-        return None
-
-    def add_retry_listener(self, callback: Callable[[Any], object]) -> None:
-        def hook(event: Event) -> None:
-            with self._guard:
-                callback(event.id)
-
-        self.sched.on("retry", hook)
-
-    def report(self, progress: BatchProgress) -> None:
-        self._reporter.report(progress)
-
-    def join(self) -> None:
-        self.sched.join()
+    def _fail(self, error: Exception) -> None:
+        if self._fault is None and isinstance(error, StoreError):
+            self._fault = error
+        elif self._fault is None:
+            self._fault = StoreError(f"the batch could not go on: {error_text(error)}")
+            self._fault.__cause__ = error
+        self.stop()
 
     def stop(self) -> None:
         self.is_stopped = True
         self.sched.shutdown(wait=False, cancel_futures=True)
+
+    def _start(self, claim: Claim) -> Future[Any] | None:
+        """Run a job when its turn comes, and then release its claim."""
+        future = None
+        with self._guard, suppress(SchedulerClosed):
+            future = self._refusal_of(claim) or self._executor.schedule(claim)
+        if future is None:  # the scheduler has been stopped, perhaps by Ctrl-C
+            self.is_stopped = True
+            self._release(claim)
+        else:
+            future.add_done_callback(partial(self._finish, claim))
+        return future
+
+    def _refusal_of(self, claim: Claim) -> Future[Any] | None:
+        """When a key's waiting tasks have failed, so do the jobs that were still waiting in the store."""
+        path = path_of(decode_key(claim.key)) if self._refusals else ()
+        return next((failed_future(self._refusals[key]) for key in path if key in self._refusals), None)
+
+    def _finish(self, claim: Claim, future: Future[Any]) -> None:
+        with self._guard:
+            if not future.cancelled():
+                self._executor.finish(claim, future)
+            elif not claim.is_recalled:
+                self.is_stopped = True
+        claim.task = None  # which would otherwise be a reference cycle
+        with self._guard:
+            self._release(claim)
 
     # The executor calls these.
 
@@ -144,7 +162,7 @@ class BatchRunner:
         """Note that an attempt is starting, and return the job's row. None if the batch has been stopped."""
         with self._guard:
             if not self.is_stopped:
-                row = self.store.begin(claim)
+                row = self._note_attempt(claim)
                 claim.attempts += 1
                 return row
         return None
@@ -152,44 +170,44 @@ class BatchRunner:
     def record(self, claim: Claim, outcome: Outcome) -> bool:
         """Store a job's outcome. False if the store has failed, which stops the batch."""
         with self._guard:
-            if outcome.stops_batch and not self.store.is_shared:
-                self.stop()  # a shared store itself stops handing out jobs, to every process
-            self.store.record(claim, outcome)
+            self._save(claim, outcome)
             claim.outcome = outcome
             return True
         return False
 
-    def note_interrupted(self, claim: Claim) -> None:
-        self._interrupted_ids[claim.id] = None
-
-    def note_timed_out(self, claim: Claim) -> None:
-        """The signal that this job may have seen was not the signal to stop."""
-        self._interrupted_ids.pop(claim.id, None)
-
-    def _finish(self, claim: Claim, future: Future[Any]) -> None:
-        with self._guard:
-            if future.cancelled():
-                self.is_stopped = True
-            else:
-                self._check_scheduler_error(claim, future.exception())
-                self._executor.finish(claim, future)
-        with self._guard:
-            self.store.release(claim)
-
-    def _check_scheduler_error(self, claim: Claim, error: BaseException | None) -> None:
-        """Act on an error with which the scheduler has failed a waiting job, if it concerns others too."""
+    def is_jobs_failure(self, error: BaseException) -> bool:
+        """The scheduler has failed a job while it waited. Act on that, and say whether to record it."""
         if isinstance(error, RefusedTooLong):
-            self._refused_keys[error.key] = error
-        if isinstance(error, StoreError) and error.__traceback__ is None:
-            raise error  # no job has raised it: the store of the rates has failed
+            self._refusals[error.key] = error
+        if isinstance(error, LimitStoreFailed):
+            raise error
+        return True
 
-    def _fail(self, error: Exception) -> None:
-        if self._fault is None:
-            self._fault = (
-                error
-                if isinstance(error, StoreError)
-                else StoreError(f"the batch could not go on: {error_text(error)}")
-            )
-            if self._fault is not error:
-                self._fault.__cause__ = error
-        self.stop()
+
+def failed_future(error: Exception) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
+
+
+@contextmanager
+def recording_sigterm(runner: Runner) -> Iterator[None]:
+    """If SIGTERM is going to kill the process, have the runner record the stop first."""
+
+    def on_sigterm(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        try:
+            if os.getpid() == pid:  # a forked child inherits the handler
+                runner.record_stop()
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(128 + signal.SIGTERM)  # that signal cannot end the first process of a container
+
+    pid, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

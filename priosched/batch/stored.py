@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from .. import checks
-from ..errors import StoreError
-from ..storage.format import decode, encode
-from ..storage.location import Location, backend_for
+from ..jobs import BatchStatus, FailedJob, JobId, RunningJob, check_id
+from ..stores import Location, checked_location, module_for
+from ..stores.admin import Admin
+from ..stores.format import decode, encode
+from ..stores.rows import decode_result
 from .config import check_name
-from .rows import decode_result
-from .store import Backend
-from .values import BatchStatus, FailedJob, JobId, RunningJob, check_id
 
 Record = TypeVar("Record", bound=tuple[int, *tuple[Any, ...]])  # it begins with its job's number
 
 
-def backend_of(store: Location) -> tuple[Backend, str]:
-    return backend_for("store", store, "priosched.batch")
+def _admin_of(store: Location) -> Admin:
+    location = checked_location("store", store)
+    admin: Admin = module_for(location, "stores.sqlite.admin", "stores.postgres.admin").Admin(location)
+    return admin
 
 
 def batch_status(store: Location) -> list[BatchStatus]:
@@ -30,8 +31,7 @@ def batch_status(store: Location) -> list[BatchStatus]:
     Raises:
         StoreError: The store cannot be read.
     """
-    backend, location = backend_of(store)
-    return backend.status(location)
+    return _admin_of(store).status()
 
 
 class StoredBatch:
@@ -45,9 +45,8 @@ class StoredBatch:
     def __init__(self, store: Location, name: str) -> None:
         check_name(name)
         self.name = name
-        self._backend, self._location = backend_of(store)
-        if not self._backend.has_batch(self._location, name):
-            raise StoreError(f"the store has no batch named {name!r}")
+        self._admin = _admin_of(store)
+        self._admin.check_exists(name)
 
     def results(self) -> Iterator[tuple[JobId, Any]]:
         """Iterate over the id and the result of every completed job, in constant memory.
@@ -55,7 +54,7 @@ class StoredBatch:
         The jobs come in the order in which they were first entered. This works while the batch runs, and a
         job that completes meanwhile may or may not be included.
         """
-        return ((decode(id), decode_result(id, value)) for _, id, value in self._pages(self._backend.results))
+        return ((decode(id), decode_result(id, value)) for _, id, value in self._pages(self._admin.results))
 
     def result(self, id: JobId) -> Any:
         """Return one job's result. A handler may call this to read the result of an earlier tier.
@@ -66,23 +65,23 @@ class StoredBatch:
         Raises:
             KeyError: The batch has no completed job with this id.
         """
-        if (value := self._backend.result(self._location, self.name, text := encode(check_id(id)))) is None:
+        if (value := self._admin.result(self.name, text := encode(check_id(id)))) is None:
             raise KeyError(id)
         return decode_result(text, value)
 
     def failures(self) -> Iterator[FailedJob]:
         """Iterate over the jobs that have failed, with their errors and tracebacks."""
-        return (failure for _, failure in self._pages(self._backend.failures))
+        return (failure for _, failure in self._pages(self._admin.failures))
 
-    def _pages(self, read: Callable[[str, str, int], list[Record]]) -> Iterator[Record]:
+    def _pages(self, read: Callable[[str, int], list[Record]]) -> Iterator[Record]:
         after = 0
-        while page := read(self._location, self.name, after):
+        while page := read(self.name, after):
             yield from page
             after = page[-1][0]
 
     def running(self) -> list[RunningJob]:
         """Return the jobs that are running now, in any process, the longest first."""
-        return self._backend.running(self._location, self.name)
+        return self._admin.running().get(self.name, [])
 
     def delete(self) -> None:
         """Remove the batch from the store, with all its jobs and results.
@@ -90,7 +89,7 @@ class StoredBatch:
         Raises:
             StoreError: The batch is running.
         """
-        self._backend.delete(self._location, self.name)
+        self._admin.delete(self.name)
 
     def reset(self, ids: Iterable[JobId]) -> None:
         """Forget the outcomes of some jobs, so that the next call of `run_batch` runs them.
@@ -104,7 +103,7 @@ class StoredBatch:
         """
         if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
             raise checks.wrong_type("ids", "a list of job ids", ids)
-        self._backend.reset(self._location, self.name, [encode(check_id(id)) for id in ids])
+        self._admin.reset(self.name, [encode(check_id(id)) for id in ids])
 
 
 def open_batch(store: Location, name: str) -> StoredBatch:

@@ -10,9 +10,9 @@ from dataclasses import asdict
 import click
 
 from ..batch import StoredBatch, open_batch
-from ..batch.values import JobId
 from ..errors import StoreError
 from ..fetch.folder import store_of
+from ..jobs import JobId
 from .text import printable
 
 store_argument = click.argument("store", envvar="PRIOSCHED_STORE")

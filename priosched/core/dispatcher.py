@@ -5,10 +5,10 @@
               +----------+---- a retry ------+  |  +-> ABANDONED -> (ended)
               +----------+---- TIMED_OUT <------+
 
-`task.py` explains the states, and `queueing.py`, `reactions.py` and `endings.py` have the steps into the
-queue, after an attempt, and at the end. The dispatcher is not thread-safe, and it reads no clock: the pool
-calls it under one lock, with the time as an argument. After any change the pool calls `dispatch`, releases
-the lock, and then carries out the effects that have collected in the `EffectSink`.
+`task.py` explains the states. The `ReadyQueue` holds the tasks that wait, and `Slots` those that have a slot.
+The dispatcher is not thread-safe, and it reads no clock: the pool calls it under one lock, with the time as
+an argument. After any change the pool fills the free slots, releases the lock, and then carries out the
+effects that have collected in the `EffectSink`.
 
 An exception from a signal handler can cut short any call that the main thread makes, which is any but those
 of the workers and the timer. In those calls a task is put in its new place before it is taken from its old
@@ -18,27 +18,27 @@ one. So no task is lost, and `recover` can work out everything else again.
 import math
 from collections.abc import Callable, Container, Hashable, Mapping
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any
 
-from ..errors import TaskTimeout
+from ..errors import LimitStoreFailed, Provisional, TaskTimeout
+from ..keys import check_storable
 from ..metrics import Metrics
 from ..policy import Operation, Settings
-from ..rules.cost import Charge, Cost
-from ..rules.feedback import Reaction
-from ..rules.retry import CUT_SHORT, Action, Decision
-from ..rules.shared import with_rates
+from ..rules.cost import ONE, Cost, check_cost_fits, negated
+from ..rules.feedback import Reaction, RefusedTooLong
+from ..rules.retry import CUT_SHORT, Action, Decision, ServiceCall, refusal
+from ..rules.shared import Reply, with_rates
 from ..rules.verdict import Kind
 from . import dedupe
-from .bookings import Bookings
 from .counters import Counters
 from .deadlines import Deadlines
 from .effects import EffectSink
-from .endings import GRACE, Endings
-from .nested import NestedWait
-from .queueing import Queueing
+from .key_queue import KeyQueue
 from .reactions import Reactions
 from .ready_queue import ReadyQueue
 from .slots import Slots
+from .store_gate import StoreGate
 from .subscriptions import NewFailure, Subscriptions
 from .task import (
     ABANDONED,
@@ -49,13 +49,17 @@ from .task import (
     FAILED,
     INACTIVE,
     ON_A_THREAD,
+    QUEUED,
     RUNNING,
     TIMED_OUT,
+    AttemptState,
     Failure,
     Subscriber,
     Task,
     TaskOptions,
 )
+
+GRACE = 1.0  # the seconds that a signalled attempt has to return
 
 
 class Dispatcher:
@@ -73,68 +77,37 @@ class Dispatcher:
         self._hooked_events = hooked_events
         self._counters = Counters()
         self._deadlines = Deadlines()
-        self._subscriptions = Subscriptions(sink, self._deadlines, self._counters, hooked_events, new_failure)
+        self.subscriptions = Subscriptions(sink, self._deadlines, self._counters, hooked_events, new_failure)
         self._dedupe = dedupe.Dedupe(settings, sink)
-        self._ready = ReadyQueue(settings, sink)
-        self._keys = self._ready.keys
-        self.bookings = Bookings(settings, self._ready) if settings.shares_rates else None
-        self._slots = Slots(settings, self._ready, self.bookings, sink)
-        self._endings = Endings(
-            settings, sink, self._deadlines, self._subscriptions, self._dedupe, self._ready, self._slots,
-            self.bookings,
-        )  # fmt: skip
-        self._queueing = Queueing(settings, self._ready, self._slots, self.bookings, self._endings)
-        self._reactions = Reactions(
-            settings, sink, self._deadlines, self._ready, self._slots, self._queueing, self._endings
-        )
-        self.objection_to = self._queueing.objection_to
+        self.ready = ReadyQueue(settings, sink)
+        self.keys = self.ready.keys
+        self.gate = StoreGate(settings, self.ready, sink) if settings.shares_rates else None
+        self.slots = Slots(settings, self.ready, self.gate, sink)
+        self._reactions = Reactions(settings, sink, self.ready, self.slots, self._hold_back)
         self._serial = 0
+        self._is_stopped = False  # whether nothing is queued or retried any more
+        self._has_seen_key = self._has_seen_cost = False
 
     # Questions
 
-    def count_waiting(self) -> int:
-        return self._ready.size
-
-    def count_running(self) -> int:
-        return self._slots.count_running()
-
     def count_unfinished(self) -> int:
         """How many tasks wait or run, apart from the abandoned ones."""
-        return self._ready.size + sum(task.state is not ABANDONED for task in self._slots.tasks)
-
-    def has_assigned(self) -> bool:
-        return bool(self._slots.assigned)
-
-    def count_waits(self) -> int:
-        return self._slots.count_waits()
+        return self.ready.size + sum(task.state is not ABANDONED for task in self.slots.tasks)
 
     def is_idle(self) -> bool:
         """Whether nothing waits, and nothing runs but abandoned tasks."""
-        return (
-            not self._ready.size
-            and self._slots.are_idle()
-            and (self.bookings is None or self.bookings.is_idle())
-        )
+        return not self.ready.size and self.slots.are_idle() and (self.gate is None or self.gate.is_idle())
 
     def has_unused_limits(self) -> bool:
         """Whether tasks have run, and `limits` cannot have applied to any because none had a key."""
-        return (
-            bool(self._settings.limits) and not self._queueing.has_seen_key and self._counters.has_run_tasks()
-        )
-
-    def has_indefinite_pause(self) -> bool:
-        """Whether there is a pause with no end."""
-        return self._ready.has_indefinite_pause()
+        return bool(self._settings.limits) and not self._has_seen_key and self._counters.has_run_tasks()
 
     def is_stalled(self) -> bool:
         """Whether a pause with no end holds tasks back, and no task or callback is left to resume it."""
-        ready = self._ready
-        if self._queueing.is_stopped or not ready.has_indefinite_pause() or not self.count_waiting():
+        ready = self.ready
+        if self._is_stopped or not ready.has_indefinite_pause() or not ready.size:
             return False
-        return self._slots.are_all_waiting() and ready.indefinite_pause_blocks_tasks()
-
-    def find(self, id: Hashable) -> Subscriber | None:
-        return self._subscriptions.find(id)
+        return self.slots.are_all_waiting() and ready.indefinite_pause_blocks_tasks()
 
     def can_share(self, dedupe_key: Hashable, now: float) -> bool:
         """Whether a task with this key would join a live one or get a kept result, and so need no room."""
@@ -145,21 +118,17 @@ class Dispatcher:
         return subscriber._task is None or subscriber._task.state is not INACTIVE
 
     def open_subscribers(self) -> list[Subscriber]:
-        tasks = (*self._ready.tasks(), *self._slots.tasks)
-        return [subscriber for task in tasks for subscriber in task.subscribers()]
-
-    def running_subscribers(self) -> list[Subscriber]:
-        tasks = (task for task in self._slots.tasks if task.state in (ASSIGNED, RUNNING))
+        tasks = (*self.ready.tasks(), *self.slots.tasks)
         return [subscriber for task in tasks for subscriber in task.subscribers()]
 
     def next_wakeup(self, now: float) -> float:
         """When `expire` must next be called."""
         at = self._dedupe.next_expiry
-        if self._slots.next_loan_at < at:
-            at = self._slots.next_loan_at
-        if self.bookings is not None:
-            at = min(at, self.bookings.next_wakeup(now))
-        if wakeups := self._ready.wakeups.entries:
+        if self.slots.next_loan_at < at:
+            at = self.slots.next_loan_at
+        if self.gate is not None:
+            at = min(at, self.gate.next_wakeup())
+        if wakeups := self.ready.wakeups.entries:
             at = min(at, wakeups[0][0])
         if deadlines := self._deadlines.entries:
             at = min(at, deadlines[0][0])
@@ -167,7 +136,7 @@ class Dispatcher:
 
     def metrics(self, now: float) -> Metrics:
         return self._counters.snapshot(
-            self.count_waiting(), self.count_running(), self._keys.metrics(self._slots.counted_in_caps(), now)
+            self.ready.size, self.slots.count_running(), self.keys.metrics(self.slots.counted_in_caps(), now)
         )
 
     # A task arrives
@@ -179,16 +148,16 @@ class Dispatcher:
         options = task.options
         if options is None:
             if self._hooked_events:
-                self._subscriptions.emit("queued", task, now)
-            task.queue = self._ready.keyless
-            if not self._slots.assign_if_free(task):
-                self._ready.put(task, now)
+                self.subscriptions.emit("queued", task, now)
+            task.queue = self.ready.keyless
+            if not self.slots.assign_if_free(task):
+                self.ready.put(task, now)
             return
         (subscriber,) = task.subscribers()
         if self._subscribe(task, options, now):
-            self._queueing.set_key(task, options.key)
-            self._queueing.enqueue(task, now + options.delay, now)
-        self._reactions.settle_if_hopeless(subscriber, None, now)
+            self._set_key(task, options.key)
+            self._enqueue(task, now + options.delay, now)
+        self._settle_if_hopeless(subscriber, None, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:
         """Fail a new task that may not be added, if its caller cannot be given the error to raise."""
@@ -196,11 +165,11 @@ class Dispatcher:
         subscriber._options = None  # its id may be another task's
         self._counters.scheduled += 1
         task.serial, task.scheduled_at = 0, now
-        self._subscriptions.settle(task, subscriber, FAILED, self._subscriptions.failure(task, error), now)
+        self.subscriptions.settle(task, subscriber, FAILED, self.subscriptions.failure(task, error), now)
 
     def _subscribe(self, task: Task, options: TaskOptions, now: float) -> bool:
         """Open a new task's subscription. False if it has joined another task, or has its outcome already."""
-        (subscriber,), subscriptions, key = task.subscribers(), self._subscriptions, options.dedupe_key
+        (subscriber,), subscriptions, key = task.subscribers(), self.subscriptions, options.dedupe_key
         subscriptions.open(subscriber)
         if key is not None and (shared := self._dedupe.live_task(key)) is not None:
             self._counters.deduped += 1
@@ -208,12 +177,12 @@ class Dispatcher:
             subscriber._task, task.subscriber = shared, None
             subscriptions.emit("queued", shared, now, subscriber)
             if task.priority > shared.priority:
-                self._ready.set_priority(shared, task.priority, now)
+                self.ready.set_priority(shared, task.priority, now)
             return False
         subscriptions.emit("queued", task, now, subscriber, delay=options.delay or None)
         deadline = subscriber._options and subscriber._options.deadline
         if deadline and deadline.entry[0] <= now:  # the caller has waited that long for room
-            subscriptions.settle(task, subscriber, FAILED, self._endings.total_timeout(task, subscriber), now)
+            subscriptions.settle(task, subscriber, FAILED, self._total_timeout(task, subscriber), now)
             return False
         if key is not None and self._dedupe.has_result(key, now):
             self._counters.deduped += 1
@@ -225,16 +194,12 @@ class Dispatcher:
 
     # A task starts
 
-    def dispatch(self, now: float) -> int:
-        """Fill the free slots, and return how many tasks wait for a worker to `take` them."""
-        return self._slots.fill(now)
-
     def take(self, now: float, worker: str) -> Task | None:
         """Start the next task on the calling worker, if there is one."""
-        slots = self._slots
+        slots = self.slots
         if not slots.assigned and not slots.fill(now):
             return None
-        if self.bookings is not None and not self._drop_late_bookings(self.bookings, now):
+        if self.gate is not None and not self._drop_late_starts(self.gate, now):
             return None
         task = slots.assigned.popleft()
         task.state = RUNNING
@@ -242,27 +207,39 @@ class Dispatcher:
         task.started_at = now
         self._counters.add_queue_time(now - task.ready_at)
         if not task.queue.bypasses_limiter and task.queue.commit(task.cost, task.ready_at, now):
-            self._keys.reindex(task.queue, now)
+            self.keys.reindex(task.queue, now)
         if task.options is not None and task.options.attempt_timeout is not None:
             task.ensure_attempt().deadline = self._deadlines.add(task, now + task.options.attempt_timeout)
         if self._hooked_events:
-            self._subscriptions.emit("sent", task, now, worker=worker)
+            self.subscriptions.emit("sent", task, now, worker=worker)
         return task
 
-    def _drop_late_bookings(self, bookings: Bookings, now: float) -> bool:
-        """Queue again the first assigned tasks while their booked time is over. False if no task is left."""
-        while self._slots.assigned and not bookings.use(task := self._slots.assigned[0], now):
-            self._queueing.unassign([task], now)
-        return bool(self._slots.assigned)
+    def _drop_late_starts(self, gate: StoreGate, now: float) -> bool:
+        """Queue again the first assigned tasks while their permits are too old. False if no task is left."""
+        while self.slots.assigned:
+            task = self.slots.assigned[0]
+            if not (task.options and task.options.paid and now > task.options.paid[1]):
+                return True
+            gate.note_late_start()
+            self._unassign([task], now)
+        return False
 
-    def set_cost(self, key: Hashable, charge: Charge, cost: Cost, now: float) -> None:
-        """Replace what an attempt under `key` has been charged."""
-        queue = self._keys.queue_of(key)
-        for at, change in charge.replace(cost, now):
-            queue.adjust(change, at, now)
-            if self.bookings is not None:
-                self.bookings.adjust(with_rates(self._settings.levels(key)), change, at, now)
-        self._keys.reindex(queue, now)
+    def on_store_replies(self, replies: list[Reply], now: float) -> None:
+        assert self.gate is not None
+        self.gate.on_replies(replies, partial(self.slots.assign_paid, now), now)
+
+    def adjust_cost(self, key: Hashable, charged_at: float, change: Cost, now: float) -> None:
+        """Correct what an attempt under `key` has been charged. A refund is negative."""
+        queue = self.keys.queue_of(key)
+        queue.adjust(change, charged_at, now)
+        if self.gate is not None:
+            self.gate.adjust(self._settings.levels(key), change, charged_at)
+            self.gate.look_again(queue)
+        self.keys.reindex(queue, now)
+
+    def _put_back_asks(self, now: float) -> None:
+        if self.gate is not None:
+            self.gate.put_back_all(now)
 
     def attach_handle(self, task: Task, new_handle: Callable[[bool], Any]) -> Any:
         """Return the handle that signals a running task. `new_handle` is told if it is signalled already."""
@@ -270,19 +247,6 @@ class Dispatcher:
         if attempt.handle is None:
             attempt.handle = new_handle(attempt.signalled_at is not None)
         return attempt.handle
-
-    def begin_wait(self, wait: NestedWait) -> None:
-        self._slots.begin_wait(wait)
-
-    def end_wait(self, wait: NestedWait) -> None:
-        self._slots.end_wait(wait)
-
-    def hold_slot(self) -> None:
-        """Keep a slot for a worker that has callbacks to run, as it can take no task until `release_slot`."""
-        self._slots.hold_for_callbacks()
-
-    def release_slot(self) -> None:
-        self._slots.release_from_callbacks()
 
     # A task's function returns
 
@@ -293,11 +257,11 @@ class Dispatcher:
             return
         # A plain task that has never been signalled, as most are, needs much less.
         self._counters.add_run_time(now - task.started_at)
-        self._slots.vacate(task)
+        self.slots.vacate(task)
         assert task.subscriber is not None
-        self._subscriptions.settle(task, task.subscriber, DONE, result, now)
+        self.subscriptions.settle(task, task.subscriber, DONE, result, now)
         if not task.queue.bypasses_limiter:
-            self._keys.reindex(task.queue, now)
+            self.keys.reindex(task.queue, now)
 
     def fail(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
         """A task's function has raised `error`."""
@@ -315,27 +279,27 @@ class Dispatcher:
             task, error, decision if was is RUNNING or is_throttled else CUT_SHORT, now
         )
         decision = reaction.decision
-        attempt = self._endings.end_attempt(task, now)
+        attempt = self._end_attempt(task, now)
         if was is ABANDONED:
-            self._endings.end(task, CANCELLED, None, now)
+            self._end(task, CANCELLED, None, now)
         elif was is TIMED_OUT:
             assert attempt is not None
             # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
-            self._queueing.enqueue_again(
+            self._enqueue_again(
                 task, math.inf if attempt.retry_at is None else max(attempt.retry_at, now), now
             )
         elif error is None or decision is None:
-            self._endings.succeed(task, result, now)
+            self._succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
-            self._endings.end(task, CANCELLED, None, now)
+            self._end(task, CANCELLED, None, now)
         elif self._retry_or_end(task, error, reaction, now):
             if decision.action is Action.MOVE:
                 self._sink.drop_after_unlock(task.key)
-                self._queueing.set_key(task, decision.new_key)
-            self._queueing.enqueue_again(task, now + decision.delay, now)
+                self._set_key(task, decision.new_key)
+            self._enqueue_again(task, now + decision.delay, now)
             for subscriber in task.subscribers():
-                self._reactions.settle_if_hopeless(subscriber, error if is_throttled else None, now)
-        self._keys.reindex(queue, now)
+                self._settle_if_hopeless(subscriber, error if is_throttled else None, now)
+        self.keys.reindex(queue, now)
 
     def _retry_or_end(self, task: Task, error: BaseException, reaction: Reaction, now: float) -> bool:
         """Count a retry, or else end the task and return False."""
@@ -344,26 +308,31 @@ class Dispatcher:
         is_resumable = (
             decision.action is Action.RETRY and isinstance(task.fn, Operation) and task.fn.is_resumable
         )
-        if self._queueing.is_stopped and (decision.action is Action.MOVE or is_resumable):
-            self._endings.end(task, CANCELLED, None, now)
+        if self._is_stopped and (decision.action is Action.MOVE or is_resumable):
+            self._end(task, CANCELLED, None, now)
             return False
-        if self._queueing.is_stopped or decision.action is Action.GIVE_UP:
-            self._endings.give_up(task, error, now)
+        if self._is_stopped or decision.action is Action.GIVE_UP:
+            self._give_up(task, error, now)
+            return False
+        if isinstance(task.fn, ServiceCall) and task.fn.is_retried_by_owner:
+            self._end(task, DONE, reaction, now)
             return False
         options = task.ensure_options()
         options.retry_counts, options.is_on_last_retry = decision.counts, decision.is_last_retry
         self._counters.add_retry()
-        self._subscriptions.emit("retry", task, now, error=error, delay=reaction.pause or decision.delay)
+        self.subscriptions.emit("retry", task, now, error=error, delay=reaction.pause or decision.delay)
         return True
 
     # Time passes
 
     def expire(self, now: float) -> list[tuple[Task, BaseException]]:
         """Act on all that was due by now. Call `resolve_timeout` for each timed-out attempt returned."""
-        self._ready.promote_due(now)
+        self.ready.promote_due(now)
         self._dedupe.trim(now)
-        if self.bookings is not None and (why := self.bookings.expire(now)) is not None:
-            self._queueing.fail_for_want_of_store(self.bookings, why, now)
+        if self.gate is not None and (why := self.gate.expire(now)) is not None:
+            for waiting in self.ready.tasks():
+                if waiting.state is not DELAYED and self.gate.is_needed(waiting):
+                    self._give_up(waiting, LimitStoreFailed(why), now)
         timed_out: list[tuple[Task, BaseException]] = []
         while (deadline := self._deadlines.due(now)) is not None:
             subject = deadline.subject
@@ -371,13 +340,11 @@ class Dispatcher:
             if isinstance(subject, Subscriber):
                 task = subject._task
                 assert task is not None
-                self._endings.unsubscribe(
-                    task, subject, FAILED, self._endings.total_timeout(task, subject), now
-                )
+                self._unsubscribe(task, subject, FAILED, self._total_timeout(task, subject), now)
             elif deadline is subject.attempt.grace_deadline:
-                self._slots.note_unresponsive(subject)
+                self.slots.note_unresponsive(subject)
             elif subject.state is TIMED_OUT:  # its retry is due, and attempts must not overlap
-                self._endings.give_up(subject, subject.attempt.timeout_error, now)
+                self._give_up(subject, subject.attempt.timeout_error, now)
             else:
                 timed_out.append((subject, self._time_out(subject, now)))
         return timed_out
@@ -390,7 +357,7 @@ class Dispatcher:
         )
         task.ensure_attempt().timeout_error = error
         task.state = TIMED_OUT
-        self._endings.signal(task, now)
+        self._signal(task, now)
         return error
 
     def resolve_timeout(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
@@ -398,11 +365,11 @@ class Dispatcher:
         if task.state not in (TIMED_OUT, DELAYED):
             return
         reaction = self._reactions.on_attempt_end(task, error, decision, now)
-        self._keys.reindex(task.queue, now)
+        self.keys.reindex(task.queue, now)
         if not self._retry_or_end(task, error, reaction, now):
             return
         if task.state is DELAYED:
-            self._queueing.enqueue(task, now + decision.delay, now)
+            self._enqueue(task, now + decision.delay, now)
         else:
             attempt = task.ensure_attempt()
             assert attempt.signalled_at is not None
@@ -415,105 +382,96 @@ class Dispatcher:
         task = subscriber._task
         if task is None or (not running_too and task.state in (ASSIGNED, RUNNING)):
             return False
-        self._endings.unsubscribe(task, subscriber, CANCELLED, None, now)
+        self._unsubscribe(task, subscriber, CANCELLED, None, now)
         return True
 
     def reprioritize(self, subscriber: Subscriber, priority: float, now: float) -> bool:
         task = subscriber._task
         if task is None or task.state in (ASSIGNED, RUNNING):
             return False
-        self._ready.set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
+        self.ready.set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
         return True
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
-        self._ready.pause(key, seconds, now)
-        self._queueing.put_back_bookings(None if key is None else self._keys.find(key), now)
-
-    def resume(self, key: Hashable, now: float) -> None:
-        self._ready.resume(key, now)
+        self.ready.pause(key, seconds, now)
+        self._put_back_asks(now)
 
     def configure(self, changes: Mapping[str, Any], now: float) -> None:
         self._dedupe.trim(now)  # a longer `dedupe_ttl` must not revive what has expired
         self._sink.drop_after_unlock(self._settings.retry)
         if changes.get("limits") or "default_limit" in changes:
-            self._queueing.put_back_bookings(None, now)
+            self._put_back_asks(now)
         self._settings.update(changes)
-        self._queueing.follow_limits(changes, now)
+        self._follow_limits(changes, now)
         self._dedupe.trim(now)
-        self._slots.request_deadlock_check()
-
-    def end_indefinite_pauses(self, now: float) -> None:
-        self._ready.end_indefinite_pauses(now)
+        self.slots.request_deadlock_check()
 
     def cancel_indefinitely_paused(self, now: float) -> None:
         """Cancel the tasks that wait in a pause with no end."""
         self._cancel_all(
-            [task for task in self._not_started() if self._ready.is_paused_indefinitely(task)], now
+            [task for task in self._not_started() if self.ready.is_paused_indefinitely(task)], now
         )
 
     def stop(self, now: float) -> None:
         """Cancel the tasks that wait, and retry nothing from now on."""
-        self._queueing.is_stopped = True
+        self._is_stopped = True
         self._cancel_all(self._not_started(), now)
 
     def interrupt(self, abandon: bool, now: float) -> None:
         """Start nothing more, and signal the running tasks. With `abandon`, cancel those too."""
-        self._queueing.is_stopped = True
+        self._is_stopped = True
         self.pause(None, None, now)
-        for task in list(self._slots.tasks):
+        for task in list(self.slots.tasks):
             is_expendable = abandon or (isinstance(task.fn, Operation) and task.fn.abandon_on_interrupt)
             if task.state is ASSIGNED or is_expendable:
-                self._endings.end(task, CANCELLED, None, now)
+                self._end(task, CANCELLED, None, now)
             else:
-                self._endings.signal(task, now)
+                self._signal(task, now)
 
     def fail_waiting(self, error: BaseException, now: float) -> None:
         """Fail every task that no thread has taken."""
-        for task in [*self._slots.assigned, *self._ready.tasks()]:
-            self._endings.end(task, FAILED, self._subscriptions.failure(task, error), now)
+        for task in [*self.slots.assigned, *self.ready.tasks()]:
+            self._give_up(task, error, now)
 
-    def fail_awaited(self, error: BaseException, free_threads: int, now: float) -> bool:
-        """Fail the awaited, assigned tasks that no free thread will take. Return whether there were any."""
-        awaited = self._slots.awaited()
-        tasks = (
-            [task for task in list(self._slots.assigned)[free_threads:] if task in awaited] if awaited else []
-        )
-        for task in tasks:
-            self._endings.end(task, FAILED, self._subscriptions.failure(task, error), now)
-        return bool(tasks)
+    def fail_awaited(self, error: BaseException, free_threads: int, now: float) -> None:
+        """Fail the awaited tasks that none of so many free threads is going to take."""
+        while tasks := self.slots.awaited_beyond(free_threads):
+            for task in tasks:
+                self._give_up(task, error, now)
+            self.slots.fill(now)
 
     def _not_started(self) -> list[Task]:
         """The tasks whose next attempt has not been given a slot."""
-        return self._ready.tasks() + [task for task in self._slots.tasks if task.state is TIMED_OUT]
+        return self.ready.tasks() + [task for task in self.slots.tasks if task.state is TIMED_OUT]
 
     def _cancel_all(self, tasks: list[Task], now: float) -> None:
         for task in reversed(tasks):  # the last entries of a heap are the cheapest to remove
-            self._endings.end(task, CANCELLED, None, now)
+            self._end(task, CANCELLED, None, now)
 
     def recover(self, now: float) -> None:
         """Rebuild every heap, table and count, after a call that was cut short.
 
         A task that was being added stays if it had reached a heap.
         """
-        tasks = dict.fromkeys([*self._ready.tasks(removed_too=True), *self._slots.tasks])
-        self._ready.clear(now)
-        if self.bookings is not None:
-            self.bookings.clear()
-        self._slots.recover()
+        tasks = dict.fromkeys([*self.ready.tasks(removed_too=True), *self.slots.tasks])
+        self.ready.clear(now)
+        if self.gate is not None:
+            self.gate.clear()
+        self.slots.recover()
         self._deadlines.rebuild([e for e in self._deadlines.entries if isinstance(e[2].subject, Task)])
-        self._subscriptions.forget_all()
+        self.subscriptions.forget_all()
         self._dedupe.unshare_all()
         waiting = [task for task in tasks if self._recover_task(task, now)]
         for task in sorted(waiting, key=lambda task: task.serial):
-            self._ready.put(task, now)
-        self._keys.apply_all_limits(self._slots.counted_in_caps(), now)
+            self.ready.put(task, now)
+        self.keys.apply_all_limits(self.slots.counted_in_caps(), now)
         self._dedupe.trim(now)
-        if self._queueing.is_stopped:
+        if self._is_stopped:
             self.stop(now)
 
     def _recover_task(self, task: Task, now: float) -> bool:
         """Record a task's subscribers again, and say whether it is to wait."""
-        subscribers = self._subscriptions.recover(task)
+        subscribers = self.subscriptions.recover(task)
         options = task.ensure_options()
         if options.subscribers is not None:
             self._dedupe.share(task, subscribers)
@@ -522,7 +480,204 @@ class Dispatcher:
         if task.state in ON_A_THREAD:
             if not subscribers:
                 options.subscribers = None
-                self._endings.withdraw(task, now)
+                self._withdraw(task, now)
             return False
-        task.state, task.entry, task.attempt = INACTIVE, None, None
+        task.state, task.entry, task.attempt, options.paid = INACTIVE, None, None, None
         return bool(subscribers)
+
+    # Into the queue
+
+    def objection_to(self, task: Task) -> Exception | None:
+        """Why the task's limits could never let it start, if they could not."""
+        try:
+            check_cost_fits(task.cost, levels := self._settings.levels(task.key))
+            for level in with_rates(levels) if self.gate else ():
+                check_storable(level.key)
+        except (TypeError, ValueError) as error:
+            return error.with_traceback(None)
+        return None
+
+    def _set_key(self, task: Task, key: Hashable) -> None:
+        account = task.fn.account if isinstance(task.fn, ServiceCall) else None
+        task.ensure_options().key = key
+        task.queue = self.keys.queue_of(key if account is None else (key, account))
+        self._has_seen_key |= key is not None
+        self._has_seen_cost |= task.cost is not ONE
+
+    def _enqueue(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
+        if self._is_stopped:
+            return self._end(task, CANCELLED, None, now)
+        task.ready_at = ready_at
+        self.ready.put(task, now, has_turn)
+        self.slots.request_deadlock_check()
+        self._fail_if_refused(task, now)
+
+    def _enqueue_again(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
+        """Queue a task that has had a slot. Its key or its limits may have changed since it was accepted."""
+        self._enqueue(task, ready_at, now, has_turn)
+        if task.state is not INACTIVE:
+            self._fail_if_objected(task, now)
+
+    def _fail_if_objected(self, task: Task, now: float) -> None:
+        if (error := self.objection_to(task)) is not None:
+            self._give_up(task, error, now)
+
+    def _fail_if_refused(self, task: Task, now: float) -> None:
+        refused_until = max(queue.service.refused_until for queue in task.queue.path())
+        if refused_until > now and refused_until > task.ready_at:
+            self._give_up(task, refusal(refused_until, now), now)
+
+    def _unassign(self, tasks: list[Task], now: float) -> None:
+        """Queue again tasks that were about to start. They are to be given in the order chosen."""
+        for task in reversed(tasks):
+            self._end_attempt(task, now)
+            self._enqueue_again(task, task.ready_at, now, has_turn=True)
+
+    def _follow_limits(self, changes: Mapping[str, Any], now: float) -> None:
+        keys, is_default = changes.get("limits", {}), "default_limit" in changes
+        if is_default or not self.keys.apply_limits(keys, now):
+            self.keys.apply_all_limits(self.slots.counted_in_caps(), now)
+        # A cost of 1 passes any limit that has no unit, so most changes need no look at the waiting tasks.
+        limits = [limit for key in keys for limit in self._settings.limits_of(key)]
+        limits += self._settings.default_limit if is_default else ()
+        if any(limit.rate and (limit.unit or self._has_seen_cost or self.gate) for limit in limits):
+            queues = filter(None, map(self.keys.find, keys))
+            for task in (
+                self.ready.tasks()
+                if is_default
+                else {task: None for queue in queues for task in queue.waiting_tasks()}
+            ):
+                self._fail_if_objected(task, now)
+
+    # A service asks for a pause
+
+    def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
+        """A pause also holds back the key's tasks that were about to start."""
+        self._put_back_asks(now)
+        if reaction.is_refusing:
+            for task in queue.waiting_tasks():
+                self._fail_if_refused(task, now)
+        self._unassign([task for task in self.slots.assigned if queue in task.queue.path()], now)
+        if reaction.refused_for is not None:
+            key = (queue.outers[0] if queue.is_account else queue).key
+            for task in queue.waiting_tasks():
+                self._give_up(task, RefusedTooLong(reaction.refused_for, key=key), now)
+        for subject in self._deadlines.subjects_until(queue.service.paused_until):
+            if (
+                isinstance(subject, Subscriber)
+                and subject._task is not None
+                and queue in subject._task.queue.path()
+            ):
+                self._settle_if_hopeless(subject, None, now)
+        self.keys.reindex(queue, now)
+
+    def _settle_if_hopeless(self, subscriber: Subscriber, error: BaseException | None, now: float) -> None:
+        """Settle a caller whose `total_timeout` would end before the pause of its waiting task does.
+
+        `error` is that of the attempt which has just failed, if one has.
+        """
+        task, deadline = subscriber._task, subscriber._options and subscriber._options.deadline
+        if task is None or not deadline or task.state not in (QUEUED, DELAYED):
+            return
+        paused_until = max(queue.service.paused_until for queue in task.queue.path())
+        is_paused, ends_too_late = now < paused_until, paused_until >= deadline.entry[0]
+        if is_paused and ends_too_late:
+            if not isinstance(error, Provisional):
+                text = (
+                    f"the task's key pauses for {paused_until - now:,.1f} s, which is past its total_timeout"
+                )
+                cause, error = error, TaskTimeout(text)
+                error.__cause__ = cause
+            self._give_up_for(task, subscriber, error, now)
+
+    # A task ends
+
+    def _give_up(self, task: Task, error: BaseException, now: float) -> None:
+        if isinstance(error, Provisional):
+            self._end(task, DONE, error.result, now)
+        else:
+            self._end(task, FAILED, self.subscriptions.failure(task, error), now)
+
+    def _give_up_for(self, task: Task, subscriber: Subscriber, error: BaseException, now: float) -> None:
+        """Like `give_up`, for one of the subscribers."""
+        if not isinstance(error, Provisional):
+            return self._unsubscribe(task, subscriber, FAILED, self.subscriptions.failure(task, error), now)
+        self.subscriptions.settle(task, subscriber, DONE, error.result, now, copy=len(task.subscribers()) > 1)
+        self._after_unsubscribing(task, subscriber, now)
+
+    def _end(self, task: Task, status: int, value: object, now: float, copy: bool = False) -> None:
+        """Give all of a task's subscribers the same outcome, and withdraw the task."""
+        subscribers = task.subscribers()
+        for subscriber in subscribers:
+            self.subscriptions.settle(task, subscriber, status, value, now, copy or len(subscribers) > 1)
+        self._sink.drop_after_unlock(subscribers)
+        self._withdraw(task, now)
+
+    def _unsubscribe(
+        self, task: Task, subscriber: Subscriber, status: int, value: object, now: float
+    ) -> None:
+        """Give one subscriber its outcome. The task goes on if it has another."""
+        self.subscriptions.settle(task, subscriber, status, value, now)
+        self._after_unsubscribing(task, subscriber, now)
+
+    def _after_unsubscribing(self, task: Task, subscriber: Subscriber, now: float) -> None:
+        self._sink.drop_after_unlock(subscriber)
+        if not task.has_subscribers():
+            self._withdraw(task, now)
+
+    def _withdraw(self, task: Task, now: float) -> None:
+        """Remove a task that has no subscriber left, from whatever state. One that runs is abandoned."""
+        options, state = task.options, task.state
+        if options is not None and options.subscribers is not None:
+            self._dedupe.unshare(options.dedupe_key)
+            options.subscribers = None  # another task may take the key while this one still runs
+        if state in ON_A_THREAD:
+            task.state = ABANDONED
+            self._deadlines.cancel(task.ensure_attempt().deadline)
+            return self._signal(task, now)
+        if state is ASSIGNED:
+            self._end_attempt(task, now)
+            self.keys.reindex(task.queue, now)
+        elif state is not INACTIVE:
+            self.ready.remove(task, now)
+            task.state = INACTIVE
+        # A tombstone may keep the task alive, but must not keep the user's objects.
+        self._sink.drop_after_unlock((task.fn, task.args, task.kwargs, task.context, options))
+        task.fn = task.kwargs = task.context = task.options = None
+        task.args = ()
+
+    def _signal(self, task: Task, now: float) -> None:
+        """Ask a task that is on a thread to stop."""
+        attempt = task.ensure_attempt()
+        if attempt.signalled_at is None:
+            if attempt.handle is not None:
+                self._sink.effects().signalled.append(attempt.handle)
+            attempt.signalled_at = now
+        if attempt.grace_deadline is None and task.state is not RUNNING:
+            attempt.grace_deadline = self._deadlines.add(task, attempt.signalled_at + GRACE)
+
+    def _end_attempt(self, task: Task, now: float) -> AttemptState | None:
+        paid, was = task.options and task.options.paid, task.state
+        self.slots.vacate(task)
+        if paid:
+            task.ensure_options().paid = None
+            if was is ASSIGNED:
+                self.adjust_cost(task.key, paid[0], negated(task.cost), now)
+        attempt, task.attempt = task.attempt, None
+        if attempt is not None:
+            self._deadlines.cancel(attempt.deadline)
+            self._deadlines.cancel(attempt.grace_deadline)
+            self._sink.drop_after_unlock(attempt)
+        return attempt
+
+    def _total_timeout(self, task: Task, subscriber: Subscriber) -> Failure:
+        assert subscriber._options is not None
+        error = TaskTimeout(f"the task passed its total_timeout of {subscriber._options.total_timeout:g} s")
+        return self.subscriptions.failure(task, error)
+
+    def _succeed(self, task: Task, result: object, now: float) -> None:
+        key = task.options and task.options.dedupe_key
+        may_be_kept = key is not None and self._settings.dedupe_ttl > 0
+        if may_be_kept and (not isinstance(task.fn, Operation) or task.fn.cacheable):
+            self._dedupe.keep(key, result, now)
+        self._end(task, DONE, result, now, copy=may_be_kept)

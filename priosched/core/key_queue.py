@@ -18,7 +18,6 @@ class KeyQueue(HeapItem):
 
     __slots__ = (
         "best",
-        "booking",
         "bypasses_limiter",
         "covers_inner",
         "delayed",
@@ -45,7 +44,6 @@ class KeyQueue(HeapItem):
 
         self.queued = TaskHeap()  # its own QUEUED tasks, the most urgent first
         self.delayed: dict[Any, None] = {}  # its own DELAYED tasks
-        self.booking: dict[Any, None] = {}  # its own BOOKING tasks
         self.evicted = 0  # tasks that still run, but have given up their place in the cap
 
         self.outers = outers  # the keys that it is inside, the outermost last
@@ -64,7 +62,7 @@ class KeyQueue(HeapItem):
     @property
     def size(self) -> int:
         """How many tasks wait under this key and the keys inside it."""
-        return self.queued.count() + len(self.delayed) + len(self.booking) + self.inner_size
+        return self.queued.count() + len(self.delayed) + self.inner_size
 
     @property
     def is_account(self) -> bool:
@@ -92,11 +90,7 @@ class KeyQueue(HeapItem):
 
     def waiting_tasks(self) -> list[Any]:
         """The tasks that wait under this key and the keys inside it."""
-        return [
-            task
-            for each in self.with_all_inner()
-            for task in (*each.queued.items(), *each.delayed, *each.booking)
-        ]
+        return [task for each in self.with_all_inner() for task in (*each.queued.items(), *each.delayed)]
 
     # These apply a step of the `Limiter`'s to every limiter that a task of this key has to pass.
 

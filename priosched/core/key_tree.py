@@ -10,13 +10,14 @@ time that its limiter has named. A change costs O(depth * log n), and nothing is
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..keys import canonical, path_of
 from ..metrics import KEY_STATES, KeyMetrics, KeyState
 from ..policy import Settings
+from ..rules.cost import Cost
 from ..rules.limiter import Limiter, SharedLimiter
 from ..rules.rate import LONG_AGO
 from .deadlines import Deadlines
@@ -25,6 +26,13 @@ from .heap import Heap, discard
 from .key_queue import KeyQueue
 from .task import ASSIGNED, Task
 from .turns import Turns
+
+
+class Hold(NamedTuple):
+    """A key whose limits or pause keep a task from starting, and for at least how many seconds."""
+
+    key: Hashable
+    seconds: float
 
 
 class KeyTree:
@@ -160,6 +168,36 @@ class KeyTree:
             for each in queue.limiting()
         ]
 
+    def forecast(
+        self, tasks: Iterable[tuple[Hashable, Cost]], horizon: float, now: float
+    ) -> list[Hold | None]:
+        """For each key and cost: the outermost key that would hold such a task back for over `horizon`.
+
+        The tasks that are not held back count as started, for those that come after them.
+        """
+        holds: list[Hold | None] = []
+        used: dict[KeyQueue, None] = {}
+        starts: Counter[Hashable] = Counter()
+        spent: defaultdict[Hashable, Counter[Any]] = defaultdict(Counter)
+        for key, cost in tasks:
+            queue, hold = self.queue_of(key), None
+            for each in queue.path():
+                at = max(each.open_at(), now) + starts[each.key] / each.service.pace.rate
+                if each.limiter.rates and (each is queue or each.covers_inner):
+                    at = max(at, each.limiter.ready_after(cost, spent[each.key], now))
+                is_full = (each is queue or each.covers_inner) and each.limiter.running >= each.limiter.cap
+                if at > now + horizon or is_full:
+                    hold = Hold(each.key, at - now)
+            for each in queue.path() if hold is None else ():
+                starts[each.key] += 1
+                if each.limiter.rates:
+                    spent[each.key].update(cost)
+            holds.append(hold)
+            used[queue] = None
+        for queue in used:  # which forgets those that were made only for this
+            self.reindex(queue, now)
+        return holds
+
     # Limits
 
     def apply_limits(self, keys: Iterable[Hashable], now: float) -> bool:
@@ -241,7 +279,7 @@ class KeyTree:
         for queue in self.all_queues():
             queue.queued.rebuild([])
             queue.ready_inner.rebuild([])
-            for table in (queue.delayed, queue.booking, queue.inner):
+            for table in (queue.delayed, queue.inner):
                 table.clear()
             queue.entry = queue.wakeup = queue.best = None
             queue.inner_size = 0

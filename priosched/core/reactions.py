@@ -1,43 +1,31 @@
-"""Carrying out what `rules/feedback.py` concludes from attempts: pauses, failures, probes and warnings."""
+"""Telling a key's services how each attempt has ended, and choosing the probes and warnings that follow."""
 
-from ..errors import Provisional, RetryAfter, TaskTimeout
+from collections.abc import Callable
+
+from ..errors import RetryAfter
 from ..policy import Settings
-from ..rules.feedback import Attempt, Notice, Reaction, RefusedTooLong, react
+from ..rules.feedback import Attempt, Notice, Reaction, react
 from ..rules.retry import Decision, ServiceCall
 from ..rules.verdict import Kind
-from .deadlines import Deadlines
 from .effects import EffectSink
-from .endings import Endings
 from .key_queue import KeyQueue
-from .queueing import Queueing
 from .ready_queue import ReadyQueue
 from .slots import Slots
-from .task import DELAYED, QUEUED, Subscriber, Task
+from .task import QUEUED, Task
 
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over the range from 0 to 1
+
+HoldBack = Callable[[KeyQueue, Reaction, float], None]  # it applies a key's new pause to the key's tasks
 
 
 class Reactions:
     """Tells a key's `Service` how each attempt has ended, and acts on the key's other tasks."""
 
     def __init__(
-        self,
-        settings: Settings,
-        sink: EffectSink,
-        deadlines: Deadlines,
-        ready: ReadyQueue,
-        slots: Slots,
-        queueing: Queueing,
-        endings: Endings,
+        self, settings: Settings, sink: EffectSink, ready: ReadyQueue, slots: Slots, hold_back: HoldBack
     ) -> None:
-        self._settings = settings
-        self._sink = sink
-        self._deadlines = deadlines
-        self._ready = ready
-        self._keys = ready.keys
-        self._slots = slots
-        self._queueing = queueing
-        self._endings = endings
+        self._settings, self._sink, self._hold_back = settings, sink, hold_back
+        self._ready, self._keys, self._slots = ready, ready.keys, slots
         self._probe_position = 0.0
         self._has_warned_of_no_key = False
 
@@ -45,6 +33,14 @@ class Reactions:
         self, task: Task, error: BaseException | None, decision: Decision | None, now: float
     ) -> Reaction:
         """`error` and `decision` are None after a success. The task must still keep its key in use."""
+        reaction = self._react(task, error, decision, now)
+        if isinstance(task.fn, ServiceCall):
+            task.fn.reaction = reaction
+        return reaction
+
+    def _react(
+        self, task: Task, error: BaseException | None, decision: Decision | None, now: float
+    ) -> Reaction:
         queue, verdict = task.queue, decision and decision.verdict
         throttled = self._throttled_queue(task, decision)
         if throttled is self._ready.keyless:
@@ -101,47 +97,6 @@ class Reactions:
                 "a service has throttled a task that has no key, so only that task waits. "
                 "Give its tasks a key, and they will pause and slow down together."
             )
-
-    def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
-        """A pause also holds back the key's tasks that were about to start."""
-        self._queueing.put_back_bookings(queue, now)
-        if reaction.is_refusing:
-            for task in queue.waiting_tasks():
-                self._queueing.fail_if_refused(task, now)
-        self._queueing.unassign([task for task in self._slots.assigned if queue in task.queue.path()], now)
-        if reaction.refused_for is not None:
-            key = (queue.outers[0] if queue.is_account else queue).key
-            for task in queue.waiting_tasks():
-                self._endings.give_up(task, RefusedTooLong(reaction.refused_for, key=key), now)
-        for subject in self._deadlines.subjects_until(queue.service.paused_until):
-            if (
-                isinstance(subject, Subscriber)
-                and subject._task is not None
-                and queue in subject._task.queue.path()
-            ):
-                self.settle_if_hopeless(subject, None, now)
-        self._keys.reindex(queue, now)
-
-    def settle_if_hopeless(self, subscriber: Subscriber, error: BaseException | None, now: float) -> None:
-        """Settle a caller whose `total_timeout` would end before the pause of its waiting task does.
-
-        `error` is that of the attempt which has just failed, if one has.
-        """
-        task, deadline = subscriber._task, subscriber._options and subscriber._options.deadline
-        if task is None or not deadline or task.state not in (QUEUED, DELAYED):
-            return
-        paused_until = max(queue.service.paused_until for queue in task.queue.path())
-        if now < paused_until >= deadline.entry[0]:
-            if not isinstance(error, Provisional):
-                cause, error = (
-                    error,
-                    TaskTimeout(
-                        f"the task's key pauses for {paused_until - now:,.1f} s, "
-                        "which is past its total_timeout"
-                    ),
-                )
-                error.__cause__ = cause
-            self._endings.give_up_for(task, subscriber, error, now)
 
     def _choose_probe(self, queue: KeyQueue, now: float) -> None:
         """Put first a task with the fewest attempts, or one that has failed once if that is wanted.

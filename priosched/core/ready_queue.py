@@ -19,7 +19,7 @@ from .effects import EffectSink
 from .heap import discard
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
-from .task import BOOKING, DELAYED, INACTIVE, QUEUED, Task
+from .task import DELAYED, INACTIVE, QUEUED, Task
 
 
 class ReadyQueue:
@@ -59,8 +59,6 @@ class ReadyQueue:
             self.size += 1
         elif was is QUEUED:
             queue.queued.note_tombstone()
-        elif was is BOOKING:
-            discard(queue.booking, task)
         else:
             self.wakeups.note_tombstone()
             if task.state is QUEUED:
@@ -90,8 +88,6 @@ class ReadyQueue:
         self.size -= 1
         if task.state is QUEUED:
             self._dequeue(task, uses_turn=False)
-        elif task.state is BOOKING:
-            discard(queue.booking, task)
         else:
             self.wakeups.remove(task)
             discard(queue.delayed, task)
@@ -136,20 +132,21 @@ class ReadyQueue:
         queue.reserve(task.cost, now)
         self.keys.reindex(queue, now)
 
-    def reserve_for_booking(self, task: Task, now: float) -> None:
-        """Like `reserve`, but the task goes on waiting, as BOOKING."""
-        task.queue.booking[task] = None
-        self._dequeue(task, uses_turn=True)
-        task.state = BOOKING
-        task.queue.reserve(task.cost, now)
-        self.keys.reindex(task.queue, now)
+    def set_aside(self, task: Task, now: float) -> None:
+        """Like `reserve`, but the task goes on waiting, as DELAYED, until it is put back or removed."""
+        queue = task.queue
+        self.wakeups.push(math.inf, task.serial, task)
+        task.state, queue.delayed[task] = DELAYED, None
+        queue.queued.note_tombstone()
+        if self.keys.turns is not None:
+            self.keys.turns.remove(queue, task.priority, uses_turn=True)
+        queue.reserve(task.cost, now)
+        self.keys.reindex(queue, now)
 
     def tasks(self, removed_too: bool = False) -> list[Task]:
         """Every waiting task. `removed_too` adds those that have left a tombstone."""
-        queues = self.keys.all_queues()
-        heaps = (self.wakeups, *(queue.queued for queue in queues))
-        in_heaps = [item for heap in heaps for item in heap.items(removed_too) if isinstance(item, Task)]
-        return in_heaps + [task for queue in queues for task in queue.booking]
+        heaps = (self.wakeups, *(queue.queued for queue in self.keys.all_queues()))
+        return [item for heap in heaps for item in heap.items(removed_too) if isinstance(item, Task)]
 
     # Time and pauses
 

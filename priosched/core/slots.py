@@ -10,11 +10,11 @@ from collections import Counter, deque
 
 from ..events import task_name
 from ..policy import Settings
-from .bookings import Bookings
 from .effects import EffectSink
 from .nested import NestedWait, find_deadlocks
 from .ready_queue import ReadyQueue
-from .task import ABANDONED, ASSIGNED, BOOKING, INACTIVE, ON_A_THREAD, QUEUED, Task
+from .store_gate import StoreGate
+from .task import ABANDONED, ASSIGNED, INACTIVE, ON_A_THREAD, QUEUED, RUNNING, Subscriber, Task
 
 _MAX_NAMED = 5
 
@@ -23,11 +23,11 @@ class Slots:
     """Gives free slots to the most urgent tasks that may start, and takes them back."""
 
     def __init__(
-        self, settings: Settings, ready: ReadyQueue, bookings: Bookings | None, sink: EffectSink
+        self, settings: Settings, ready: ReadyQueue, gate: StoreGate | None, sink: EffectSink
     ) -> None:
         self._settings = settings
         self._ready = ready
-        self._bookings = bookings
+        self._gate = gate
         self._sink = sink
         self.next_loan_at = math.inf  # when the limits of an awaited task will let it borrow a slot
         self.tasks: dict[Task, None] = {}  # every task that is ASSIGNED or on a thread
@@ -47,15 +47,13 @@ class Slots:
             self._evict(now)
         if self._waits:
             self._lend(now, outranked_too=False)
-        if self._bookings is not None:
-            self._fill_with_bookings(self._bookings, now)
-        else:
-            ready = self._ready
-            while (
-                ready.size
-                and self._in_use < self._settings.concurrency
-                and (task := ready.peek(now)) is not None
-            ):
+        ready, gate, most = self._ready, self._gate, self._settings.concurrency
+        while ready.size and self._in_use < most and (task := ready.peek(now)) is not None:
+            if gate is not None and not self.has_idle_slot():
+                break
+            if gate is not None and gate.is_needed(task):
+                gate.ask(task, True, now)
+            else:
                 self._assign(task, now)
         if self._waits:
             self._lend(now, outranked_too=True)
@@ -63,24 +61,21 @@ class Slots:
             self._break_deadlocks()
         return len(self.assigned)
 
-    def _fill_with_bookings(self, bookings: Bookings, now: float) -> None:
-        most = self._settings.concurrency
-        while (task := bookings.next_due(self._in_use < most, now)) is not None and self._in_use < most:
+    def assign_paid(self, now: float, task: Task, has_kept_slot: bool) -> bool:
+        """Assign a task whose permits the store has granted. False if it cannot have a slot after all."""
+        offers = (wait for wait in self._waits if wait.awaited._task is task and self._offers_a_slot(wait))
+        if has_kept_slot and self._in_use < self._settings.concurrency:
             self._assign(task, now)
-        while (
-            self._in_use + bookings.count_kept_slots() < most and (task := self._ready.peek(now)) is not None
-        ):
-            if bookings.is_needed(task):
-                bookings.begin(task, now)
-            else:
-                self._assign(task, now)
+        elif (lender := next(offers, None)) is not None:
+            self._assign(task, now, lender)
+        return task.state is ASSIGNED
 
     def _assign(self, task: Task, now: float, lender: NestedWait | None = None) -> None:
         self.tasks[task] = None
         if task.state is QUEUED:
             self._ready.reserve(task, now)
-        elif self._bookings is not None:
-            self._bookings.note_assigned(task, now)
+        else:  # it was set aside, and has its reservation
+            self._ready.remove(task, now)
         task.state = ASSIGNED
         if lender is None:
             self._in_use += 1
@@ -155,6 +150,14 @@ class Slots:
             return False
         return {task for task in self.tasks if task.state is not ABANDONED} <= set(waiters)
 
+    def has_idle_slot(self) -> bool:
+        return self._in_use + (self._gate.kept_slots if self._gate else 0) < self._settings.concurrency
+
+    def running_subscribers(self) -> list[Subscriber]:
+        return [
+            each for task in self.tasks if task.state in (ASSIGNED, RUNNING) for each in task.subscribers()
+        ]
+
     def counted_in_caps(self) -> list[Task]:
         """The tasks that count against their keys' caps."""
         return [task for task in self.tasks if task not in self._evicted]
@@ -182,8 +185,10 @@ class Slots:
         """Have the next `fill` look for deadlocks, after a change that may have caused one."""
         self._may_be_deadlocked = bool(self._waits)
 
-    def awaited(self) -> set[Task | None]:
-        return {wait.awaited._task for wait in self._waits}
+    def awaited_beyond(self, free_threads: int) -> list[Task]:
+        """The awaited, assigned tasks that none of so many free threads is going to take."""
+        awaited = {wait.awaited._task for wait in self._waits}
+        return [task for task in list(self.assigned)[free_threads:] if task in awaited] if awaited else []
 
     def count_waits(self) -> int:
         return len(self._waits)
@@ -202,22 +207,20 @@ class Slots:
         # again.
         at_work = self._in_use - len(offers)
         for wait in offers:
-            task, bookings = wait.awaited._task, self._bookings
+            task, gate = wait.awaited._task, self._gate
             if at_work >= self._settings.concurrency or task is None:
                 continue
             if (at := self._start_time(task)) > now:
                 self.next_loan_at = min(self.next_loan_at, at)
-            elif task.state is QUEUED and not outranked_too and self._ready.keys.is_outranked(task):
+            elif not outranked_too and self._ready.keys.is_outranked(task):
                 continue
-            elif task.state is QUEUED and bookings is not None and bookings.is_needed(task):
-                bookings.begin(task, now, needs_slot=False)
+            elif gate is not None and gate.is_needed(task):
+                gate.ask(task, False, now)
             else:
                 self._assign(task, now, wait)
                 at_work += 1
 
     def _start_time(self, task: Task) -> float:
-        if task.state is BOOKING and self._bookings is not None:
-            return self._bookings.start_time(task)
         is_queued = task.state is QUEUED and self._ready.may_start_any()
         return self._ready.keys.start_time(task) if is_queued else math.inf
 

@@ -4,7 +4,6 @@ Every waiting task pays for each slot of `Task` and `Subscriber`. So whatever a 
 separate records, which are made on first use.
 """
 
-import math
 from collections.abc import Callable, Hashable, MutableSequence
 from contextvars import Context
 from enum import Enum, auto
@@ -23,10 +22,8 @@ class State(Enum):
     """Where a task is. From ASSIGNED on, it holds a slot and a place in its key's cap."""
 
     INACTIVE = auto()  # it is new or has ended; also, within one transition, its function has just returned
-    DELAYED = auto()  # it waits for its `delay` or its backoff
+    DELAYED = auto()  # it waits for its `delay`, its backoff, or an answer from the `limit_store`
     QUEUED = auto()  # it waits for a slot, or for its key's limits
-    # It is next, and waits for a start time from the `limit_store`; it has a place in the cap.
-    BOOKING = auto()
     ASSIGNED = auto()  # it has a slot, and no thread has taken it yet
     RUNNING = auto()
     TIMED_OUT = auto()  # its function still runs after `attempt_timeout`, and a retry may follow
@@ -34,15 +31,14 @@ class State(Enum):
 
 
 # Looking a member up on its enum is slow on Python 3.11, so the code uses these names.
-INACTIVE, DELAYED, QUEUED, BOOKING, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
+INACTIVE, DELAYED, QUEUED, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
 ON_A_THREAD = (RUNNING, TIMED_OUT, ABANDONED)
 
 # Every legal change of state. The model test checks each change against this table.
 TRANSITIONS = {
     INACTIVE: {DELAYED, QUEUED, ASSIGNED},  # it is added, or is to run again
-    DELAYED: {QUEUED, INACTIVE},
-    QUEUED: {BOOKING, ASSIGNED, INACTIVE},
-    BOOKING: {QUEUED, ASSIGNED, INACTIVE},
+    DELAYED: {QUEUED, ASSIGNED, INACTIVE},
+    QUEUED: {DELAYED, ASSIGNED, INACTIVE},
     ASSIGNED: {RUNNING, INACTIVE},
     RUNNING: {TIMED_OUT, ABANDONED, INACTIVE},
     TIMED_OUT: {ABANDONED, INACTIVE},
@@ -91,23 +87,12 @@ class Subscriber:
     _listeners: Any  # None until it is given a callback, or is passed to `wait()`
 
 
-class StoreTurn:
-    """What a task keeps from one booking with the `limit_store` to the next."""
-
-    __slots__ = ("charged_at", "expected_at", "waiting_since")
-
-    def __init__(self) -> None:
-        self.charged_at = math.inf  # when its latest booking was made
-        self.waiting_since = math.inf  # when the store first refused it
-        self.expected_at = math.inf  # when the store expects to be asked for it again
-
-
 class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
         "attempt_timeout", "cost", "dedupe_key", "delay", "id", "is_on_last_retry", "key", "outbox",
-        "priorities", "retry", "retry_counts", "store_turn", "subscribers",
+        "paid", "priorities", "retry", "retry_counts", "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -129,7 +114,8 @@ class TaskOptions:
         self.cost = cost
         self.retry_counts = _NO_RETRIES
         self.is_on_last_retry = False
-        self.store_turn: StoreTurn | None = None
+        # When the `limit_store` was asked for this attempt's permits, and by when the attempt must start.
+        self.paid: tuple[float, float] | None = None
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
         self.subscribers: dict[Subscriber, HeapItem | None] | None = None
@@ -211,8 +197,7 @@ class Task(HeapItem):
     @property
     def charged_at(self) -> float:
         """When the permits of the running attempt were spent."""
-        turn = self.options and self.options.store_turn
-        return turn.charged_at if turn else self.started_at
+        return self.options.paid[0] if self.options and self.options.paid else self.started_at
 
     def ensure_options(self) -> TaskOptions:
         if self.options is None:

@@ -11,8 +11,8 @@ from urllib.parse import urldefrag, urlsplit
 from requests import PreparedRequest
 
 from .. import checks
-from ..batch.values import priority_number
 from ..http.signatures import without_signature
+from ..jobs import priority_number
 from . import names
 
 _MOST_SHOWN = 20

@@ -9,10 +9,10 @@ from typing import Literal
 
 from .. import checks
 from ..batch.local import OnProgress, open_local_batch
-from ..batch.values import Job
 from ..http import RequestScheduler
 from ..http.descriptors import downloads_that_fit
 from ..http.domains import Domains, Origin, normalize_limits
+from ..jobs import Job
 from ..policy import (
     MAX_OUTAGE,
     MAX_PAUSE,

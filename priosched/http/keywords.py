@@ -14,7 +14,7 @@ from urllib3 import Timeout
 from ..policy import ChangeableSettings, OnFull, Retry
 from ..priorities import Priority
 from ..rules.cost import CostArgument
-from ..storage.location import Location
+from ..stores import Location
 from .download import Download
 
 

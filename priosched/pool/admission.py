@@ -5,7 +5,7 @@ from concurrent.futures.thread import BrokenThreadPool
 from ..core.dispatcher import Dispatcher
 from ..core.heap import Heap, HeapItem
 from ..core.task import Task
-from ..errors import QueueFull
+from ..errors import QueueFull, SchedulerClosed
 from ..policy import Settings
 from ..redaction import shown
 from . import parking
@@ -80,7 +80,7 @@ class Admission:
             return refusal
         if self._settings.max_size is not None and self._is_full() and not self._needs_no_room(task, now):
             if self._settings.on_full == "raise":
-                waiting = self._dispatcher.count_waiting()
+                waiting = self._dispatcher.ready.size
                 return QueueFull(f"{waiting} tasks wait, and max_size is {self._settings.max_size}")
             if own_thread(self._monitor) is None:  # blocking a worker could leave nobody to make room
                 self._arrivals += 1
@@ -98,10 +98,7 @@ class Admission:
             self._dispatcher.reject(task, answer, now)
 
     def _is_full(self) -> bool:
-        return (
-            self._settings.max_size is not None
-            and self._dispatcher.count_waiting() >= self._settings.max_size
-        )
+        return self._settings.max_size is not None and self._dispatcher.ready.size >= self._settings.max_size
 
     def _needs_no_room(self, task: Task, now: float) -> bool:
         key = task.options and task.options.dedupe_key
@@ -112,8 +109,8 @@ class Admission:
         if self._lifecycle.broken_by is not None:
             return broken_pool(self._lifecycle.broken_by)
         if phase is not OPEN and (phase is not Phase.DRAINING or is_blocked or not own_thread(self._monitor)):
-            return RuntimeError("cannot schedule new futures after shutdown")
-        if task.options is not None and self._dispatcher.find(task.options.id) is not None:
+            return SchedulerClosed("cannot schedule new futures after shutdown")
+        if task.options is not None and self._dispatcher.subscriptions.find(task.options.id) is not None:
             return ValueError(f"id {shown(task.options.id)} belongs to a task that has not settled")
         return self._dispatcher.objection_to(task)
 
@@ -121,7 +118,7 @@ class Admission:
         """Answer the blocked callers, most urgent first, while there is room or the scheduler is closed."""
         while self.blocked.entries and (self._lifecycle.phase is not OPEN or not self._is_full()):
             self._admit_or_refuse(self.blocked.entries[0][2], now)
-            self._dispatcher.dispatch(now)
+            self._dispatcher.slots.fill(now)
 
     def _admit_or_refuse(self, producer: BlockedProducer, now: float) -> None:
         task = producer.task

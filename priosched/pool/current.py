@@ -21,7 +21,7 @@ class CurrentTask:
 
     Args:
         cost: What the attempt has been charged. Only the scheduler makes these objects.
-        recharge: The function with which `set_cost` tells the scheduler of a new cost.
+        recharge: The function with which `set_cost` tells the scheduler how the cost has changed.
     """
 
     __slots__ = (
@@ -81,8 +81,8 @@ class CurrentTask:
         Raises:
             ValueError: The task's cost is in units, and `cost` names none of them.
         """
-        self._cost = corrected(self._cost, cost)
-        self._recharge(self._cost)
+        before, self._cost = self._cost, corrected(self._cost, cost)
+        self._recharge({unit: amount - before.get(unit, 0) for unit, amount in self._cost.items()})
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but stop as soon as this attempt is signalled.

@@ -11,7 +11,7 @@ from ..core.task import ABANDONED, Task
 from ..errors import Requeue
 from ..policy import Operation, Retry, Settings, check_retry
 from ..rules.error_log import log_error
-from ..rules.retry import Action, Decision, RetryCounts, ServiceCall, decide, has_listed_status
+from ..rules.retry import Action, Decision, ServiceCall, decide, has_listed_status
 from .current import current_task
 
 _DEFAULT_RULES = ServiceCall()
@@ -84,7 +84,7 @@ def decide_after(task: Task, error: BaseException, settings: Settings, may_retry
             verdict = rules.verdict_on(error, policy)
         except Exception as fault:
             log_error("an error's HTTP status could not be read", fault)
-    counts = RetryCounts() if options is None else options.retry_counts
+    counts = rules.earlier_counts if options is None or rules.is_retried_by_owner else options.retry_counts
     decision = decide(error, verdict, policy, counts, task.key, settings.max_pause, rules.is_retry_free())
     if may_retry and decision.action is Action.GIVE_UP and decision.if_alone is None:
         rules.on_giving_up()

@@ -183,6 +183,12 @@ class Monitor:
         finally:
             self.predicates.pop(token, None)
 
+    def wake_all(self) -> None:
+        """Under the lock: wake every thread that sleeps on one of the Conditions."""
+        for queue in self._queues:
+            queue.wake_all()
+        self._changed.notify_all()
+
     def check_predicates(self) -> None:
         """Under the lock: wake the threads in `wait_until` if any of their predicates is true."""
         for ready in list(self.predicates.values()):
@@ -225,9 +231,8 @@ class Monitor:
     def _recover(self, now: float) -> None:
         self._needs_recovery = True
         self._state.recover(now)
-        for queue in self._queues:  # a wake-up may have been lost
-            queue.wake_all()
-        self._changed.notify_all()
+        self.wake_all()  # a wake-up may have been lost
+        self._deferred.append((lambda _, now: None, None))  # its end works out what follows from the recovery
         self._needs_recovery = False
 
     def _run_deferred(self) -> None:

@@ -8,27 +8,27 @@ from typing import Any
 from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects, EffectSink
+from ..core.key_tree import Hold
 from ..core.task import Subscriber
 from ..errors import DeadlockError
 from ..metrics import Metrics
 from ..policy import Settings
 from ..redaction import logger
+from ..rules.cost import Cost
 from ..rules.shared import LimitStore
 from . import parking
-from .admission import Admission, broken_pool
+from .admission import Admission
 from .future import TaskFuture
 from .helpers import Helpers
 from .hooks import Hook, Hooks
 from .lifecycle import Lifecycle, PausedTaskPolicy, Phase
-from .limit_thread import LimitThread
 from .log import LoggedFailure
 from .monitor import REENTERED, Job, Monitor
 from .perform import notify_waiters, perform, runs_user_code
-from .thread import SchedulerThread, calling_thread, own_thread
+from .thread import own_thread
 from .workers import WorkerPool
 
 _OPEN, _KEEP = Phase.OPEN, PausedTaskPolicy.KEEP  # looking a member up on its enum is slow on Python 3.11
-_RETRY_START_AFTER = 0.1  # the seconds after which a worker that could not be started is tried again
 
 
 class Pool:
@@ -49,21 +49,15 @@ class Pool:
         self._start_empty()
 
     def _start_empty(self) -> None:
-        settings, hooks, name = self._settings, self._hooks, self._name
+        settings, hooks = self._settings, self._hooks
         self.monitor = monitor = Monitor(self)
         self._lifecycle = lifecycle = Lifecycle()
         self._sink = sink = EffectSink()
         self._dispatcher = dispatcher = Dispatcher(settings, sink, hooks.by_event, LoggedFailure)
         self._admission = Admission(monitor, lifecycle, dispatcher, settings)
-        self._helpers = helpers = Helpers(monitor, lifecycle, dispatcher, settings, hooks, name)
-        self._workers = WorkerPool(
-            monitor, lifecycle, dispatcher, sink, settings, helpers, name, self._initializer, self._break
-        )
-        self._limit_thread = None
-        if dispatcher.bookings is not None and self._new_limit_store is not None:
-            self._limit_thread = LimitThread(
-                monitor, lifecycle, dispatcher.bookings, self._new_limit_store, f"{name}_limits"
-            )
+        limit_store = self._new_limit_store and self._new_limit_store()
+        self._helpers = Helpers(monitor, lifecycle, dispatcher, settings, hooks, self._name, limit_store)
+        self._workers = WorkerPool(self._helpers, sink, settings, self._initializer)
         self.add = self._admission.add  # `Scheduler` calls this for each task, so it is spared a further call
 
     def after_fork(self) -> object:
@@ -88,25 +82,19 @@ class Pool:
     def after_action(self, now: float) -> Job | None:
         dispatcher, lifecycle, helpers, sink = self._dispatcher, self._lifecycle, self._helpers, self._sink
         # Fill the free slots, and find a worker for each.
-        assigned = dispatcher.dispatch(now)
+        assigned = dispatcher.slots.fill(now)
         if self._admission.blocked.entries or lifecycle.paused_tasks is not _KEEP:
             assigned = self._admit_and_unpause(now)
+        if helpers.timer is None and self._needs_timer():
+            helpers.start()
         if assigned:
-            try:
-                self._workers.ensure_threads(assigned, now)
-            except RuntimeError as error:
-                self._handle_start_failure(error, now)
-        # See that somebody attends to the clock and to the effects.
-        if (
-            self._limit_thread is not None
-            and (wakeup := self._limit_thread.wake_if_needed(now)) < helpers.timer.wakes_at
-        ):
-            self._set_timer(wakeup, now)
-        if (wakeup := dispatcher.next_wakeup(now)) < helpers.timer.wakes_at:
-            self._set_timer(wakeup, now)
+            self._workers.ensure_threads(assigned, now)
+        # See that somebody attends to the store, to the clock and to the effects.
+        if dispatcher.gate is not None:
+            helpers.attend_to_store(dispatcher.gate, now)
+        if (wakeup := dispatcher.next_wakeup(now)) < helpers.wakes_at:
+            helpers.wake_at(wakeup)
         job = None if sink.pending is None else self._job_for(sink.pending)
-        if helpers.thread_start_has_failed and helpers.helper_work_due_at() <= now:
-            self._workers.work_available.wake_one()
         # Wake the threads that wait in `join`, `shutdown` or `result`.
         if lifecycle.phase is not _OPEN or self.monitor.predicates:
             job = self._check_if_idle(job)
@@ -115,7 +103,7 @@ class Pool:
                 future._wake()
             to_wake.clear()
         sink.pending = None
-        return job
+        return helpers.starter.take_requested(job) if helpers.starter.requested else job
 
     def _admit_and_unpause(self, now: float) -> int:
         """Admit blocked callers, and end indefinite pauses. Returns how many tasks wait for a worker."""
@@ -125,55 +113,29 @@ class Pool:
         # `resume`.
         if self._lifecycle.paused_tasks is not _KEEP and dispatcher.is_stalled() and self._helpers.are_idle():
             self._apply_paused_task_policy(now)
-        return dispatcher.dispatch(now)
+        return dispatcher.slots.fill(now)
 
-    def _handle_start_failure(self, error: RuntimeError, now: float) -> None:
-        """No thread could be started. Fail the awaited tasks, or all tasks if there is no worker."""
-        if len(self._workers):
-            while self._dispatcher.fail_awaited(error, self._workers.count_available(), now):
-                self._dispatcher.dispatch(now)
-            if self._dispatcher.has_assigned() and now + _RETRY_START_AFTER < self._helpers.timer.wakes_at:
-                self._set_timer(now + _RETRY_START_AFTER, now)
-            return
-        self._dispatcher.fail_waiting(error, now)
-        if (caller := calling_thread()) is not None:
-            caller.exit_when_idle()  # so that a retry of the calling task may find a thread
-        if self._admission.blocked.entries and self._admit_and_unpause(now):
-            self._handle_start_failure(error, now)
-
-    def _set_timer(self, at: float, now: float) -> None:
-        if self._lifecycle.phase is Phase.FINISHED:
-            return
-        try:
-            self._helpers.timer.wake_at(at)
-        except RuntimeError as error:
-            self._helpers.thread_start_has_failed = True
-            self._workers.work_available.wake_all()
-            if not len(self._workers):
-                self._helpers.timer.reset()
-                self._handle_start_failure(error, now)
+    def _needs_timer(self) -> bool:
+        """After a refusal, only a new task is a reason to try again."""
+        slots, was_refused = self._dispatcher.slots, self._helpers.was_timer_refused
+        return bool(self._dispatcher.ready.size or slots.assigned or (slots.tasks and not was_refused))
 
     def _job_for(self, effects: Effects) -> Job:
         """Choose who carries out a transaction's effects. Usually the calling thread does."""
         if (thread := own_thread(self.monitor)) is not None:
-            if not thread.may_run_callbacks() and (
-                thread is self._helpers.timer.thread or runs_user_code(effects)
-            ):
+            if not thread.may_run_callbacks() and (thread is self._helpers.timer or runs_user_code(effects)):
                 return self._helpers.delegate_effects(effects)
         elif any(future._has_waiters() for future in effects.settled) and parking.on_main_thread():
             # This may be a signal handler that has interrupted `wait()`, which then holds locks of its own.
-            is_delegated = self._helpers.try_to_run_urgently(partial(notify_waiters, list(effects.settled)))
-            return partial(perform, effects, self._hooks, waiters_too=not is_delegated)
+            self._helpers.run_urgently(partial(notify_waiters, list(effects.settled)))
+            return partial(perform, effects, self._hooks, waiters_too=False)
         return partial(perform, effects, self._hooks)
 
     def _check_if_idle(self, job: Job | None) -> Job | None:
         """Finish the shutdown if nothing is left to do. Returns `job`, with whatever this has added to it."""
         if self._lifecycle.phase in (Phase.DRAINING, Phase.STOPPING) and self._is_idle():
             self._lifecycle.advance(Phase.FINISHED)
-            self._workers.work_available.wake_all()
-            self._helpers.wake_all()
-            if self._limit_thread is not None:
-                self._limit_thread.wake()
+            self.monitor.wake_all()
             if self._dispatcher.has_unused_limits():
                 job = partial(_warn_of_unused_limits, job)
         self.monitor.check_predicates()
@@ -185,30 +147,24 @@ class Pool:
     def recover(self, now: float) -> None:
         self._dispatcher.recover(now)
         self._admission.recover()
-        self._workers.recover()
-        self._helpers.recover()
-        if (effects := self._sink.pending) is not None:
-            self.rerun_on_helper(partial(perform, effects, self._hooks), now)
-            self._sink.pending = None
-        if (job := self.after_action(now)) is not None:
-            self.rerun_on_helper(job, now)
+        effects = self._sink.pending
+        self.rerun_on_helper(None if effects is None else partial(perform, effects, self._hooks), now)
+        self._sink.pending = None
 
     def has_backlog(self) -> bool:
-        return self._dispatcher.count_waiting() > 0
+        return self._dispatcher.ready.size > 0
 
-    def rerun_on_helper(self, job: Job, now: float) -> None:
-        self._helpers.run_urgently(job)
-
-    def _break(self, cause: BaseException, now: float) -> None:
-        self._lifecycle.broken_by = cause
-        self._lifecycle.advance(Phase.STOPPING)
-        self._dispatcher.fail_waiting(broken_pool(cause), now)
-        self._dispatcher.stop(now)
+    def rerun_on_helper(self, job: Job | None, now: float) -> None:
+        self._helpers.starter.forget_expected(now)
+        self._workers.recover()
+        self._helpers.recover()
+        if job is not None:
+            self._helpers.run_urgently(job)
 
     def _apply_paused_task_policy(self, now: float) -> None:
         if self._lifecycle.paused_tasks is PausedTaskPolicy.RUN:
-            self._dispatcher.end_indefinite_pauses(now)
-        elif self._dispatcher.has_indefinite_pause():
+            self._dispatcher.ready.end_indefinite_pauses(now)
+        elif self._dispatcher.ready.has_indefinite_pause():
             self._dispatcher.cancel_indefinitely_paused(now)
 
     # Questions
@@ -222,20 +178,29 @@ class Pool:
         return self._lifecycle.phase is Phase.FINISHED
 
     def count_waiting(self) -> int:
-        return self.monitor.read_locked(self._dispatcher.count_waiting)
+        return self.monitor.read_locked(lambda: self._dispatcher.ready.size)
 
     def count_running(self) -> int:
-        return self.monitor.read_locked(self._dispatcher.count_running)
+        return self.monitor.read_locked(self._dispatcher.slots.count_running)
 
     def running_futures(self) -> list[Subscriber]:
-        return self.monitor.read_locked(self._dispatcher.running_subscribers)
+        return self.monitor.read_locked(self._dispatcher.slots.running_subscribers)
+
+    def has_idle_slot(self) -> bool:
+        return self.monitor.read_locked(self._dispatcher.slots.has_idle_slot)
+
+    def forecast(self, tasks: list[tuple[Hashable, Cost]], horizon: float) -> list[Hold | None]:
+        holds: list[Hold | None] = self.monitor.transact(
+            partial(self._dispatcher.keys.forecast, tasks), horizon
+        )
+        return holds
 
     def count_unfinished(self) -> int:
         """How many tasks a shutdown would wait for."""
         return self.monitor.read_locked(self._dispatcher.count_unfinished)
 
     def has_indefinite_pause(self) -> bool:
-        return self.monitor.read_locked(self._dispatcher.has_indefinite_pause)
+        return self.monitor.read_locked(self._dispatcher.ready.has_indefinite_pause)
 
     def is_own_thread(self) -> bool:
         return own_thread(self.monitor) is not None
@@ -252,7 +217,7 @@ class Pool:
 
     def _find(self, id_or_future: Any) -> Subscriber | None:
         if not isinstance(id_or_future, Future):
-            return self._dispatcher.find(id_or_future)
+            return self._dispatcher.subscriptions.find(id_or_future)
         return (
             id_or_future if isinstance(id_or_future, TaskFuture) and id_or_future._scheduler is self else None
         )
@@ -275,7 +240,7 @@ class Pool:
         self.monitor.transact_or_defer(lambda _, now: self._dispatcher.pause(key, seconds, now))
 
     def resume(self, key: Hashable) -> None:
-        self.monitor.transact_or_defer(lambda _, now: self._dispatcher.resume(key, now))
+        self.monitor.transact_or_defer(lambda _, now: self._dispatcher.ready.resume(key, now))
 
     def configure(self, changes: Mapping[str, Any]) -> None:
         def configure(_: None, now: float) -> None:
@@ -334,12 +299,9 @@ class Pool:
         if self.monitor.is_held_here():
             return  # the transaction that this signal handler has interrupted cannot go on until it returns
         self.monitor.wait_until(lambda: self.is_finished)
-        for thread in self.monitor.read_locked(self._joinable):
+        threads = self.monitor.read_locked(lambda: [*self._workers.joinable(), *self._helpers.joinable()])
+        for thread in threads * 2:  # one of them may still have been starting another
             thread.join()
-
-    def _joinable(self) -> list[SchedulerThread]:
-        limit_thread = [] if self._limit_thread is None else self._limit_thread.joinable()
-        return [*self._workers.joinable(), *self._helpers.threads(), *limit_thread]
 
 
 def _warn_of_unused_limits(first: Job | None) -> None:

@@ -18,7 +18,7 @@ from .exit_status import exit_as_if_raised
 from .lifecycle import PausedTaskPolicy
 from .log import unread_failures
 from .pool import Pool
-from .thread import calling_thread, resume_collector_in_child
+from .thread import calling_thread
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # in a forked child, the parent's tasks, whose finalizers must not run here
@@ -164,7 +164,6 @@ def _at_exit(is_last: bool) -> None:
 
 
 def _after_fork() -> None:
-    resume_collector_in_child()
     if (thread := calling_thread()) is not None:
         thread.monitor = None
     for failure in unread_failures():

@@ -1,27 +1,16 @@
-"""The base class of a scheduler's threads."""
+"""The base class of a scheduler's threads, and how they are started."""
 
-import gc
 import sys
 import threading
 from _thread import LockType
+from collections.abc import Callable
 from contextvars import Context
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ..core.task import Subscriber
 from . import parking
-from .monitor import Monitor
-
-
-class _CollectorPause:
-    """Garbage collection is off while any scheduler's thread is starting."""
-
-    def __init__(self) -> None:
-        self.starting: dict[SchedulerThread, None] = {}
-        self.must_resume = False  # it stays False if the program itself has turned collection off
-
-
-_pause = _CollectorPause()
+from .monitor import Job, Monitor
 
 
 @cache
@@ -47,46 +36,41 @@ class SchedulerThread:
     def __init__(self, monitor: Monitor, name: str) -> None:
         self.monitor: Monitor | None = monitor  # None in a forked child, where it belongs to no scheduler
         self.name = name
+        self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
+    def start(self, is_wanted: Callable[[], bool]) -> None:
         """Raises RuntimeError if the system has no thread to give."""
         # It starts in an empty context, since some builds would pass on that of the starting thread.
         base: Any = threading.Thread
-        self._thread = _thread_class(base)(None, Context().run, self.name, (self._main,), daemon=True)
-        # The caller holds the scheduler's lock and waits for the thread to start. A finalizer that ran on the
-        # new thread meanwhile and called the scheduler would deadlock, so garbage collection is off for that
-        # moment.
+        self._thread = _thread_class(base)(
+            None, Context().run, self.name, (self._main, is_wanted), daemon=True
+        )
         handling = sys.exception()
         try:
-            _pause.starting[self] = None
-            if gc.isenabled():
-                _pause.must_resume = True
-                gc.disable()
             self._thread.start()
         except RuntimeError as error:
             if error.__context__ is not handling and error.__context__ is not None:
                 raise error.__context__ from None  # Ctrl-C has come inside `start`, and broken its cleanup
             raise
-        finally:
-            # Ctrl-C can strike at any call, so none is made before the last line.
-            if self in _pause.starting:
-                del _pause.starting[self]
-            if _pause.must_resume and not _pause.starting:
-                _pause.must_resume = False
-                gc.enable()
 
     def join(self) -> None:
-        parking.join(self._thread)
+        if self._thread is not None:
+            parking.join(self._thread)
 
-    def _main(self) -> None:
+    def _main(self, is_wanted: Callable[[], bool]) -> None:
         attributes = vars(threading.current_thread())
         attributes["priosched_role"] = self
         try:
-            self.serve()
+            if is_wanted():
+                self.serve()
         finally:
             del attributes["priosched_role"]  # which would otherwise be a reference cycle
 
     def serve(self) -> None:
+        raise NotImplementedError
+
+    def forget(self, refusal: RuntimeError | None, now: float) -> None:
+        """Under the lock: this thread is not going to run. Ctrl-C may cause this to be called twice."""
         raise NotImplementedError
 
     def may_run_callbacks(self) -> bool:
@@ -105,12 +89,51 @@ class SchedulerThread:
         """Another scheduler could not start a single thread, so end this one when it can be spared."""
 
 
-def resume_collector_in_child() -> None:
-    """In a forked child, the threads that were starting in the parent never finish doing so."""
-    _pause.starting.clear()
-    if _pause.must_resume:
-        _pause.must_resume = False
-        gc.enable()
+class Starter:
+    """Starts a scheduler's threads, after the lock is released.
+
+    Starting a thread means waiting for it. Under the lock, that would deadlock if a finalizer ran on the new
+    thread and called the scheduler. So a transaction only asks for a thread, and counts it as running from
+    then on. If the system refuses it, or Ctrl-C comes before it has begun, its owner is told to `forget` it.
+    """
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self.requested: list[SchedulerThread] = []  # by the transaction that is under way
+        self._expected: dict[SchedulerThread, None] = {}  # those that have not begun
+
+    def request(self, thread: SchedulerThread) -> None:
+        self._expected[thread] = None
+        self.requested.append(thread)
+
+    def take_requested(self, then: Job | None) -> Job:
+        """Return a job that starts the threads, and then runs `then`."""
+        threads, self.requested = self.requested, []
+        return partial(self._start, threads, then)
+
+    def _start(self, threads: list[SchedulerThread], then: Job | None) -> None:
+        for thread in filter(self._expected.__contains__, threads):
+            try:
+                thread.start(partial(self._monitor.read_locked, partial(self._stop_expecting, thread)))
+            except RuntimeError as error:
+                self._monitor.transact(partial(self._on_refusal, thread), error)
+        if then is not None:
+            then()
+
+    def _stop_expecting(self, thread: SchedulerThread) -> bool:
+        """Returns whether the thread was still expected."""
+        return self._expected.pop(thread, False) is None
+
+    def _on_refusal(self, thread: SchedulerThread, error: RuntimeError, now: float) -> None:
+        if thread in self._expected:
+            thread.forget(error, now)
+            self._stop_expecting(thread)
+
+    def forget_expected(self, now: float) -> None:
+        """Give up on the threads that have not begun. One that begins after all ends at once."""
+        for thread in list(self._expected):
+            thread.forget(None, now)
+            self._stop_expecting(thread)
 
 
 def calling_thread() -> SchedulerThread | None:

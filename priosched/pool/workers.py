@@ -10,25 +10,25 @@ from functools import partial
 from typing import Any
 
 from .. import clock
-from ..core.dispatcher import Dispatcher
 from ..core.effects import EffectSink
 from ..core.nested import NestedWait
 from ..core.task import ABANDONED, RUNNING, Subscriber, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
-from ..rules.cost import Charge
 from ..rules.error_log import log_error
 from . import parking
+from .admission import broken_pool
 from .current import CurrentTask
 from .execute import decide_after, execute
-from .helpers import Helpers
-from .lifecycle import Lifecycle, Phase
-from .monitor import Monitor, Transaction
+from .helpers import Helpers, fail_for_want_of_threads
+from .lifecycle import Phase
+from .monitor import Transaction
 from .perform import runs_user_code
 from .thread import SchedulerThread
 
 KEEP_ALIVE = 1.0  # the seconds for which threads beyond `concurrency` are kept after they were last needed
 _WAITS_PER_SLOT = 100
+_RETRY_START_AFTER = 0.1  # the seconds after which a worker that the system has refused is tried again
 
 
 class Activity(Enum):
@@ -53,53 +53,48 @@ class WorkerPool:
     """
 
     def __init__(
-        self,
-        monitor: Monitor,
-        lifecycle: Lifecycle,
-        dispatcher: Dispatcher,
-        sink: EffectSink,
-        settings: Settings,
-        helpers: Helpers,
-        name: str,
-        initializer: Callable[[], object] | None,
-        on_initializer_error: Transaction,
+        self, helpers: Helpers, sink: EffectSink, settings: Settings, initializer: Callable[[], object] | None
     ) -> None:
-        self.monitor = monitor
-        self.lifecycle = lifecycle
-        self.dispatcher = dispatcher
-        self.sink = sink
-        self.settings = settings
-        self.helpers = helpers
-        self.initializer = initializer
-        self.on_initializer_error = on_initializer_error
-        self.work_available = monitor.new_wait_queue()
+        self.monitor, self.lifecycle, self.dispatcher = helpers.monitor, helpers.lifecycle, helpers.dispatcher
+        self._helpers, self.sink, self.settings, self.initializer = helpers, sink, settings, initializer
+        self.work_available = self.monitor.new_wait_queue()
         self._workers: dict[Worker, None] = {}
         self._available = 0
         self._last_saturated_at = -math.inf  # the last time at which no worker was available
         self._no_growth_until = -math.inf
-        self._name = name
         self._started = 0
 
     def __len__(self) -> int:
         return len(self._workers)
 
-    def __contains__(self, worker: "Worker") -> bool:
-        return worker in self._workers
-
-    def count_available(self) -> int:
-        return self._available
-
     def ensure_threads(self, assigned: int, now: float) -> None:
-        """See that a worker comes for each assigned task. Raises RuntimeError if none can be started."""
+        """See that a worker comes for each assigned task."""
         self.work_available.wake_one()
         while assigned > self._available:
-            if now < self._no_growth_until and self._workers and not self.dispatcher.count_waits():
-                raise RuntimeError("the system's threads are being left to another scheduler")
-            worker = Worker(self, f"{self._name}_{self._started}")
+            may_wait = now < self._no_growth_until and self._workers
+            if may_wait and not self.dispatcher.slots.awaited_beyond(self._available):
+                return self._helpers.wake_at(self._no_growth_until)
+            self._helpers.starter.request(worker := Worker(self, f"{self._helpers.name}_{self._started}"))
             self._started += 1
-            worker.start()
             self._workers[worker] = None
             self._available += 1
+
+    def forget(self, worker: "Worker", refusal: RuntimeError | None, now: float) -> None:
+        """If the system has refused the thread, go on with those that there are, and try again later."""
+        self._workers.pop(worker, None)
+        self.recover()
+        if refusal is not None and not self._workers:
+            fail_for_want_of_threads(self.dispatcher, refusal, now)
+        elif refusal is not None:
+            self._no_growth_until = max(self._no_growth_until, now + _RETRY_START_AFTER)
+            self.dispatcher.fail_awaited(refusal, self._available, now)
+
+    def break_down(self, cause: BaseException, now: float) -> None:
+        """A worker's `initializer` has raised."""
+        self.lifecycle.broken_by = cause
+        self.lifecycle.advance(Phase.STOPPING)
+        self.dispatcher.fail_waiting(broken_pool(cause), now)
+        self.dispatcher.stop(now)
 
     def mark_busy(self) -> None:
         self._available -= 1
@@ -119,12 +114,11 @@ class WorkerPool:
 
     def time_to_sleep(self) -> float:
         """How long an available worker may sleep before it has to look again."""
-        if self.dispatcher.has_assigned() or self.lifecycle.phase is Phase.FINISHED:
+        if self.dispatcher.slots.assigned or self.lifecycle.phase is Phase.FINISHED:
             return 0
-        until = self.helpers.helper_work_due_at() if self.helpers.thread_start_has_failed else math.inf
         if len(self._workers) > self.settings.concurrency:
-            until = min(until, self._last_saturated_at + KEEP_ALIVE)
-        return until if until == math.inf else until - clock.now()
+            return self._last_saturated_at + KEEP_ALIVE - clock.now()
+        return math.inf
 
     def tasks(self) -> list[Task]:
         return [worker.task for worker in self._workers if worker.task is not None]
@@ -151,8 +145,6 @@ class Worker(SchedulerThread):
 
     def serve(self) -> None:
         pool = self._pool
-        if not pool.monitor.read_locked(lambda: self in pool):
-            return  # Ctrl-C cut its start short
         base_context, transact = self._initialize(), pool.monitor.transact
         while (task := self._wait_for_task()) is not None:
             while task is not None:
@@ -166,6 +158,9 @@ class Worker(SchedulerThread):
                 task = transact(report, outcome)
                 del outcome
 
+    def forget(self, refusal: RuntimeError | None, now: float) -> None:
+        self._pool.forget(self, refusal, now)
+
     def _initialize(self) -> Context | None:
         """Run the `initializer`, and return the context variables that it has set."""
         pool = self._pool
@@ -174,7 +169,7 @@ class Worker(SchedulerThread):
                 pool.initializer()
             except BaseException as error:
                 log_error("the initializer raised", error)
-                pool.monitor.transact(pool.on_initializer_error, error)
+                pool.monitor.transact(pool.break_down, error)
         self._is_initialized = True
         return copy_context() or None
 
@@ -184,8 +179,6 @@ class Worker(SchedulerThread):
         while self.activity is not LEAVING and self.monitor is not None:  # a callback may have forked
             if self.activity is AVAILABLE:
                 pool.work_available.sleep(pool.time_to_sleep)
-            elif pool.helpers.thread_start_has_failed:
-                pool.helpers.run_helper_work()
             task: Task | None = pool.monitor.transact(self._take_after_idle)
             if task is not None:
                 return task
@@ -212,18 +205,15 @@ class Worker(SchedulerThread):
         if self.activity is AVAILABLE:
             self._pool.mark_busy()
         else:
-            self._pool.dispatcher.release_slot()
+            self._pool.dispatcher.slots.release_from_callbacks()
         return self._take(now)
 
     def _take(self, now: float) -> Task | None:
         pool, self.task = self._pool, None
-        effects, helpers = pool.sink.pending, pool.helpers
-        if (effects is not None and runs_user_code(effects)) or (
-            helpers.thread_start_has_failed and helpers.helper_work_due_at() <= now
-        ):
+        if (effects := pool.sink.pending) is not None and runs_user_code(effects):
             # The next task is chosen only after the callbacks, which may add a more urgent one or cancel it.
             self.activity = IN_CALLBACKS
-            pool.dispatcher.hold_slot()
+            pool.dispatcher.slots.hold_for_callbacks()
         elif self._exits_when_idle and len(pool) > 1:
             self.activity = LEAVING
             pool.retire(self, replace_after=now + KEEP_ALIVE)
@@ -256,8 +246,8 @@ class Worker(SchedulerThread):
         def new_handle(is_signalled: bool) -> CurrentTask:
             options = task.ensure_options()
             earlier = task.fn.earlier_attempts if isinstance(task.fn, Operation) else 0
-            set_cost = partial(pool.dispatcher.set_cost, options.key, Charge(options.cost, task.charged_at))
-            recharge = partial(pool.monitor.transact_or_defer, set_cost)
+            adjust = partial(pool.dispatcher.adjust_cost, options.key, task.charged_at)
+            recharge = partial(pool.monitor.transact_or_defer, adjust)
             handle = CurrentTask(options.id, options.key, earlier + task.attempts, options.cost, recharge)
             if is_signalled:
                 handle._signal()
@@ -275,17 +265,16 @@ class Worker(SchedulerThread):
             return super().wait_for(future, latch)
         # Each wait takes a thread, so without a bound an endless recursion would use up the system's.
         if (
-            pool.dispatcher.count_waits()
+            pool.dispatcher.slots.count_waits()
             >= sys.getrecursionlimit() + _WAITS_PER_SLOT * pool.settings.concurrency
         ):
             raise RecursionError("tasks that wait for other tasks are nested too deeply")
         wait = NestedWait(task, future, latch)
         pool.monitor.transact(self._begin_wait, wait)
         try:
-            while not parking.wait_on(latch, self._time_until_helper_work()):
-                pool.helpers.run_helper_work()
+            parking.wait_on(latch)
         finally:
-            pool.monitor.transact(lambda _, now: pool.dispatcher.end_wait(wait))
+            pool.monitor.transact(lambda _, now: pool.dispatcher.slots.end_wait(wait))
         if wait.is_deadlocked:
             raise DeadlockError("this task waits for one that cannot run until this one ends")
 
@@ -293,14 +282,5 @@ class Worker(SchedulerThread):
         if self.activity is AVAILABLE:  # a finalizer, or a callback that was added late, is about to block
             self.activity = IN_CALLBACKS
             self._pool.mark_busy()
-            self._pool.dispatcher.hold_slot()
-        self._pool.dispatcher.begin_wait(wait)
-
-    def _time_until_helper_work(self) -> float:
-        """A helper thread may fail to start at any time, so a waiting worker checks every second."""
-        helpers = self._pool.helpers
-        return (
-            min(helpers.helper_work_due_at() - clock.now(), parking.SLICE)
-            if helpers.thread_start_has_failed
-            else 1
-        )
+            self._pool.dispatcher.slots.hold_for_callbacks()
+        self._pool.dispatcher.slots.begin_wait(wait)

@@ -57,33 +57,5 @@ def corrected(charged: Cost, value: CostArgument) -> Cost:
     return {**charged, **cost}
 
 
-class Charge:
-    """What one attempt has been charged, and when. A refund must undo the spending at its own time."""
-
-    __slots__ = ("_parts", "total")
-
-    def __init__(self, cost: Cost, started_at: float) -> None:
-        self.total = cost
-        self._parts = [(started_at, dict(cost))]  # the oldest first
-
-    def replace(self, cost: Cost, now: float) -> list[tuple[float, Cost]]:
-        """Make `cost` the total. Returns each change with the time that it is for. A refund is negative."""
-        changes: list[tuple[float, Cost]] = []
-        excess = {unit: self.total.get(unit, 0) - amount for unit, amount in cost.items()}
-        if debt := {unit: -amount for unit, amount in excess.items() if amount < 0}:
-            changes.append((now, debt))
-        for at, part in reversed(self._parts):
-            refund = {unit: min(part[unit], excess[unit]) for unit in part if excess[unit] > 0 < part[unit]}
-            for unit, amount in refund.items():
-                part[unit] -= amount
-                excess[unit] -= amount
-            if refund:
-                changes.append((at, negated(refund)))
-        if debt:
-            self._parts.append((now, dict(debt)))
-        self.total = cost
-        return changes
-
-
 def negated(cost: Cost) -> Cost:
     return {unit: -amount for unit, amount in cost.items()}

@@ -6,11 +6,18 @@ from ..policy import Limit, Limits
 from .cost import Cost
 from .rate import LONG_AGO, Rate
 
-WAKE_UP_ALLOWANCE = 0.001  # seconds
+# A bucket dates a start up to so many seconds early, so that the time that threads take to wake, or a store
+# takes to answer, does not lower the rate. It is only a little, so that starts cannot bunch.
+WAKE_UP_ALLOWANCE, SHARED_ALLOWANCE = 0.001, 0.01
 
 
 def cap_of(limits: Limits) -> float:
     return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
+
+
+def time_to_look_again(seconds: float) -> float:
+    """How much of a long wait to sit out before looking again, since a refund may end it early."""
+    return min(seconds, max(1, seconds / 4))
 
 
 class Limiter:
@@ -20,13 +27,11 @@ class Limiter:
     function returns. If it never starts, it calls `unreserve` in place of the last two.
     """
 
-    __slots__ = ("_removed", "_reserved", "_reserving", "cap", "rates", "running")
+    __slots__ = ("_reserved", "_reserving", "cap", "rates", "running")
 
     def __init__(self, limits: Limits) -> None:
         self.rates: tuple[Rate, ...] = ()
         self.cap = math.inf
-        # A rate outlasts its removal, so that setting it again grants no free burst.
-        self._removed: tuple[Rate, ...] = ()
         self.clear_usage()
         if limits:
             self.set_limits(limits, LONG_AGO)
@@ -47,18 +52,17 @@ class Limiter:
 
     def set_limits(self, limits: Limits, now: float) -> None:
         """Change the limits. Each new rate goes on from an old one with the same unit, if there is one."""
-        wanted, old = [limit for limit in limits if limit.rate], [*self.rates, *self._removed]
+        wanted, old = [limit for limit in limits if limit.rate], list(self.rates)
         found = [_take(old, limit, same_period=True) for limit in wanted]
         rates = []
         for limit, rate in zip(wanted, found, strict=True):
             if (rate := rate or _take(old, limit, same_period=False)) is None:
                 rate = Rate(limit)
-            else:
-                rate.change(limit, self._reserving > 0 and rate in self.rates, now)
-            if rate not in self.rates:
                 rate.since = now
+            else:
+                rate.change(limit, self._reserving > 0, now)
             rates.append(rate)
-        self.rates, self._removed, self.cap = tuple(rates), tuple(old), cap_of(limits)
+        self.rates, self.cap = tuple(rates), cap_of(limits)
 
     @property
     def is_unlimited(self) -> bool:
@@ -86,19 +90,24 @@ class Limiter:
     def _rate_ready_at(self, rate: Rate, amount: float) -> float:
         return rate.ready_at(amount, self._reserved.get(rate.unit, 0))
 
+    def ready_after(self, cost: Cost, earlier: Cost, now: float) -> float:
+        """About when the rates would allow a task, if tasks that cost `earlier` together go first."""
+        times = (
+            rate.ready_after(cost.get(rate.unit, 0), earlier.get(rate.unit, 0), now) for rate in self.rates
+        )
+        return max(times, default=LONG_AGO)
+
     def forgettable_at(self) -> float:
         """When a new limiter would behave just as this one does."""
         if self.running:
             return math.inf
-        return max(map(Rate.forgettable_at, self.rates + self._removed), default=LONG_AGO)
+        return max(map(Rate.forgettable_at, self.rates), default=LONG_AGO)
 
     def reserve(self, cost: Cost, now: float) -> None:
         self.count(cost)
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
         self._end_reservation(cost)
-        # The bucket dates the start a little earlier, so that the time that the timer and a worker take to
-        # wake does not lower the rate. It is only a little, so that starts cannot bunch.
         self._spend(cost, max(waiting_since, now - WAKE_UP_ALLOWANCE), now)
 
     def _spend(self, cost: Cost, bucket_time: float, now: float) -> None:
@@ -136,28 +145,30 @@ def _take(rates: list[Rate], limit: Limit, same_period: bool) -> Rate | None:
 class SharedLimiter(Limiter):
     """A limiter whose rates are enforced by a store: see `shared.py`.
 
-    Its own rates know only this process's spending, and serve to keep the process from asking the store for
-    what it certainly cannot get. They let a task through a little early, to leave time for asking. So a task
-    spends here when it reserves, and whoever gives its booking up refunds that with `adjust`.
+    Its own rates know only this process's spending, and keep the process from asking the store for what it
+    certainly cannot get. So a task spends here when it reserves, and is refunded if the store refuses it.
     """
 
-    __slots__ = ("_held_until", "lead")
+    __slots__ = ("held_until", "refused_since", "worth_asking_at")
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
-        self.lead = 0.0  # how many seconds early
-        self._held_until = LONG_AGO
-
-    def hold_until(self, until: float) -> None:
-        """The store has said that it is of no use to ask before `until`."""
-        self._held_until = until
+        self.held_until = LONG_AGO  # the store has said that it is of no use to ask before this
+        self.worth_asking_at = LONG_AGO  # the same, for a task that would have no place in line to keep
+        self.refused_since = math.inf  # the first refusal since the store last granted permits
 
     def _rate_ready_at(self, rate: Rate, amount: float) -> float:
-        return max(rate.ready_at(amount) - self.lead, self._held_until)
+        return max(rate.ready_at(amount), self.held_until)
+
+    def ready_after(self, cost: Cost, earlier: Cost, now: float) -> float:
+        return max(super().ready_after(cost, earlier, now), self.worth_asking_at)
+
+    def forgettable_at(self) -> float:
+        return max(super().forgettable_at(), self.held_until, self.worth_asking_at)
 
     def reserve(self, cost: Cost, now: float) -> None:
         self.count(cost)
-        self._spend(cost, now, now)
+        self._spend(cost, now - SHARED_ALLOWANCE, now)
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
         self._end_reservation(cost)

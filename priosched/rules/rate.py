@@ -69,7 +69,10 @@ class Rate:
     def ready_after(self, amount: float, earlier: float, now: float) -> float:
         """When `amount` may be spent, if `earlier` is spent first and as soon as it can be."""
         missing = earlier + min(amount, self.burst) - self.burst
-        return max(max(self.full_at, now) + missing * self.interval, self._fits_window_at(earlier + amount))
+        if amount > self.most:
+            return LONG_AGO  # it is going to be refused, and need not wait for that
+        fits_at = self._fits_window_at(earlier + amount) if earlier + amount <= self.most else now + self.per
+        return max(max(self.full_at, now) + missing * self.interval, fits_at)
 
     def _fits_window_at(self, amount: float) -> float:
         if amount > self.most:

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Hashable
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import Requeue, RetryAfter
 from ..keys import canonical, path_of
@@ -69,6 +69,11 @@ class ServiceCall(Operation):
 
     account: Account | None = None  # this needs a scheduler whose `default_limit_covers_inner_keys`
     announcement: Announcement | None = None  # from the latest attempt
+    # Whether the task ends where it would be retried, with the `Reaction` as its result. Its owner is then to
+    # schedule the next attempt, and to bring the `earlier_counts`.
+    is_retried_by_owner = False
+    reaction: Any = None  # the `Reaction` to the latest attempt
+    earlier_counts = RetryCounts()
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
         """`policy` is what `retry_policy` has returned."""

@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 
 from priosched import BatchError, Job, add_jobs, open_batch, run_batch
-from priosched.storage.postgres.connection import Connection
+from priosched.stores.postgres.connection import Connection
 
 PAGES = 3
 V1_JOBS = [
@@ -79,7 +79,7 @@ def die_at(nth):
 
 
 def main():
-    import priosched.batch.postgres  # noqa: F401 (so that each fork need not)
+    import priosched.batch.cluster  # noqa: F401 (so that each fork need not)
 
     for line in sys.stdin:
         action, store, nth = line.split("|")

@@ -1,4 +1,4 @@
-from priosched.batch.sqlite.commits import GroupCommit
+from priosched.stores.sqlite.commits import GroupCommit
 
 from ..support import PATIENCE, until
 

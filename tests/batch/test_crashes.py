@@ -98,8 +98,7 @@ def test_a_job_that_kills_its_process_fails_at_the_third_death_and_the_others_co
     (failure,) = open_batch(store, "test").failures()
     assert (failure.id, failure.attempts, "3 times in a row" in failure.error) == ("deadly", 3, True)
     assert (batch_status(store)[0].tiers[0].done, batch_status(store)[0].running) == (2, [])
-    if isinstance(store, Path):
-        with pytest.raises(BatchError, match="only after a reset"):
-            run_batch(never, jobs("deadly"), store=store, name="test")
-        open_batch(store, "test").reset(["deadly"])
+    with pytest.raises(BatchError, match="only after a reset"):
+        run_batch(never, jobs("deadly"), store=store, name="test")
+    open_batch(store, "test").reset(["deadly"])
     assert run_batch(lambda job: 1, jobs("deadly"), store=store, name="test").completed == 1

@@ -24,7 +24,7 @@ from priosched import (
     current_task,
     run_batch,
 )
-from priosched.batch.sqlite.tables import BatchTables
+from priosched.stores.sqlite.tables import BatchTables
 
 from ..support import PATIENCE, Child, run_script, until
 from .test_contract import jobs, never
@@ -105,8 +105,8 @@ def test_commits_are_durable(path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_batch_larger_than_its_window_runs_each_job_once_and_in_order(run, monkeypatch, seed):
-    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
-    monkeypatch.setattr("priosched.batch.sqlite.prefetch._PAGE", 7)
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 20)
+    monkeypatch.setattr("priosched.batch.window._PAGE", 7)
     rng, ran = random.Random(seed), []
     batch = [Job(n, priority=rng.randrange(4), key=rng.randrange([1, 3, 50][seed % 3])) for n in range(400)]
     run(ran.append, batch, concurrency=1, strict=seed < 3)
@@ -118,7 +118,7 @@ def test_a_batch_larger_than_its_window_runs_each_job_once_and_in_order(run, mon
 
 
 def test_a_full_key_does_not_fill_the_window(run, monkeypatch):
-    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 20)
     free = threading.Event()
     handler = lambda job: free.wait(PATIENCE) if job.key else free.set()  # noqa: E731
     result = run(handler, jobs(*range(200), key="k") + jobs("last"), limits={"k": Limit(concurrency=1)})
@@ -277,7 +277,7 @@ def test_a_forked_child_of_a_killed_batch_holds_no_lock(run, path):
 
 
 def test_jobs_in_backoff_leave_the_window_to_others(run, monkeypatch):
-    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 20)
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 20)
     healthy = threading.Event()
 
     def handler(job):
@@ -292,7 +292,7 @@ def test_jobs_in_backoff_leave_the_window_to_others(run, monkeypatch):
 
 
 def test_many_capped_keys_all_get_a_place_in_the_window(run, monkeypatch):
-    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 40)
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 40)
     together = threading.Barrier(16, timeout=PATIENCE)
     batch = [Job(n, key=n // 50) for n in range(800)]
     options = {"concurrency": 16, "default_limit": Limit(concurrency=1), "retry": 0}
@@ -322,8 +322,8 @@ def test_a_sqlite_that_is_too_old_is_named(run, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_jobs_that_add_more_than_the_window_holds_run_each_job_once(run, monkeypatch, seed):
-    monkeypatch.setattr("priosched.batch.sqlite.store.WINDOW", 10)
-    monkeypatch.setattr("priosched.batch.sqlite.prefetch._PAGE", 7)
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 10)
+    monkeypatch.setattr("priosched.batch.window._PAGE", 7)
     ran = Counter()
 
     def some_job(id):

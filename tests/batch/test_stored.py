@@ -20,8 +20,7 @@ def command(*words):
 
 
 def test_results_come_a_page_at_a_time_and_only_for_completed_jobs(run, store, monkeypatch):
-    for backend in ("sqlite", "postgres"):
-        monkeypatch.setattr(f"priosched.batch.{backend}.admin.PAGE_BYTES", 20)
+    monkeypatch.setattr("priosched.stores.admin.PAGE_BYTES", 20)
     run(lambda job: "other", jobs(1), name="other")
     failing(run, lambda job: {"n": 1 / job.id} if job.id < 9 else None, jobs(*range(10)), retry=0)
     assert list(open_batch(store, "test").results()) == [*((n, {"n": 1 / n}) for n in range(1, 9)), (9, None)]
@@ -64,7 +63,7 @@ def test_a_failure_has_its_traceback_and_attempts_and_no_secret(run, store, serv
     assert failure == FailedJob("a", "OSError: no luck", failure.traceback, 4)
     assert ("in download" in failure.traceback, "HTTPError: 500" in failure.traceback) == (True, True)
     assert (
-        "attempt.py" in failure.traceback,
+        "handler.py" in failure.traceback,
         "me:SECRET" in failure.traceback,
         "token=SECRET" in failure.traceback,
     ) == (False,) * 3
@@ -130,7 +129,7 @@ def test_values_up_to_the_limit_on_nesting_are_kept_and_deeper_ones_are_refused(
 
 
 def test_a_value_that_is_too_large_is_refused(run, monkeypatch):
-    monkeypatch.setattr("priosched.batch.conversion.MOST_BYTES", 100)
+    monkeypatch.setattr("priosched.stores.conversion.MOST_BYTES", 100)
     with pytest.raises(ValueError, match="102 bytes as JSON, and the most is 100"):
         run(never, [Job("a", "x" * 100)])
     assert "save it to a file" in failing(run, lambda job: "x" * 100, jobs("b")).result.errors["b"]

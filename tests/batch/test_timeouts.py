@@ -30,7 +30,7 @@ def pass_the_limit():
 @pytest.fixture
 def long_grace(monkeypatch):
     """A job that returns when it is signalled is not taken for hanging, however late its thread is."""
-    for name in ("batch.attempt._GRACE", "core.endings.GRACE", "core.dispatcher.GRACE"):
+    for name in ("batch.handler._GRACE", "core.dispatcher.GRACE"):
         monkeypatch.setattr(f"priosched.{name}", PATIENCE)
 
 

@@ -47,7 +47,6 @@ class Rate:
 @dataclass(eq=False)
 class Key:
     rates: list = field(default_factory=list)
-    removed: list = field(default_factory=list)
     held: bool = False
     paused_until: float = -1
     throttled_until: float = -1
@@ -129,7 +128,7 @@ class Model:
 
     def follow_limit(self, name):
         key = self.keys[name]
-        wanted, old, found = [limit for limit in self.limits(name) if limit.rate], key.rates + key.removed, {}
+        wanted, old, found = [limit for limit in self.limits(name) if limit.rate], list(key.rates), {}
         for fields in (("unit", "per"), ("unit",)):
             for n, limit in enumerate(wanted):
                 for rate in list(old):
@@ -146,7 +145,7 @@ class Model:
             rate.limit = limit
             if rate.permits is not None:
                 rate.permits = min(rate.permits, limit.burst)
-        key.rates, key.removed = [found[n] for n in range(len(wanted))], old
+        key.rates = [found[n] for n in range(len(wanted))]
 
     def running(self):
         return [job for job in self.jobs if job.has_slot and not job.evicted]
@@ -376,7 +375,7 @@ class Model:
     def pass_time(self, seconds):
         """Returns the jobs whose attempts have timed out."""
         self.now += seconds
-        for rate in [rate for key in self.keys.values() for rate in key.rates + key.removed]:
+        for rate in [rate for key in self.keys.values() for rate in key.rates]:
             rate.log = [entry for entry in rate.log if entry[0] + rate.limit.per > self.now]
             if rate.permits is not None:
                 rate.permits = min(
@@ -430,9 +429,7 @@ class Model:
             has_inner = any(name in path(other)[1:] for other in self.keys)
             in_use = name is None or key.held or has_inner or any(job.key == name for job in self.jobs)
             is_paused = max(key.paused_until, key.throttled_until, key.refused_until) > self.now
-            is_spent = any(
-                rate.log or rate.permits not in (None, rate.limit.burst) for rate in key.rates + key.removed
-            )
+            is_spent = any(rate.log or rate.permits not in (None, rate.limit.burst) for rate in key.rates)
             if not (in_use or is_paused or is_spent):
                 del self.keys[name]
 

@@ -118,7 +118,7 @@ class Simulation:
         return self
 
     def step(self, until):
-        while self.core.dispatch(self.now):
+        while self.core.slots.fill(self.now):
             self.after(0.002, self.arrive, self.core.take(self.now, "worker"))
         if self.sink.pending is not None:
             self.warnings += map(str, self.sink.pending.warnings)

@@ -14,7 +14,7 @@ from priosched.core.nested import NestedWait
 from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions, Task, TaskOptions
 from priosched.events import EVENTS
 from priosched.policy import Settings
-from priosched.rules.cost import ONE, Charge
+from priosched.rules.cost import ONE
 from priosched.rules.retry import decide, verdict_for_callable
 
 from .model import Job, Model, Person, Wait, most, path
@@ -55,7 +55,7 @@ class Run:
         self.settings.max_pause = 600
         self.costliness = rng.choice([0, 0.3, 0.8])
         self.keys = rng.choice([KEYS, KEYS[:5], (None, None, "a", *KEYS[5:8])])
-        self.charges = {}  # for the attempts that have not called `set_cost`
+        self.charges = {}  # when each attempt started that has not called `set_cost`
         self.settings.max_abandoned = rng.choice([0, 0, 1, 2])
         self.hooked, self.sink = rng.random() < 0.7, EffectSink()
         self.promptness = rng.choice([1, 0.7, 0.3, 0.1])  # the chance that a thread comes for a task at once
@@ -152,12 +152,12 @@ class Run:
                 self.core.fail(self.tasks[job], error, self.decision(job, error, backoff), self.now)
             self.model.finish(job, error, backoff)
             if not successfully and rng.random() < 0.2:
-                self.core.hold_slot()
+                self.core.slots.hold_for_callbacks()
                 self.model.in_callbacks += 1
 
     def do_end_callbacks(self):
         if self.model.in_callbacks > sum(not wait.waiter for wait in self.model.waits):
-            self.core.release_slot()
+            self.core.slots.release_from_callbacks()
             self.model.in_callbacks -= 1
 
     def do_pass_time(self, seconds=None):
@@ -208,7 +208,7 @@ class Run:
 
     def do_resume(self, *names):
         for name in names or self.rng.sample(KEYS, 5):
-            self.core.resume(name, self.now)
+            self.core.ready.resume(name, self.now)
             key = self.model.everything if name is None else self.model.key(name)
             key.held, key.paused_until, key.throttled_until, key.refused_until = False, -1, -1, -1
 
@@ -234,7 +234,8 @@ class Run:
         if jobs := [job for job in self.unblocked() if job in self.charges]:
             job = self.rng.choice(jobs)
             cost = {unit: self.rng.choice([0, 0.5, 1, 3, 9]) for unit in job.cost}
-            self.core.set_cost(job.key, self.charges.pop(job), cost, self.now)
+            change = {unit: cost[unit] - job.cost[unit] for unit in cost}
+            self.core.adjust_cost(job.key, self.charges.pop(job), change, self.now)
             self.model.set_cost(job, cost)
             self.starts.clear()
 
@@ -246,7 +247,7 @@ class Run:
             wait = Wait(self.rng.choice(waiters), person)
             self.model.waits.append(wait)
             self.waits[wait] = NestedWait(self.tasks.get(wait.waiter), self.subscribers[person], None)
-            self.core.begin_wait(self.waits[wait])
+            self.core.slots.begin_wait(self.waits[wait])
 
     def do_recover(self):
         self.core.recover(self.now)
@@ -268,22 +269,24 @@ class Run:
         while self.model.assigned and self.rng.random() < self.promptness:
             job = self.model.take()
             assert self.core.take(self.now, "worker") is self.tasks[job]
-            self.charges[job] = Charge(job.cost, self.now)
+            self.charges[job] = self.now
             self.check_rates(job)
             self.compare()
 
     def compare(self):
         core, model = self.core, self.model
-        assigned = core.dispatch(self.now)
+        assigned = core.slots.fill(self.now)
         self.follow_evictions()
         model.dispatch()
         assert assigned == len(model.assigned)
-        assert list(core._slots.assigned) == [self.tasks[job] for job in model.assigned]
-        assert (core.count_waiting(), core.count_running()) == (len(model.waiting()), model.pending())
+        assert list(core.slots.assigned) == [self.tasks[job] for job in model.assigned]
+        assert (core.ready.size, core.slots.count_running()) == (len(model.waiting()), model.pending())
         assert core.next_wakeup(self.now) > self.now
         for person, subscriber in self.subscribers.items():
             assert OUTCOMES[subscriber._status] == person.outcome
-            assert (core.find(person.id) is subscriber) == (person.id is not None and person.outcome is None)
+            assert (core.subscriptions.find(person.id) is subscriber) == (
+                person.id is not None and person.outcome is None
+            )
         effects, self.sink.pending = self.sink.pending, None
         for outbox in effects.outboxes if effects else ():
             for event in outbox:
@@ -291,7 +294,7 @@ class Run:
             outbox.clear()
         sizes = {
             name: (its.size, its.pending)
-            for name, its in core._keys.metrics(core._slots.counted_in_caps(), self.now).items()
+            for name, its in core.keys.metrics(core.slots.counted_in_caps(), self.now).items()
         }
         assert sizes == {
             name: tuple(
@@ -305,13 +308,13 @@ class Run:
         """The core may evict any of the unresponsive jobs, but must evict as many as it is allowed."""
         model = self.model
         for job in model.unresponsive():
-            if self.tasks[job] in self.core._slots._evicted:
+            if self.tasks[job] in self.core.slots._evicted:
                 job.evicted, job.borrows_from = True, None
                 for other in model.jobs:
                     if other.borrows_from and other.borrows_from.waiter is job:
                         other.borrows_from = None
         evicted = sum(job.evicted for job in model.jobs)
-        assert evicted == len(self.core._slots._evicted)
+        assert evicted == len(self.core.slots._evicted)
         assert evicted == min(self.settings.max_abandoned, evicted + len(model.unresponsive()))
 
     def check_rates(self, job):
@@ -333,7 +336,7 @@ class Run:
         ended = [wait for wait in self.model.waits if self.waits[wait].is_deadlocked or not wait.person.job]
         for wait in ended:
             assert not self.waits[wait].is_deadlocked or wait in stuck
-            self.core.end_wait(self.waits.pop(wait))
+            self.core.slots.end_wait(self.waits.pop(wait))
             self.model.end_wait(wait)
         assert not stuck or not self.model.stuck()
         return ended
@@ -350,7 +353,7 @@ class Run:
                 self.do_resolve_timeout()
             elif self.unblocked():
                 self.do_finish(successfully=True)
-            elif self.core.dispatch(self.now) or self.model.in_callbacks > len(self.model.waits):
+            elif self.core.slots.fill(self.now) or self.model.in_callbacks > len(self.model.waits):
                 continue
             elif self.core.next_wakeup(self.now) < math.inf:
                 self.do_pass_time(self.core.next_wakeup(self.now) - self.now)
@@ -385,10 +388,8 @@ def check_is_empty(run):
     assert all(subscriber._status for subscriber in run.subscribers.values())
     assert metrics.scheduled == metrics.completed + metrics.failed + metrics.cancelled == len(run.subscribers)
     assert not metrics.keys
-    assert not any(
-        (core._subscriptions._by_id, core._dedupe._tasks, core._dedupe._results, core._slots.tasks)
-    )
-    assert not any((core._deadlines.entries, core._keys.ready.entries, core._ready.tasks(removed_too=True)))
+    assert not any((core.subscriptions._by_id, core._dedupe._tasks, core._dedupe._results, core.slots.tasks))
+    assert not any((core._deadlines.entries, core.keys.ready.entries, core.ready.tasks(removed_too=True)))
 
 
 def check_events(run):

@@ -251,7 +251,7 @@ def test_the_state_of_a_key_says_why_its_tasks_wait(service, state):
 def test_resume_ends_the_wait_at_once(service):
     run = Simulation(service, 800).run(until=5)
     run.now = 5
-    run.core.resume("k", run.now)
+    run.core.ready.resume("k", run.now)
     assert run.run().now < 10
 
 

@@ -47,7 +47,7 @@ def pass_time_until_done(http, clock, futures):
         assert clock() < deadline
         until(lambda: not http.pending)
         clock.advance(0.005)
-        http._pool._helpers.timer.tick()
+        http._pool._helpers.monitor.transact(http._pool._helpers.expire)
 
 
 def test_a_host_with_a_quota_is_learned(client, serve, clock):

@@ -44,7 +44,7 @@ def test_by_default_they_keep_their_slots_and_the_warning_waits_for_a_task_to_wa
     future = sched.submit(gate)
     gate.reached()
     sched.cancel(future)
-    until(lambda: sched._pool._dispatcher._slots._unresponsive)
+    until(lambda: sched._pool._dispatcher.slots._unresponsive)
     assert not caplog.records
     assert not sched.submit(int).done()
     assert "(Gate)" in caplog.text

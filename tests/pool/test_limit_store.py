@@ -1,4 +1,4 @@
-"""Rates that are shared through a real store. `tests/core/test_bookings.py` has the instants."""
+"""Rates that are shared through a real store. `tests/core/test_store_gate.py` has the instants."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def store(request, tmp_path):
 @pytest.fixture
 def patient(monkeypatch):
     """A store fails only by an error, and not by being slow to answer."""
-    monkeypatch.setattr("priosched.core.bookings._LEAST_PATIENCE", PATIENCE)
+    monkeypatch.setattr("priosched.core.store_gate._LEAST_TIMEOUT", PATIENCE)
 
 
 def stored_keys(store):
@@ -180,7 +180,8 @@ def test_a_locked_store_holds_back_only_the_tasks_that_need_it(make, tmp_path):
 
 
 def test_tasks_fail_when_the_store_stays_broken(make, patient, tmp_path, monkeypatch):
-    monkeypatch.setattr("priosched.core.bookings.LONGEST_FAILURE", 0.3)
+    monkeypatch.setattr("priosched.core.store_gate._NOTABLE_FAILURE", 0.1)
+    monkeypatch.setattr("priosched.core.store_gate.LONGEST_FAILURE", 0.3)
     sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
     (tmp_path / "quota.db").write_text("no longer a database")
     error = sched.schedule(int, key="k").exception(PATIENCE)
@@ -203,7 +204,8 @@ def test_a_refund_makes_room_in_the_same_scheduler(make, store):
 
 
 def test_tasks_fail_when_the_store_can_be_read_but_not_written(make, patient, tmp_path, monkeypatch):
-    monkeypatch.setattr("priosched.core.bookings.LONGEST_FAILURE", 1)
+    monkeypatch.setattr("priosched.core.store_gate._NOTABLE_FAILURE", 0.1)
+    monkeypatch.setattr("priosched.core.store_gate.LONGEST_FAILURE", 1)
     sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
     with closing(sqlite3.connect(tmp_path / "quota.db")) as db:
         db.execute(
@@ -220,3 +222,32 @@ def test_tasks_that_wait_for_the_store_keep_no_place_in_an_outer_cap(make, tmp_p
         db.execute("BEGIN IMMEDIATE")
         sched.schedule(int, 1, key=("a", "x"))
         assert sched.schedule(str, key="a").result(PATIENCE) == ""
+
+
+def test_a_process_with_a_lower_rate_gets_its_turns(make, store):
+    fast = make(4, limits={"k": Limit(rate=100)}, limit_store=store)
+    [fast.schedule(int, key="k") for _ in range(10_000)][20].result(PATIENCE)
+    slow = make(1, limits={"k": Limit(rate=5)}, limit_store=store)
+    assert [slow.schedule(int, "critical", key="k").result(PATIENCE) for _ in range(2)] == [0, 0]
+    assert fast.schedule(int, 1, key="k").result(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("pattern", ["quota.db", "quota.db*"])
+def test_after_the_file_is_deleted_old_and_new_schedulers_share_one_quota(make, tmp_path, pattern):
+    old = make(1, limits={"k": hourly(10)}, limit_store=tmp_path / "quota.db")
+    old.schedule(int, key="k").result(PATIENCE)
+    for path in tmp_path.glob(pattern):
+        path.unlink()
+    new = make(1, limits={"k": hourly(10)}, limit_store=tmp_path / "quota.db")
+    new.schedule(int, key="k", cost=8).result(PATIENCE)
+    assert is_held_back(old, key="k", cost=3)
+
+
+def test_a_warning_says_that_tasks_wait_for_a_locked_store(make, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("priosched.core.store_gate._NOTABLE_FAILURE", 0.1)
+    sched = make(1, limits={"k": hourly(100)}, limit_store=tmp_path / "quota.db")
+    with closing(sqlite3.connect(tmp_path / "quota.db")) as db:
+        db.execute("BEGIN IMMEDIATE")
+        sched.schedule(int, key="k")
+        until(lambda: "wait for the limit_store" in caplog.text)
+    assert "suspended" in caplog.text

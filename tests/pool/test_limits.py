@@ -6,7 +6,7 @@ import pytest
 
 from priosched import Limit, Retry, RetryAfter
 
-from ..support import PATIENCE, Flaky, Gate, fail, threads_of, until
+from ..support import PATIENCE, Flaky, Gate, fail, until, workers_of
 
 HOURLY = Limit(rate=1, per=3600)
 
@@ -106,9 +106,9 @@ def test_concurrency_changes_at_once_and_running_tasks_finish(make, gate):
     assert sched.pending == 4
     gate.open()
     assert [future.result() for future in futures] == [None] * 6
-    until(lambda: len(threads_of("resized")) == 2)
+    until(lambda: len(workers_of("resized")) == 2)
     sched.configure(concurrency=1)
-    until(lambda: len(threads_of("resized")) == 1)
+    until(lambda: len(workers_of("resized")) == 1)
     assert sched.submit(int).result() == 0
 
 

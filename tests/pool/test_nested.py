@@ -7,7 +7,7 @@ import pytest
 
 from priosched import DeadlockError, Limit, Retry, TaskTimeout, current_task
 
-from ..support import PATIENCE, Flaky, Gate, threads_of, until
+from ..support import PATIENCE, Flaky, Gate, threads_of, until, workers_of
 
 
 def test_a_task_lends_its_slot_but_not_its_thread_local_state(make):
@@ -30,13 +30,13 @@ def test_extra_threads_are_reused_and_end_when_idle(make, clock):
     threads = sched.submit(lambda: {sched.submit(threading.current_thread).result() for _ in range(50)})
     assert len(threads.result(PATIENCE)) == 1
     clock.start()
-    until(lambda: len(threads_of("nesting")) == 1)
+    until(lambda: len(workers_of("nesting")) == 1)
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
 def test_an_awaited_task_that_can_get_no_thread_fails_with_the_systems_error(make, thread_limit, concurrency):
     sched = make(concurrency)
-    thread_limit(1)
+    thread_limit(2)
     assert "new thread" in str(sched.submit(lambda: sched.submit(int).exception()).result(PATIENCE))
 
 

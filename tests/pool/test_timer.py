@@ -72,14 +72,14 @@ def test_total_timeout_covers_backoff(make, clock):
     assert isinstance(future.exception(PATIENCE), TaskTimeout)
 
 
-def test_the_helper_threads_start_on_need_and_the_timer_runs_no_user_code(make):
+def test_the_callback_threads_start_on_need_and_the_timer_runs_no_user_code(make):
     sched, threads = make(1, "timed"), set()
 
     def note(*_):
         threads.add(threading.current_thread().name)
 
     sched.submit(int).result()
-    assert len(threads_of("timed")) == 1
+    assert len(threads_of("timed")) == 2
     sched.on("error", note)
     task = lambda: (current_task().on_cancel(note), current_task().sleep(100))  # noqa: E731
     sched.schedule(task, attempt_timeout=0.2, retry=Retry(on=note)).add_done_callback(note)
@@ -115,7 +115,7 @@ def test_with_no_thread_at_all_a_task_fails_with_the_systems_error(make, thread_
     assert sched.schedule(int, delay=0.01).result(PATIENCE) == 0
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [2, 3])
 def test_at_the_thread_limit_retries_and_rates_go_on(make, thread_limit, threads):
     sched = make(8, retry=Retry(base=0.02), limits={"k": Limit(rate=200)})
     thread_limit(threads)
@@ -125,10 +125,9 @@ def test_at_the_thread_limit_retries_and_rates_go_on(make, thread_limit, threads
     assert [future.result(PATIENCE) for future in futures] == ["ok"] * 30
 
 
-@pytest.mark.parametrize("threads", [1, 2], ids=["no timer", "no callback thread"])
-def test_at_the_thread_limit_a_time_limit_still_calls_back(make, clock, thread_limit, threads):
+def test_at_the_thread_limit_a_time_limit_still_calls_back(make, clock, thread_limit):
     sched, called = make(1), threading.Event()
-    thread_limit(threads)
+    thread_limit(2)
     sched.submit(int).result()
     sched.schedule(int, delay=100, total_timeout=0.05).add_done_callback(
         lambda f: f.exception() and called.set()
@@ -176,7 +175,7 @@ def test_nor_does_another_tasks_slow_on_cancel_callback(make, gate, clock):
 
 
 def test_a_callback_thread_that_could_not_start_is_tried_again(make, gate, clock, thread_limit):
-    sched, called = make(1), threading.Semaphore(0)
+    sched, called = make(1, "late"), threading.Semaphore(0)
     thread_limit(2)
     sched.submit(gate)
     gate.reached()
@@ -184,11 +183,12 @@ def test_a_callback_thread_that_could_not_start_is_tried_again(make, gate, clock
     future = sched.schedule(int, total_timeout=0.01)
     clock.advance(0.01)
     assert future.exception(PATIENCE)
-    until(lambda: sched._pool._helpers.thread_start_has_failed)
+    assert called.acquire(timeout=PATIENCE)
     thread_limit(5)
     sched.schedule(int, total_timeout=0.01)
     clock.advance(0.01)
-    assert called.acquire(timeout=PATIENCE / 2) and called.acquire(timeout=PATIENCE / 2)
+    assert called.acquire(timeout=PATIENCE)
+    assert threads_of("late_callbacks")
 
 
 def test_a_worker_that_could_not_start_is_tried_again(make, thread_limit):

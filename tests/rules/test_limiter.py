@@ -3,7 +3,7 @@ import math
 import pytest
 
 from priosched import Limit
-from priosched.rules.cost import ONE, Charge
+from priosched.rules.cost import ONE
 from priosched.rules.limiter import Limiter
 
 
@@ -63,9 +63,3 @@ def test_a_window_keeps_a_bounded_number_of_slices():
         limiter.reserve(ONE, n / 100_000)
         limiter.commit(ONE, 0, n / 100_000)
     assert len(limiter.rates[0].slices) <= 202
-
-
-def test_a_refund_undoes_the_latest_debt_first():
-    charge = Charge({None: 1, "tokens": 10}, started_at=1)
-    assert charge.replace({None: 1, "tokens": 15}, now=2) == [(2, {"tokens": 5})]
-    assert charge.replace({None: 1, "tokens": 4}, now=3) == [(2, {"tokens": -5}), (1, {"tokens": -6})]

@@ -1,0 +1,420 @@
+"""The runner for PostgreSQL, where several processes may work on one batch.
+
+One thread has an event loop and the connection. It polls: in each transaction it records the jobs that have
+ended here, and claims as many as there are free slots. It waits out any loss of the connection.
+
+A claimed job is meant to start at once. So it goes back to the store, for any process to claim, if it has to
+wait after all or is to be retried.
+"""
+
+import asyncio
+import math
+import threading
+import uuid
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .. import clock
+from ..errors import LimitStoreFailed, StoreError
+from ..jobs import BatchProgress, BatchResult
+from ..redaction import logger
+from ..rules.feedback import Reaction, RefusedTooLong
+from ..rules.retry import Action, refusal
+from ..scheduler import Scheduler, forecast
+from ..stores.format import decode_key, encode, worker_name
+from ..stores.postgres import schema, submit
+from ..stores.postgres.address import DRIVER_ERRORS, Address
+from ..stores.postgres.batches import BatchRow, read_result
+from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
+from ..stores.postgres.connection import StatementTimeout, answer_timeout, is_cancelled, is_transient
+from ..stores.postgres.database import Database, LoopThread, lock_number
+from ..stores.postgres.limits import PostgresLimitStore
+from ..stores.rows import Claim
+from ..stores.spool import JobSpool
+from .choice import Chooser
+from .config import BatchConfig, decode_config, encode_config
+from .progress import ProgressReporter
+from .runner import Runner
+
+_SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
+_LONGEST_WAIT = 0.25  # the seconds for which a claimed job may wait here to start
+_TIME_TO_RECORD = 5  # the seconds for which a stopped process still tries to record what has finished
+_JOBS_ENTERED_PER_SECOND = 1000  # at the least; a statement that enters very many jobs is given more time
+_MOST_CANCELS = 5  # a server that cancels so many statements in a row has too short a statement_timeout
+_RECENTLY = 70  # seconds, which cover the time for which a scheduler waits for its limit store
+
+
+@contextmanager
+def open_runner(
+    location: str, config: BatchConfig, jobs: JobSpool, reporter: ProgressReporter
+) -> Iterator[Runner]:
+    with closing(CallerRunner(location, config, reporter, jobs)) as runner:
+        yield runner
+
+
+class _ClusterRunner(Runner):
+    """What a call of `run_batch` and a worker have in common."""
+
+    retries_in_store = True
+    _is_caller: bool
+    _db: Database
+
+    def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter) -> None:
+        super().__init__(config, reporter)
+        self._address, self._name, self._process = Address(url), config.name, uuid.uuid4()
+        self._thread = LoopThread(self._main)
+        self._wakeup = asyncio.Event()
+        self._is_closing = False
+        self._result: tuple[BatchResult[Any], str | None] | None = None
+        # The rest is used only on the loop's thread.
+        self._batch: BatchRow | None = None  # as of the last transaction
+        self._scheduled: dict[ClusterClaim, tuple[Future[Any] | None, float]] = {}  # with when that was
+        self._suspects: list[ClusterClaim] = []  # each starts when all other jobs here have ended
+        self._ended: list[ClusterClaim] = []  # until they are recorded
+        self._new_pauses: list[tuple[str, float, bool]] = []  # likewise
+        self._paused: dict[Hashable, float] = {}  # the keys paused in this call, with the end of any refusal
+        self._pauses_read = self._slots = 0
+        self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
+
+    def new_scheduler(self, **options: Any) -> Scheduler:
+        # The batch's processes stand in line for a rate as one, since any of them may run the next job.
+        limit_store: Any = partial(PostgresLimitStore, self._address, f"batch {self._name!r}")
+        # This process sees too few of the jobs to tell an outage from a few failures.
+        return Scheduler(1, "batch", limit_store=limit_store, max_outage=0, **options)
+
+    def _serve(self) -> None:
+        self._chooser = Chooser(self.sched)
+        try:
+            with self._address.as_store_error():
+                self._thread.run()
+        finally:
+            self._is_closing = True
+
+    def close(self) -> None:
+        """After an error this cancels `_main`, which first has `_TIME_TO_RECORD` to record outcomes."""
+        self._thread.close()
+
+    def read(self) -> tuple[BatchResult[Any], str | None]:
+        assert self._result is not None
+        return self._result
+
+    def record_stop(self) -> None:
+        def give_back_all() -> None:
+            self._is_closing = True
+            self._ended += [each if each.outcome else replace(each, attempts=0) for each in self._scheduled]
+            self._scheduled.clear()
+            self._wakeup.set()
+
+        self.is_stopped = True
+        self._thread.call(give_back_all)
+        self._thread.wait(_TIME_TO_RECORD)
+
+    def is_jobs_failure(self, error: BaseException) -> bool:
+        """While the database is away, jobs wait for as long as that takes."""
+        is_waited_out = isinstance(error, LimitStoreFailed) and clock.now() < self._lost_at + _RECENTLY
+        return not is_waited_out and super().is_jobs_failure(error)
+
+    def note_reaction(self, claim: Claim, reaction: Reaction, is_retried: bool) -> None:
+        assert isinstance(claim, ClusterClaim)
+        if (decision := reaction.decision) is None:
+            return
+        if is_retried:
+            claim.retry_counts, claim.delay = decision.counts, decision.delay
+            claim.new_key = encode(decision.new_key) if decision.action is Action.MOVE else None
+        if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
+            pause = (encode(decision.paused_key), seconds, reaction.is_refusing or seconds == math.inf)
+            self._thread.call(self._new_pauses.append, pause)
+
+    def _release(self, claim: Claim) -> None:
+        self._thread.call(self._take_back, claim)
+
+    def _take_back(self, claim: ClusterClaim) -> None:
+        if self._scheduled.pop(claim, None) is not None:
+            self._ended.append(claim)
+            self._wakeup.set()
+
+    # The two subclasses supply these.
+
+    async def _on_connected(self) -> None:
+        """Do what comes first, once the schema is there."""
+
+    def _config_of(self, batch: BatchRow) -> BatchConfig:
+        raise NotImplementedError
+
+    def _on_missing_batch(self) -> None:
+        raise NotImplementedError
+
+    async def _after_commit(self, batch: BatchRow, progress: list[BatchProgress]) -> None:
+        pass
+
+    # The loop
+
+    @property
+    def _takeover(self) -> float:
+        return (self._batch or self._address).takeover
+
+    def _is_stopping(self) -> bool:
+        return self._is_closing or self.is_stopped
+
+    def _claims(self) -> list[ClusterClaim]:
+        return [*self._scheduled, *self._suspects, *self._ended]
+
+    async def _main(self) -> None:
+        self._db = await Database.connect(self._address)
+        try:
+            await schema.install(self._db)
+            await self._on_connected()
+            polling = asyncio.create_task(self._poll())
+            try:
+                await asyncio.shield(polling)
+            except asyncio.CancelledError:
+                self._wakeup.set()
+                await asyncio.wait([polling], timeout=_TIME_TO_RECORD)
+                raise
+        finally:
+            await self._db.leave(self._process)
+
+    async def _poll(self) -> None:
+        interval, must_reconnect, timeouts, cancels = _SHORTEST_POLL, False, 0, 0
+        while not self._is_stopping() or self._claims():
+            self._wakeup.clear()
+            try:
+                if must_reconnect:
+                    await self._reconnect()
+                # Double the timeout after each timeout, in case the statement was only slow.
+                self._db.connection.timeout = answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
+                await self._send_heartbeats()
+                was_busy, longest_wait = await self._transact()
+                if must_reconnect:
+                    logger.warning("%s: connected again", self._address)
+                must_reconnect, timeouts, cancels = False, 0, 0
+            except DRIVER_ERRORS as error:
+                cancels += is_cancelled(error)
+                if not is_transient(error) or cancels >= _MOST_CANCELS:
+                    raise
+                if not must_reconnect:
+                    logger.warning("%s; trying again until it is back", self._address.describe(error))
+                must_reconnect, was_busy, longest_wait, self._lost_at = (
+                    True,
+                    False,
+                    _LONGEST_POLL,
+                    clock.now(),
+                )
+                timeouts += isinstance(error, StatementTimeout)
+            interval = _SHORTEST_POLL if was_busy else min(interval * 2, _LONGEST_POLL, self._takeover / 8)
+            is_done = self._is_stopping() and not self._claims()
+            if must_reconnect or not (self._ended or is_done):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(interval, longest_wait)):
+                        await self._wakeup.wait()
+
+    async def _reconnect(self) -> None:
+        self._db.connection.close()
+        self._db = await Database.connect(self._address)
+        self._heartbeat_at = -math.inf
+        # If the server was down, the other processes have missed their heartbeats too.
+        self._no_takeover_until = clock.now() + self._takeover / 2
+
+    async def _send_heartbeats(self) -> None:
+        if (now := clock.now()) - self._heartbeat_at > self._takeover / 5:
+            async with self._db.connection.transaction():
+                await self._db.register(self._process, self._name, self._is_caller, self._takeover)
+                await self._db.queue.heartbeat(claim.queue_row for claim in self._claims())
+            self._heartbeat_at = now
+
+    async def _transact(self) -> tuple[bool, float]:
+        """Record and claim. Returns whether there was anything to do, and the seconds until there will be."""
+        db = self._db
+        self._recall_waiting()
+        if not await db.connection.try_to_begin(lock_number("batch", self._name), self._takeover):
+            return True, 0
+        if (batch := await BatchRow.read(db, self._name, known=self._batch)) is None:
+            await db.connection.execute("COMMIT")
+            self._on_missing_batch()
+            return False, math.inf
+        self._follow_config(batch)
+        before, ended, pauses = replace(batch), list(self._ended), list(self._new_pauses)
+        transaction = ClaimTransaction(db, self._process, batch)
+        if ended:
+            await transaction.record(ended)
+        await self._share_pauses(transaction, pauses)
+        # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
+        busy = [*self._scheduled, *self._ended[len(ended) :]]
+        alone = self._suspects[:1] if not busy else []
+        claims: list[ClusterClaim] = []
+        self._chooser.next_look_at = math.inf
+        if alone:
+            claims = [claim for claim in alone if await transaction.note_start_alone(claim)]
+        elif batch.rank != before.rank:
+            self._chooser.next_look_at = 0  # claim in the next transaction, as opening a tier takes long
+        elif free := self._free_slots(batch, busy):
+            stale_after = batch.takeover if clock.now() > self._no_takeover_until else None
+            waiting = [claim for claim, (future, _) in self._scheduled.items() if _is_waiting(claim, future)]
+            claims = await self._chooser.claim(transaction, self.config.limits, free, waiting, stale_after)
+        if batch != before:
+            await batch.write(db)
+        await db.connection.execute("COMMIT")
+
+        self._batch, self._pauses_read = batch, batch.pauses
+        del self._ended[: len(ended)], self._new_pauses[: len(pauses)], self._suspects[: len(alone)]
+        if (slots := self.config.slots(batch.rank)) != self._slots:
+            self._slots = slots
+            self.sched.configure(concurrency=slots)
+        running = {claim.number: claim for claim in self._scheduled}
+        for claim in claims:
+            self._hand_over(claim, running.get(claim.number), is_alone=bool(alone))
+        await self._after_commit(batch, transaction.progress)
+        return bool(ended or claims), self._chooser.next_look_at - clock.now()
+
+    def _follow_config(self, batch: BatchRow) -> None:
+        """A new call of `run_batch` brings its own settings, and tries the paused keys again."""
+        config, known = self._config_of(batch), self._batch
+        if known is None or (known.number, known.revision) != (batch.number, batch.revision):
+            limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
+            self.config, self._pauses_read = config, 0
+            default, max_pause = config.limits.default_limit, config.patience.max_pause
+            self.sched.configure(limits=limits, default_limit=default, max_pause=max_pause)
+            for key in self._paused:
+                self.sched.resume(key=key)
+            self._paused, self._refusals = {}, {}
+
+    async def _share_pauses(self, transaction: ClaimTransaction, new: list[tuple[str, float, bool]]) -> None:
+        """Write the pauses that began here, and apply those of all processes."""
+        for pause in new:
+            await transaction.write_pause(*pause)
+        now = clock.now()
+        is_news = transaction.batch.pauses > self._pauses_read
+        for text, paused_for, refused_for in (
+            await transaction.read_pauses(self._pauses_read) if is_news else ()
+        ):
+            self._paused[key := decode_key(text)] = now + refused_for
+            if refused_for == math.inf:
+                self._refusals[key] = RefusedTooLong(self.config.patience.max_pause, key=key)
+            elif refused_for > 0:
+                self._refusals[key] = refusal(refused_for, 0)
+            elif paused_for > 0:
+                self.sched.pause(key=key, seconds=paused_for)
+            if refused_for > 0:
+                self.sched.resume(key=key)  # so that its jobs are claimed, and fail
+        self._refusals = {
+            key: why for key, why in self._refusals.items() if self._paused.get(key, math.inf) > now
+        }
+
+    def _recall_waiting(self) -> None:
+        """Take back the jobs that have waited here for too long, or that would."""
+        if self._is_stopping():
+            self._ended, self._suspects = self._ended + self._suspects, []
+        for claim, (future, since) in self._scheduled.items():
+            if future is not None and _is_waiting(claim, future):
+                # Its own cost is left out, since the scheduler may be spending that just now.
+                (hold,) = forecast(self.sched, [(decode_key(claim.key), {})])
+                if max(clock.now() - since, hold.seconds if hold else 0) > _LONGEST_WAIT:
+                    claim.is_recalled = True
+                    claim.is_recalled = future.cancel()
+
+    def _free_slots(self, batch: BatchRow, busy: list[ClusterClaim]) -> int:
+        if not batch.outstanding or batch.stop_reason or self._is_stopping():
+            return 0
+        if self._suspects or any(claim.must_run_alone for claim in self._scheduled):
+            return 0
+        return max(0, self.config.slots(batch.rank) - len(busy))
+
+    def _hand_over(self, claim: ClusterClaim, twin: ClusterClaim | None, is_alone: bool) -> None:
+        """`twin` is an earlier claim of the same job that still runs here."""
+        if twin is not None and twin.queue_row.id == claim.queue_row.id:
+            return  # this process has taken over its own job, as it was late with a heartbeat
+        if twin is not None:  # it has been given new data, and still runs here on the old
+            claim.delay = _LONGEST_WAIT
+        if twin is not None or claim.outcome is not None:
+            self._ended.append(claim)
+        elif claim.must_run_alone and not is_alone:
+            self._suspects.append(claim)
+        else:
+            self._scheduled[claim] = self._start(claim), clock.now()
+
+
+def _is_waiting(claim: Claim, future: Future[Any] | None) -> bool:
+    return not (claim.attempts or future is None or future.running() or future.done())
+
+
+class CallerRunner(_ClusterRunner):
+    """The runner of a call of `run_batch`, which brings the jobs and stays until the batch has ended."""
+
+    _is_caller = True
+
+    def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter, jobs: JobSpool) -> None:
+        super().__init__(url, config, reporter)
+        self._jobs, self._digest = jobs, submit.digest(jobs)
+
+    async def _on_connected(self) -> None:
+        self._db.connection.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
+        plan = encode_config(self.config)
+        batch = await submit.submit_jobs(self._db, self._process, self._name, plan, self._jobs, self._digest)
+        self.initial_progress = self._reported = batch.progress
+
+    def _config_of(self, batch: BatchRow) -> BatchConfig:
+        """A later call's limits replace this one's, so that all processes keep to the same."""
+        if batch.digest != self._digest:
+            raise StoreError(f"the batch {self._name!r} was given other jobs while it ran")
+        stored = decode_config(batch.plan)
+        return replace(self.config, limits=stored.limits, patience=stored.patience)
+
+    def _on_missing_batch(self) -> None:
+        raise StoreError(f"the batch {self._name!r} was deleted while it ran")
+
+    async def _after_commit(self, batch: BatchRow, progress: list[BatchProgress]) -> None:
+        if not progress and batch.progress != self._reported:  # other processes have finished jobs
+            progress = [batch.progress]
+        for each in progress:
+            self.reporter.report(each)
+        self._reported = batch.progress
+        if self._result is None and (not batch.outstanding or (batch.stop_reason and not self._claims())):
+            self._db.connection.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
+            self._result = await read_result(self._db, self._name, self.config.load_results)
+            self._is_closing |= self._result is not None
+
+
+class WorkerRunner(_ClusterRunner):
+    """A worker's runner. It reads the batch's settings from the database, and runs until `stop` is set."""
+
+    _is_caller = False
+
+    def __init__(self, url: str, config: BatchConfig, concurrency: int | None, stop: threading.Event) -> None:
+        super().__init__(url, config, ProgressReporter(None))
+        self._concurrency = concurrency
+        self._handler_name = config.handler_name  # None if any handler will do
+        self._has_joined = False
+        self._stop = stop  # it is only read here, since a signal handler may be setting it
+
+    def _is_stopping(self) -> bool:
+        return super()._is_stopping() or self._stop.is_set()
+
+    def _config_of(self, batch: BatchRow) -> BatchConfig:
+        config = decode_config(batch.plan)
+        if config.retry.on is not None:
+            raise StoreError(
+                f"the batch {self._name!r} has Retry(on=...), which is code and so not in the store: "
+                "join it by running its script"
+            )
+        if self._handler_name is not None and config.handler_name not in (None, self._handler_name):
+            raise StoreError(
+                f"the batch {self._name!r} was submitted with the handler {config.handler_name}, and this "
+                f"worker has {self._handler_name}: if that is meant, pass --any-handler, or any_handler=True"
+            )
+        if not self._has_joined:
+            self._has_joined = True
+            logger.info("%s has joined the batch %r on %s", worker_name(), self._name, self._address)
+        return replace(config, name=self._name, concurrency=self._concurrency or config.concurrency)
+
+    def _on_missing_batch(self) -> None:
+        self._ended.clear()
+        self._has_joined = False
+
+    async def _on_connected(self) -> None:
+        logger.info(
+            "%s is connected to %s, and waits for the batch %r", worker_name(), self._address, self._name
+        )

@@ -1,0 +1,169 @@
+"""The runner for SQLite: it goes through the tiers, and keeps a window of their jobs on the scheduler."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from ..events import Event
+from ..jobs import BatchProgress, BatchResult, JobId
+from ..scheduler import Scheduler, has_idle_slot
+from ..stores.format import DONE, decode_key
+from ..stores.rows import Claim, Outcome, Row
+from ..stores.spool import JobSpool
+from ..stores.sqlite.tables import BatchTables, Entry
+from .config import BatchConfig
+from .progress import ProgressReporter
+from .runner import Runner
+from .window import Window
+
+WINDOW = 10_000  # about half as many jobs as the scheduler has at once
+_LARGEST_SHARE = 500  # a key's larger share of the window is no faster, and makes garbage collection slower
+_LOOK_EVERY = 0.1  # the seconds between two looks for idle slots
+
+
+@contextmanager
+def open_runner(
+    location: str, config: BatchConfig, jobs: JobSpool, reporter: ProgressReporter
+) -> Iterator[Runner]:
+    with BatchTables(location, config.name) as tables:
+        tables.submit_jobs(jobs)
+        yield SingleRunner(tables, config, reporter, WINDOW)
+
+
+class SingleRunner(Runner):
+    """Runs a batch that has only this process. Order, limits and retries are all left to the scheduler."""
+
+    def __init__(
+        self, tables: BatchTables, config: BatchConfig, reporter: ProgressReporter, size: int
+    ) -> None:
+        super().__init__(config, reporter)
+        self.tables, self._size = tables, size
+        self._window: Window | None = None
+        self._added: dict[int, Sequence[int]] = {}  # the numbers of the jobs that each job has added
+        self._start_numbers: dict[int, int] = {}  # by job number, from the first attempt to the outcome
+        self._in_window: dict[JobId, int] = {}  # the number of each job
+        self._in_backoff: set[JobId] = set()  # jobs that have given their place in the window to others
+        self._counting = threading.Lock()
+        self._stop_reason: str | None = None
+
+    def new_scheduler(self, **options: Any) -> Scheduler:
+        table = self.config.limits
+        store = self.tables.path if table.has_rates() else None
+        limits: dict[str, Any] = {"limits": table.limits, "default_limit": table.default_limit}
+        return Scheduler(1, "batch", limit_store=store, **limits, **vars(self.config.patience), **options)
+
+    def _serve(self) -> None:
+        tables = self.tables
+        self.initial_progress = self._progress = earlier = tables.progress()
+        self._next_start = itertools.count(tables.last_start_number() + 1)
+        self.sched.on("retry", self._on_backoff)
+        self._suspects = tables.suspects()  # the jobs that must run alone
+        if not self.config.strict:
+            return self._serve_tier(None)
+        # A job that waits for a reset has failed, and so holds back the tiers after its own.
+        rank, last_rank = None, min(tables.ranks_needing_reset(), default=math.inf)
+        while (rank := tables.next_rank(after=rank)) is not None:
+            if rank > last_rank or self._progress.failed > earlier.failed or self.is_stopped:
+                break
+            self._serve_tier(rank)
+
+    def _serve_tier(self, rank: float | None) -> None:
+        """Run the jobs of one tier, or with None those of all tiers."""
+        sched, slots = self.sched, self.config.slots(rank)
+        sched.configure(concurrency=slots)
+        first, last = ranks = (-math.inf, math.inf) if rank is None else (rank, rank)
+        self._window = None
+        for number, row in self._suspects:
+            if first <= row.rank <= last:
+                self._start(Claim(number, row, row.key))
+                sched.join()
+        self._window = window = Window(
+            self.tables, ranks, 2 * self._size, self._shares(slots), self._hand_over
+        )
+        sched.pause()  # so that the first jobs are chosen from the whole window
+        window.fill()
+        sched.resume()
+        wait = _LOOK_EVERY
+        while not sched.join(wait):
+            began = time.monotonic()
+            has_made_room = not self.is_stopped and has_idle_slot(sched) and window.make_room(sched)
+            wait = 0 if has_made_room else max(_LOOK_EVERY, 10 * (time.monotonic() - began))
+
+    def _shares(self, slots: int) -> Callable[[str], int]:
+        """A function that gives each level's share of the window."""
+        total, size = self._progress.total, self._size
+        # If all the jobs fit in the window, no key need wait. Jobs that are added later still have shares.
+        equal = max(total, _LARGEST_SHARE) if total <= size else min(size // self._key_count, _LARGEST_SHARE)
+
+        def share(level: str) -> int:
+            if level.endswith(","):
+                return max(4 * slots, size // 2)
+            limits = [limit for each in self.config.limits.levels(decode_key(level)) for limit in each.limits]
+            bursts = [limit.burst for limit in limits if limit.rate and limit.unit is None]
+            at_once = min([slots, *bursts, *(limit.concurrency or slots for limit in limits)])
+            return max(4 * at_once, min(equal, size))
+
+        return share
+
+    @cached_property
+    def _key_count(self) -> int:
+        return self.tables.count_keys()
+
+    def _hand_over(self, number: int, row: Row) -> None:
+        claim = Claim(number, row, row.key)
+        self._in_window[claim.id] = number
+        self._start(claim)
+
+    def _on_backoff(self, event: Event) -> None:
+        """A job in backoff gives its place in the window to the next, unless a whole window is in backoff."""
+        id: Any = event.id
+        with self._guard:
+            if self._window and len(self._in_backoff) < self._size and id in self._in_window:
+                self._in_backoff.add(id)
+                self._window.vacate(self._in_window.pop(id))
+
+    def _note_attempt(self, claim: Claim) -> Row:
+        row = self.tables.with_data(claim.number, claim.row)
+        if not claim.attempts:
+            self._start_numbers[claim.number] = next(self._next_start)
+        self.tables.board.add(claim.number)
+        return row
+
+    def end_attempt(self, claim: Claim) -> None:
+        self.tables.board.remove(claim.number)
+
+    def record_stop(self) -> None:
+        self.tables.remove_board()
+
+    def _save(self, claim: Claim, outcome: Outcome) -> None:
+        if outcome.stops_batch:
+            self.stop()
+        entry = Entry(claim.number, outcome, self._start_numbers.pop(claim.number, None), claim.attempts)
+        self.tables.record(entry)
+        if entry.added_numbers:
+            self._added[claim.number] = entry.added_numbers
+
+    def _release(self, claim: Claim) -> None:
+        self.end_attempt(claim)
+        added = self._added.pop(claim.number, ())
+        if claim.outcome is not None:
+            self._stop_reason = self._stop_reason or claim.stop_reason
+            is_done = claim.outcome.state == DONE
+            with self._counting:
+                old = self._progress
+                self._progress = BatchProgress(
+                    old.total + len(added), old.completed + is_done, old.failed + (not is_done)
+                )
+                self.reporter.report(self._progress)
+        self._in_backoff.discard(id := claim.id)
+        self._in_window.pop(id, None)
+        if self._window is not None and not self.is_stopped:
+            self._window.release(claim.number, added)
+
+    def read(self) -> tuple[BatchResult[Any], str | None]:
+        return self.tables.result(self.config.load_results), self._stop_reason

@@ -1,0 +1,167 @@
+"""The transaction in which one process records the jobs that have ended, and claims the next ones.
+
+It runs under the batch's lock. So a result is on disk before its slot is used again, and only one process at
+a time claims jobs or opens a tier.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from ...jobs import BatchProgress
+from ..format import DONE, PENDING
+from ..rows import CRASHED, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Claim, Row
+from . import adding
+from .batches import BatchRow, open_tier, upsert_keys
+from .database import Database
+from .queue import QueueRow, job_number, owner_of
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class ClusterClaim(Claim):
+    """A claim together with the queue's row for it. One that ends with no outcome is queued again."""
+
+    queue_row: QueueRow
+    crash_count: int  # it goes up in the store at each claim, and back to 0 when an attempt is recorded
+    is_first: bool = False  # whether this claim has given the job its place in the order of starts
+    delay: float = 0  # before it may be claimed again
+    new_key: str | None = None  # as JSON, if it is to move to another key
+
+    @property
+    def must_run_alone(self) -> bool:
+        return self.crash_count >= CRASHES_TO_RUN_ALONE and self.outcome is None
+
+    def columns(self) -> tuple[object, ...]:
+        """The values that `record` stores."""
+        state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
+        crash_count = 0 if self.attempts else self.crash_count
+        attempts, has_never_started = (
+            self.earlier_attempts + self.attempts,
+            self.is_first and not self.attempts,
+        )
+        return state, value, traceback, attempts, *self.retry_counts, crash_count, has_never_started
+
+
+@dataclass
+class ClaimTransaction:
+    """One such transaction. It changes `batch`, which the caller is to write before the commit."""
+
+    db: Database
+    process: UUID
+    batch: BatchRow
+    progress: list[BatchProgress] = field(default_factory=list)  # after each outcome that it has recorded
+
+    async def record(self, claims: list[ClusterClaim]) -> None:
+        """Record outcomes, and queue again the jobs that have none.
+
+        A claim that another process has taken over is ignored, since that process's outcome is the one to
+        count.
+        """
+        db, batch = self.db, self.batch
+        still_ours = await db.connection.fetch(
+            f"""WITH changed AS (UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY($12))
+            UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, strikes) = (new.state,
+                new.value, new.traceback, new.attempts, new.failures, new.retry_afters, new.strikes),
+                started = CASE WHEN NOT new.has_never_started THEN started END
+            FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::text[], $7::int[], $8::int[],
+                $9::int[], $10::int[], $11::bool[]) AS new (queued, job, state, value, traceback, attempts,
+                failures, retry_afters, strikes, has_never_started)
+            WHERE number = ANY($3) AND number = job AND {owner_of("queued")} = $1
+            RETURNING queued, run""",
+            self.process,
+            *zip(*((claim.queue_row.id, claim.number, *claim.columns()) for claim in claims), strict=True),
+            list({claim.queue_row.entrypoint for claim in claims}),
+        )
+        run_of, ended = dict(still_ours), []
+        for claim in (claim for claim in claims if claim.queue_row.id in run_of):
+            if claim.outcome is None:
+                if claim.new_key is not None:
+                    await upsert_keys(db, batch, [claim.new_key])
+                await db.queue.retry(
+                    claim.queue_row, claim.delay, claim.new_key and batch.entrypoint(claim.new_key)
+                )
+                continue
+            ended.append(claim.queue_row)
+            if claim.outcome.added:
+                await adding.add(db, batch, claim.outcome.added)
+            if run_of[claim.queue_row.id] == batch.run:  # otherwise a later call has left the job out
+                batch.completed += claim.outcome.state == DONE
+                batch.failed += claim.outcome.state != DONE
+                batch.stop_reason = batch.stop_reason or claim.stop_reason
+                self.progress.append(batch.progress)
+        await self._complete(ended)
+
+    async def _complete(self, rows: list[QueueRow]) -> None:
+        """Remove rows from the queue, and open the next tier if they were the last."""
+        if rows:
+            await self.db.queue.complete(rows)
+            self.batch.outstanding -= len(rows)
+            if not self.batch.outstanding and self.batch.rank is not None:
+                await open_tier(self.db, self.batch)
+
+    async def write_pause(self, key: str, seconds: float, is_refusal: bool) -> None:
+        """Leave word for the batch's other processes that a key's service has asked for a wait."""
+        await upsert_keys(self.db, self.batch, [key])
+        self.batch.pauses += 1
+        column = "refused_until" if is_refusal else "paused_until"
+        await self.db.connection.execute(
+            f"UPDATE keys SET {column} = greatest({column}, $2), pause_number = $3 WHERE entrypoint = $1",
+            *(self.batch.entrypoint(key), self.batch.now + seconds, self.batch.pauses),
+        )
+
+    async def read_pauses(self, after: int) -> list[tuple[str, float, float]]:
+        """The pauses after the first so many: each key, and the seconds left of its pause and refusal."""
+        sql = """SELECT key, paused_until - $3, refused_until - $3 FROM keys
+            WHERE batch = $1 AND pause_number > $2 AND pause_number > 0"""
+        return [*map(tuple, await self.db.connection.fetch(sql, self.batch.number, after, self.batch.now))]
+
+    async def claim(
+        self, offered: list[Any], chosen: list[Any], picked: list[Any], stale_after: float | None
+    ) -> list[ClusterClaim]:
+        """Claim the chosen ones among the most urgent rows. `picked` has the rows that are claimed already.
+
+        A claim that comes with an outcome is not to run, but only to be recorded.
+        """
+        batch, keys = self.batch, {row["entrypoint"]: row["key"] for row in chosen}
+        # The queue gives its most urgent rows, so it needs a bound only where some of those were not chosen.
+        left = Counter(row["entrypoint"] for row in offered) - Counter(row["entrypoint"] for row in chosen)
+        new = (row for row in chosen if not row["is_stale"])
+        counts = Counter(row["entrypoint"] for row in (*picked, *new) if row["entrypoint"] in left)
+        most_picked = {entrypoint: counts[entrypoint] for entrypoint in keys}
+        rows = await self.db.queue.claim(self.process, len(chosen), most_picked, stale_after)
+        found = await self.db.connection.fetch(
+            f"""WITH changed AS (UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY($5))
+            UPDATE jobs SET started = coalesce(started, $2 + place),
+                strikes = strikes + (strikes < {CRASHES_TO_RUN_ALONE})::int
+            FROM unnest($1::bigint[]) WITH ORDINALITY AS new (job, place)
+            WHERE number = ANY($1) AND number = job AND run = $3 AND rank = coalesce($4, rank)
+            RETURNING number, id, data, key, rank, named, position, cost, attempts, failures, retry_afters,
+                started > $2 AS is_first,
+                (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crash_count""",
+            *([job_number(row) for row in rows], batch.starts, batch.run, batch.rank, list(keys)),
+        )
+        batch.starts += len(rows)
+        jobs = {job["number"]: job for job in found}
+        # A job is missing if it is no longer in the batch's open tier.
+        await self._complete([row for row in rows if job_number(row) not in jobs])
+        return [
+            _claim_of(row, job, keys[row.entrypoint]) for row in rows if (job := jobs.get(job_number(row)))
+        ]
+
+    async def note_start_alone(self, claim: ClusterClaim) -> bool:
+        """Raise the crash count of a job that is about to run alone. False if it has been taken over."""
+        sql = f"""UPDATE jobs SET strikes = strikes + 1
+            WHERE number = $1 AND {owner_of("$2")} = $3 RETURNING true"""
+        return bool(await self.db.connection.fetchval(sql, claim.number, claim.queue_row.id, self.process))
+
+
+def _claim_of(row: QueueRow, job: Any, key: str) -> ClusterClaim:
+    counts = (job["failures"], job["retry_afters"])
+    claim = ClusterClaim(
+        job[0], Row(*job[1:8]), key, job["attempts"], counts, queue_row=row, crash_count=job["crash_count"]
+    )
+    claim.is_first = job["is_first"]
+    if claim.crash_count >= CRASHES_TO_FAIL:
+        claim.outcome, claim.earlier_attempts = CRASHED, claim.earlier_attempts + claim.crash_count
+    return claim

@@ -1,0 +1,121 @@
+"""Submitting the jobs of a call of `run_batch`. The call starts the batch, resumes it, or joins it."""
+
+import hashlib
+from uuid import UUID
+
+from ...errors import StoreError
+from ..format import ADDED_POSITION, DONE, FAILED, NEEDS_RESET, PENDING, decode, encode
+from ..rows import check_same_data
+from ..spool import JobSpool
+from .adding import spread_tiers
+from .batches import RESET_JOB_COLUMNS, WORTH_ANALYZING, BatchRow, open_tier, upsert_keys
+from .database import Database
+
+
+def digest(jobs: JobSpool) -> str:
+    """A hash that is the same for the same jobs in any order."""
+    hashes = (
+        int.from_bytes(hashlib.sha256(repr((*row[:4], row[6])).encode()).digest()) for row in jobs.rows()
+    )
+    return f"{sum(hashes):x}"
+
+
+async def submit_jobs(
+    db: Database, process: UUID, name: str, plan: str, jobs: JobSpool, jobs_digest: str
+) -> BatchRow:
+    """In one transaction, make these the batch's jobs and settings, and queue what is to be done."""
+    async with db.connection.transaction():
+        await db.connection.execute(
+            """CREATE TEMPORARY TABLE given
+            (id text, data text, key text, rank float8, named int, position bigint, cost text)
+            ON COMMIT DROP"""
+        )
+        # This comes before the lock, which other processes wait for.
+        await db.connection.copy("given", jobs.rows())
+        await db.connection.execute("ANALYZE given")
+        await db.lock_batch(name)
+        await db.connection.execute("SET LOCAL enable_seqscan = on; SET LOCAL plan_cache_mode = auto")
+        await db.connection.execute(
+            "INSERT INTO batches (name) VALUES ($1) ON CONFLICT DO NOTHING", encode(name)
+        )
+        batch = await BatchRow.read(db, name)
+        assert batch is not None
+        other_callers, workers = await db.count_processes(name)
+        has_same_jobs, old, new = batch.digest == jobs_digest, decode(batch.plan or "{}"), decode(plan)
+        if other_callers and not has_same_jobs:
+            raise StoreError(f"the batch {name!r} is already running, with other jobs")
+        if other_callers and old.get("handler") not in (None, new["handler"]):
+            raise StoreError(f"the batch {name!r} is already running, with the handler {old['handler']}")
+        batch.takeover = db.address.takeover
+        if plan != batch.plan or not other_callers:
+            batch.plan, batch.revision = plan, batch.revision + 1
+            await db.connection.execute("UPDATE batches SET plan = $2 WHERE number = $1", batch.number, plan)
+        if not has_same_jobs:
+            batch.run, batch.digest, batch.total = batch.run + 1, jobs_digest, jobs.count
+            await _replace_jobs(db, batch, jobs)
+        if not has_same_jobs or old["strict"] != new["strict"] or batch.failed or batch.stop_reason:
+            await _rebuild_queue(db, batch)
+        # Keys may have been set aside for other limits, and format version 1 did not list the outer ones.
+        keys = await db.connection.fetch("SELECT key FROM keys WHERE batch = $1", batch.number)
+        await upsert_keys(db, batch, [key for (key,) in keys])
+        if not other_callers:  # as on SQLite, a new call knows nothing of the last one's pauses
+            sql = "UPDATE keys SET (refused_until, paused_until, pause_number) = (0, 0, 0) WHERE batch = $1"
+            await db.connection.execute(sql, batch.number)
+        if not other_callers and not workers:  # as on SQLite, a resumed job has all its retries again
+            await db.connection.execute(
+                f"""UPDATE jobs SET attempts = 0, failures = 0, retry_afters = 0
+                WHERE batch = $1 AND run = $2 AND state = {PENDING} AND attempts > 0""",
+                batch.number,
+                batch.run,
+            )
+        await batch.write(db)
+        await db.register(process, name, True, batch.takeover)
+    return batch
+
+
+async def _replace_jobs(db: Database, batch: BatchRow, jobs: JobSpool) -> None:
+    changed = """FROM given JOIN jobs USING (id)
+        WHERE batch = $1 AND md5(jobs.id) = md5(given.id) AND jobs.data != given.data"""
+    done = f"SELECT id, jobs.data, given.data {changed} AND state = {DONE}"
+    for id, recorded, given in await db.connection.fetch(done, batch.number):
+        check_same_data(id, recorded, given)
+    # The outcome of an attempt on the old data must not be recorded for the new.
+    await db.queue.remove_jobs(
+        number for (number,) in await db.connection.fetch(f"SELECT number {changed}", batch.number)
+    )
+    await db.connection.execute(
+        """INSERT INTO jobs (batch, run, id, data, key, rank, named, position, cost, tier)
+        SELECT $1, $2, *, dense_rank() OVER (ORDER BY rank DESC) FROM given ORDER BY rank, position
+        ON CONFLICT (batch, md5(id)) DO UPDATE SET run = excluded.run, data = excluded.data,
+            key = excluded.key, rank = excluded.rank, named = excluded.named, position = excluded.position,
+            cost = excluded.cost, tier = excluded.tier""",
+        batch.number,
+        batch.run,
+    )
+    added = await db.connection.fetchval(
+        f"""WITH kept AS (
+            UPDATE jobs SET run = $2, position = {ADDED_POSITION} + number
+            WHERE batch = $1 AND is_added AND run != $2 RETURNING true
+        ) SELECT count(*) FROM kept""",
+        batch.number,
+        batch.run,
+    )
+    if added:
+        batch.total += added
+        await spread_tiers(db, batch)
+    if jobs.count > WORTH_ANALYZING:
+        await db.connection.execute("ANALYZE (SKIP_LOCKED) jobs")
+
+
+async def _rebuild_queue(db: Database, batch: BatchRow) -> None:
+    """Set the failed jobs to run again, and queue the first unfinished tier. Jobs that are running go on."""
+    these = "batch = $1 AND run = $2 AND state = $3"
+    batch.outstanding = await db.queue.remove_waiting(batch.number)
+    await db.connection.execute(
+        f"UPDATE jobs SET {RESET_JOB_COLUMNS} WHERE {these}", batch.number, batch.run, FAILED
+    )
+    count = f"SELECT count(*) FROM jobs WHERE {these}"
+    batch.completed = await db.connection.fetchval(count, batch.number, batch.run, DONE)
+    batch.failed = await db.connection.fetchval(count, batch.number, batch.run, NEEDS_RESET)
+    batch.stop_reason = batch.rank = None
+    await open_tier(db, batch)
