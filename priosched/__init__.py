@@ -7,7 +7,7 @@ from .errors import DeadlockError, Provisional, QueueFull, Requeue, RetryAfter, 
 from .events import Event
 from .metrics import Histogram, KeyMetrics, Metrics
 from .policy import Limit, Operation, Retry
-from .pool.current import CurrentTask, current_task
+from .pool.attempt import CurrentTask, current_task
 from .preset import PresetExecutor
 from .scheduler import Scheduler
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import checks
 from .keys import check_storable
-from .priorities import check_priority
-from .rules.cost import CostArgument, check_cost
+from .limits.cost import CostArgument, check_cost
+from .policy import check_priority
 
 JobId = str | int
 

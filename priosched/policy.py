@@ -1,4 +1,4 @@
-"""Rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
+"""Priorities, rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -7,6 +7,18 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from . import checks
 from .errors import RetryAfter, TaskTimeout
 from .keys import canonical, path_of
+
+Priority = float | Literal["critical", "high", "normal", "low"]
+TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
+TIER_NAMES: dict[float, str] = {number: name for name, number in TIERS.items()}
+
+
+def check_priority(name: str, priority: object) -> float:
+    if not isinstance(priority, str):
+        return checks.number(name, priority)
+    if priority not in TIERS:
+        raise ValueError(f"{name} must be a number or one of {', '.join(TIERS)}, not {priority!r}")
+    return TIERS[priority]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -8,12 +8,11 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from . import checks
 from .keys import check_key
-from .policy import Retry, check_retry
+from .limits.cost import CostArgument, check_cost
+from .policy import Priority, Retry, check_priority, check_retry
 from .pool import mapping
 from .pool.future import wait_until_settled
 from .pool.pool import Pool
-from .priorities import Priority, check_priority
-from .rules.cost import CostArgument, check_cost
 
 T = TypeVar("T")
 Item = TypeVar("Item")

@@ -1,4 +1,4 @@
-"""Removing what may be a secret from text, before that text is logged, stored or shown.
+"""Removing what may be a secret from text and errors, before they are logged, stored or shown.
 
 A token can be anywhere in a URL but its host: in the login, in the query, or in the path, as a webhook's is.
 So only the scheme and the host are kept. A header's value is removed where the text shows that it is one.
@@ -6,6 +6,8 @@ So only the scheme and the host are kept. A header's value is removed where the 
 
 import logging
 import re
+import traceback
+from collections.abc import Iterator
 
 _CREDENTIAL = r"authorization|cookie|api-?key|-key|-token|-secret"  # how the names of such headers end
 # Each pattern's first group is kept, and the rest of its match is replaced.
@@ -79,3 +81,44 @@ def _redact_record(record: logging.LogRecord) -> bool:
 # All of the package logs through this, so no message needs to be redacted where it is written.
 logger = logging.getLogger("priosched")
 logger.addFilter(_redact_record)
+
+
+# An error that came through these may quote a URL or a header, and so a secret.
+_SENSITIVE = ("requests.", "urllib3.", "http.", "urllib.", "priosched.http.")
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen, errors = set(), [error]
+    while errors:
+        error = errors.pop()
+        if id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            errors += [link for link in (error.__cause__, error.__context__) if link is not None]
+            errors += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+
+
+def _is_sensitive(error: BaseException) -> bool:
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(f"{module}.".startswith(_SENSITIVE) for module in (type(error).__module__, *modules))
+
+
+def _texts_of(error: BaseException) -> list[str] | None:
+    """The text of each error in the chain, or None if nothing of them may be shown."""
+    try:
+        chain = list(_chain(error))
+        is_sensitive = any(map(_is_sensitive, chain))
+        return None if is_sensitive else ["".join(traceback.format_exception_only(each)) for each in chain]
+    except Exception:  # an error's own `__getattr__` may raise anything, and would do so in the logger too
+        return None
+
+
+def log_error(message: str, error: BaseException) -> None:
+    if (texts := _texts_of(error)) is None:
+        logger.error("%s: %s (details left out, as they may hold a secret)", message, type(error).__name__)
+    elif any(redact(text) != text for text in texts):  # the logger redacts a message, but not its `exc_info`
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [(each.filename, each.lineno or 0, each.name, "") for each in stack]
+        logger.error("%s\n%s%s", message, "".join(traceback.format_list(frames)), texts[0].rstrip())
+    else:
+        logger.error("%s", message, exc_info=error)

@@ -15,25 +15,26 @@ from .core.key_tree import Hold
 from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event, EventName
 from .keys import check_key
+from .limits.cost import ONE, Cost, CostArgument, check_cost
+from .limits.shared import LimitStore
 from .metrics import Metrics
 from .policy import (
     MAX_OUTAGE,
     MAX_PAUSE,
     LimitOrList,
     OnFull,
+    Priority,
     Retry,
     SettingChanges,
     Settings,
     check_changes,
+    check_priority,
     check_retry,
 )
 from .pool import mapping, process
 from .pool.future import TaskFuture
 from .pool.pool import Pool
 from .preset import PresetExecutor, PresetOptions
-from .priorities import Priority, check_priority
-from .rules.cost import ONE, Cost, CostArgument, check_cost
-from .rules.shared import LimitStore
 from .stores import Location, checked_location, module_for
 
 T = TypeVar("T")

@@ -1,7 +1,7 @@
 """Tiered batches that survive a crash."""
 
 from ..jobs import BatchError, BatchProgress, BatchResult, BatchStatus, FailedJob, Job, RunningJob, TierStatus
-from .adding import add_jobs
+from .handler import add_jobs
 from .run import run_batch, run_worker
 from .stored import StoredBatch, batch_status, open_batch
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from .. import clock
 from ..keys import path_of
+from ..limits.cost import Cost, check_cost
+from ..limits.limiter import cap_of, time_to_look_again
 from ..policy import LimitTable
-from ..rules.cost import Cost, check_cost
-from ..rules.limiter import cap_of, time_to_look_again
 from ..scheduler import Scheduler, forecast
 from ..stores.format import decode, decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim

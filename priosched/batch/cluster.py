@@ -22,8 +22,6 @@ from .. import clock
 from ..errors import LimitStoreFailed, StoreError
 from ..jobs import BatchProgress, BatchResult
 from ..redaction import logger
-from ..rules.feedback import Reaction, RefusedTooLong
-from ..rules.retry import Action, refusal
 from ..scheduler import Scheduler, forecast
 from ..stores.format import decode_key, encode, worker_name
 from ..stores.postgres import schema, submit
@@ -35,10 +33,11 @@ from ..stores.postgres.database import Database, LoopThread, lock_number
 from ..stores.postgres.limits import PostgresLimitStore
 from ..stores.rows import Claim
 from ..stores.spool import JobSpool
+from ..throttle.feedback import Reaction, RefusedTooLong
+from ..throttle.retry import Action, refusal
 from .choice import Chooser
 from .config import BatchConfig, decode_config, encode_config
-from .progress import ProgressReporter
-from .runner import Runner
+from .runner import ProgressReporter, Runner
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
 _LONGEST_WAIT = 0.25  # the seconds for which a claimed job may wait here to start

@@ -8,9 +8,9 @@ from typing import Any
 from .. import checks
 from ..jobs import JobId, priority_number
 from ..keys import canonical, check_storable, path_of
+from ..limits.cost import Cost, check_cost_fits
 from ..policy import Limit, Limits, LimitTable, Patience, Retry, check_changes
 from ..redaction import logger, shown
-from ..rules.cost import Cost, check_cost_fits
 from ..stores.format import decode, decode_key, encode
 from ..stores.rows import priority_of, rank_of
 from ..stores.spool import JobSpool

@@ -1,32 +1,132 @@
-"""Jobs that are calls of the user's handler: what a result, an error or a time limit leads to."""
+"""Jobs that are calls of the user's handler: what a result, an error or a time limit leads to.
+
+A handler may also add jobs to its own batch, with `add_jobs`.
+"""
 
 import sys
 import threading
+import time
 import traceback
 from _thread import LockType
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
+from .. import checks
 from ..errors import Provisional, Requeue, RetryAfter, TaskTimeout, well_formed
 from ..events import task_name
 from ..jobs import Job
 from ..keys import check_storable
+from ..limits.cost import check_cost
 from ..policy import Retry
-from ..pool.current import current_task
-from ..rules.feedback import Reaction
-from ..rules.final import LatestRequest
-from ..rules.retry import Action, RetryCounts, ServiceCall
-from ..rules.verdict import Verdict
-from ..stores.conversion import encode_result
-from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode
+from ..pool.attempt import current_task
+from ..redaction import log_error
+from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
 from ..stores.rows import Claim, Outcome, Row
-from . import retrying
-from .adding import Additions
+from ..throttle.feedback import Reaction
+from ..throttle.retry import (
+    Action,
+    LatestRequest,
+    RetryCounts,
+    ServiceCall,
+    has_listed_status,
+    is_final_failure,
+    is_worth_retrying,
+)
+from ..throttle.verdict import Kind, Verdict, judge_error, without_effect
+from .config import BatchConfig
 from .outcome import Frames, error_text, failure_of
 from .runner import Runner, failed_future
+
+
+def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest) -> Retry | None:
+    """The batch's `retry` if it applies to this error, and otherwise None."""
+    try:
+        if isinstance(error, Requeue):
+            return None
+        if retry.on is None:
+            return retry if _is_retried_by_default(error, retry, latest_request) else None
+        return (
+            retry
+            if isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
+            else None
+        )
+    except BaseException as fault:
+        log_error("a retry predicate raised", fault)
+        return None
+
+
+def _is_retried_by_default(error: BaseException, retry: Retry, latest_request: LatestRequest) -> bool:
+    if isinstance(error, (RetryAfter, Provisional)):  # the handler itself asks for another attempt
+        return not is_final_failure(error)
+    return not latest_request.has_failed() and is_worth_retrying(error, retry)
+
+
+def verdict_on(error: BaseException, retry: Retry, policy: Retry | None) -> Verdict | None:
+    """A request that its own scheduler has given up is not retried, but still shows that a host is down."""
+    verdict = judge_error(error, retry.statuses, time.time())
+    is_down = verdict is not None and verdict.kind is Kind.UNAVAILABLE and retry.on is None
+    has_effect = (isinstance(error, RetryAfter) and policy) or (retry.retries and (policy or is_down))
+    return verdict if has_effect else without_effect(verdict)
+
+
+_additions: ContextVar["Additions"] = ContextVar("additions")
+
+
+class Additions:
+    """The jobs that one attempt has added. They are recorded with its result, or not at all."""
+
+    def __init__(self, config: BatchConfig, parent: Row) -> None:
+        self._config = config
+        self._parent = parent
+        self._rows: list[Row] | None = []  # None once the attempt has ended
+        _additions.set(self)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        rows = [self._row_of(job) for job in jobs]
+        if self._rows is None:
+            raise RuntimeError("add_jobs was called after its job had ended")
+        self._rows += rows
+
+    def _row_of(self, job: Job) -> Row:
+        if not isinstance(job, Job):
+            raise checks.wrong_type("each of jobs", "a Job", job)
+        row, parent = Row.of(job, position=0), self._parent
+        if self._config.strict and row.rank < parent.rank:  # its own tier is over
+            row = row._replace(rank=parent.rank, named=parent.named)
+        self._config.check_tiers([row.rank])
+        self._config.check_cost(job.id, job.key, check_cost(job.cost))
+        return row
+
+    def close(self) -> list[Row]:
+        rows, self._rows = self._rows, None
+        return rows or []
+
+
+def add_jobs(jobs: Iterable[Job]) -> None:
+    """Inside a handler, add jobs to the batch that is running, such as one for the next page.
+
+    They are recorded in the same transaction as this job's result. So an attempt that fails adds nothing, and
+    a crash loses nothing. They belong to every later call of `run_batch` for this batch.
+
+    Args:
+        jobs: The new jobs. One whose id this call already has, or that has a result, is ignored. With
+            `strict`, one that is more urgent than this job runs in this job's tier.
+
+    Raises:
+        RuntimeError: The caller is not a batch's handler.
+        TypeError: One of `jobs` is not a `Job`.
+        ValueError: `run_batch` would have refused one of the jobs. None of them is added.
+    """
+    if not isinstance(jobs, Iterable):
+        raise checks.wrong_type("jobs", "an iterable of Jobs", jobs)
+    if (additions := _additions.get(None)) is None:
+        raise RuntimeError("add_jobs can be called only inside the handler of a batch")
+    additions.add(jobs)
+
 
 Handler = Callable[[Job], object]
 
@@ -207,14 +307,14 @@ class _Call(ServiceCall):
         raise error
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
-        return retrying.verdict_on(error, self._runner.config.retry, policy)
+        return verdict_on(error, self._runner.config.retry, policy)
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         is_timeout, self._raised = isinstance(error, TaskTimeout) and error is not self._raised, None
         if is_timeout and not self._has_returned_after(error):
             return None
         latest_request = LatestRequest() if is_timeout else self._latest_request
-        return retrying.policy_for(error, self._runner.config.retry, latest_request)
+        return policy_for(error, self._runner.config.retry, latest_request)
 
     def _has_returned_after(self, timeout: BaseException) -> bool:
         """The attempt has passed its time limit. This runs on a thread of its own, and may wait for it."""

@@ -16,8 +16,7 @@ from ..stores.rows import Claim, Outcome
 from ..stores.spool import spool_jobs
 from ..stores.sqlite.tables import BatchTables
 from .config import BatchConfig
-from .progress import OnProgress, ProgressReporter
-from .runner import Runner
+from .runner import OnProgress, ProgressReporter, Runner
 from .single import SingleRunner
 
 __all__ = ["LocalBatch", "LocalWork", "OnProgress", "Review", "open_local_batch"]

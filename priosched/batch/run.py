@@ -18,8 +18,7 @@ from ..stores import Location, checked_location, is_postgres, module_for
 from ..stores.spool import spool_jobs
 from .config import BatchConfig
 from .handler import MOST_HANGING, Handler, HandlerExecutor
-from .progress import OnProgress, ProgressReporter
-from .runner import Runner, recording_sigterm
+from .runner import OnProgress, ProgressReporter, Runner, recording_sigterm
 
 
 def _check_handler(handler: Handler) -> None:

@@ -4,23 +4,81 @@ import os
 import signal
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from ..errors import LimitStoreFailed, SchedulerClosed, StoreError
 from ..jobs import BatchProgress, BatchResult, JobId
 from ..keys import path_of
-from ..redaction import logger
-from ..rules.feedback import Reaction, RefusedTooLong
+from ..redaction import log_error, logger
 from ..scheduler import Scheduler
 from ..stores.format import decode_key
 from ..stores.rows import Claim, Outcome, Row
+from ..throttle.feedback import Reaction, RefusedTooLong
 from .config import BatchConfig
 from .outcome import error_text
-from .progress import ProgressReporter
+
+OnProgress = Callable[[BatchProgress], object]
+
+MAX_BACKLOG = 1000  # if the callback falls further behind than this, the oldest reports are skipped
+
+
+class ProgressReporter:
+    """Passes reports to a callback, in order. Use it as a context manager: its end waits for the last one."""
+
+    def __init__(self, on_progress: OnProgress | None) -> None:
+        self._on_progress = on_progress
+        self._backlog: deque[BatchProgress] = deque(maxlen=MAX_BACKLOG)
+        self._wakeup = threading.Event()
+        self._is_closed = self._skips_backlog = False
+        self._sched = Scheduler(1, "batch-progress")
+
+    def __enter__(self) -> Self:
+        if self._on_progress is not None:
+            # The thread starts now, before the workers can reach the system's thread limit.
+            delivering = self._sched.submit(self._deliver)
+            if delivering.done():
+                delivering.result()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._skips_backlog, self._is_closed = error is not None, True
+            self._wakeup.set()
+            self._sched.join()
+        finally:
+            self._skips_backlog = True
+            self._sched.shutdown(wait=error is None)
+
+    def report(self, progress: BatchProgress) -> None:
+        if self._on_progress is not None:
+            self._backlog.append(progress)
+            self._wakeup.set()
+
+    def report_now(self, progress: BatchProgress) -> None:
+        """Call the callback on this thread. An exception that may come from a signal handler goes through."""
+        if self._on_progress is not None:
+            try:
+                self._on_progress(progress)
+            except Exception as error:
+                log_error("on_progress raised", error)
+
+    def _deliver(self) -> None:
+        while self._backlog or not self._is_closed:
+            if not self._backlog:
+                self._wakeup.wait()
+                self._wakeup.clear()
+                continue
+            progress = self._backlog.popleft()
+            if not (self._skips_backlog and self._backlog):
+                try:
+                    self.report_now(progress)
+                except BaseException as error:
+                    log_error("on_progress raised", error)
 
 
 class JobExecutor(Protocol):

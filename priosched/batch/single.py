@@ -17,8 +17,7 @@ from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
 from ..stores.sqlite.tables import BatchTables, Entry
 from .config import BatchConfig
-from .progress import ProgressReporter
-from .runner import Runner
+from .runner import ProgressReporter, Runner
 from .window import Window
 
 WINDOW = 10_000  # about half as many jobs as the scheduler has at once

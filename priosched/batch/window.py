@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from ..keys import path_of
-from ..rules.cost import check_cost
+from ..limits.cost import check_cost
 from ..scheduler import Scheduler, forecast
 from ..stores.format import decode, decode_key, encode
 from ..stores.rows import Row

@@ -4,8 +4,7 @@ import click
 
 from .demo import demo
 from .fetch import fetch
-from .status import status
-from .stored import delete, failures, reset, results
+from .stored import delete, failures, reset, results, status
 from .worker import worker
 
 

@@ -23,23 +23,22 @@ from typing import Any
 
 from ..errors import LimitStoreFailed, Provisional, TaskTimeout
 from ..keys import check_storable
+from ..limits.cost import ONE, Cost, check_cost_fits, negated
+from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
 from ..policy import Operation, Settings
-from ..rules.cost import ONE, Cost, check_cost_fits, negated
-from ..rules.feedback import Reaction, RefusedTooLong
-from ..rules.retry import CUT_SHORT, Action, Decision, ServiceCall, refusal
-from ..rules.shared import Reply, with_rates
-from ..rules.verdict import Kind
+from ..throttle.feedback import Reaction, RefusedTooLong
+from ..throttle.retry import CUT_SHORT, Action, Decision, ServiceCall, refusal
+from ..throttle.verdict import Kind
 from . import dedupe
-from .counters import Counters
-from .deadlines import Deadlines
 from .effects import EffectSink
+from .heap import Deadlines
 from .key_queue import KeyQueue
 from .reactions import Reactions
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .store_gate import StoreGate
-from .subscriptions import NewFailure, Subscriptions
+from .subscriptions import Counters, NewFailure, Subscriptions
 from .task import (
     ABANDONED,
     ASSIGNED,

@@ -4,13 +4,11 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-from ..rules.cost import Cost
-from ..rules.limiter import Limiter
-from ..rules.rate import LONG_AGO
-from ..rules.retry import Account
-from ..rules.service import Service
-from .deadlines import Deadline
-from .heap import Heap, HeapItem, TaskHeap
+from ..limits.cost import Cost
+from ..limits.limiter import LONG_AGO, Limiter
+from ..throttle.retry import Account
+from ..throttle.service import Service
+from .heap import Deadline, Heap, HeapItem, TaskHeap
 
 
 class KeyQueue(HeapItem):

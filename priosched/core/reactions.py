@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from ..errors import RetryAfter
 from ..policy import Settings
-from ..rules.feedback import Attempt, Notice, Reaction, react
-from ..rules.retry import Decision, ServiceCall
-from ..rules.verdict import Kind
+from ..throttle.feedback import Attempt, Notice, Reaction, react
+from ..throttle.retry import Decision, ServiceCall
+from ..throttle.verdict import Kind
 from .effects import EffectSink
 from .key_queue import KeyQueue
 from .ready_queue import ReadyQueue

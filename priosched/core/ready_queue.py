@@ -12,11 +12,10 @@ cheap.
 import math
 from collections.abc import Hashable
 
+from ..limits.limiter import LONG_AGO
 from ..policy import Settings
-from ..rules.rate import LONG_AGO
-from .deadlines import Deadline, Deadlines
 from .effects import EffectSink
-from .heap import discard
+from .heap import Deadline, Deadlines, discard
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
 from .task import DELAYED, INACTIVE, QUEUED, Task

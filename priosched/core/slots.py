@@ -7,14 +7,59 @@ that worker's slot. And with `max_abandoned`, a task that ignores its signal to 
 
 import math
 from collections import Counter, deque
+from collections.abc import Container
+from typing import Any
 
 from ..events import task_name
 from ..policy import Settings
 from .effects import EffectSink
-from .nested import NestedWait, find_deadlocks
 from .ready_queue import ReadyQueue
 from .store_gate import StoreGate
-from .task import ABANDONED, ASSIGNED, INACTIVE, ON_A_THREAD, QUEUED, RUNNING, Subscriber, Task
+from .task import ABANDONED, ASSIGNED, DELAYED, INACTIVE, ON_A_THREAD, QUEUED, RUNNING, Subscriber, Task
+
+
+class NestedWait:
+    """A worker that is blocked on a future, and offers its slot to that future's task."""
+
+    def __init__(self, waiter: Task | None, awaited: Subscriber, latch: Any) -> None:
+        self.waiter = waiter  # None if the worker is in a callback
+        self.awaited = awaited
+        self.latch = latch  # what the pool needs to wake the worker
+        self.borrower: Task | None = None  # the awaited task, while it has the slot
+        self.is_deadlocked = False
+
+
+def find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[NestedWait]:
+    """The waits that must fail so that the others can end. `waits` are oldest first, and the newest fail.
+
+    A waiter is stuck if it waits for a stuck waiter, or for a task of a key whose cap stuck waiters fill.
+    No task can wait for a callback, so callbacks cannot be part of a cycle.
+    """
+    stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
+    places_held = Counter(
+        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting()
+    )
+
+    def can_end(task: Task | None) -> bool:
+        if task is not None and task.state in (DELAYED, QUEUED):
+            return all(places_held[queue] < queue.limiter.cap for queue in task.queue.limiting())
+        return task not in stuck
+
+    def set_free(waiter: Task) -> NestedWait:
+        if waiter not in evicted:
+            places_held.subtract(waiter.queue.limiting())
+        return stuck.pop(waiter)
+
+    deadlocked = []
+    while stuck:
+        before = len(stuck)
+        for waiter, wait in list(stuck.items()):
+            if can_end(wait.awaited._task):
+                set_free(waiter)
+        if len(stuck) == before:
+            deadlocked.append(set_free(next(iter(stuck))))
+    return deadlocked
+
 
 _MAX_NAMED = 5
 

@@ -10,11 +10,10 @@ wait until a request that spends nothing has shown that the store works.
 import math
 from collections.abc import Callable, Hashable, Sequence
 
+from ..limits.cost import Cost, negated
+from ..limits.limiter import LONG_AGO, SharedLimiter, time_to_look_again
+from ..limits.shared import GRACE, Adjustment, Refusal, Reply, Request, Spend, with_rates
 from ..policy import Level, Settings
-from ..rules.cost import Cost, negated
-from ..rules.limiter import SharedLimiter, time_to_look_again
-from ..rules.rate import LONG_AGO
-from ..rules.shared import GRACE, Adjustment, Refusal, Reply, Request, Spend, with_rates
 from .effects import EffectSink
 from .key_queue import KeyQueue
 from .ready_queue import ReadyQueue

@@ -10,11 +10,10 @@ from enum import Enum, auto
 from typing import Any
 
 from ..events import Event
+from ..limits.cost import ONE, Cost
 from ..policy import Retry
-from ..rules.cost import ONE, Cost
-from ..rules.retry import RetryCounts
-from .deadlines import Deadline
-from .heap import Heap, HeapItem
+from ..throttle.retry import RetryCounts
+from .heap import Deadline, Heap, HeapItem
 from .key_queue import KeyQueue
 
 

@@ -26,11 +26,10 @@ from ..policy import (
 from ..redaction import logger
 from ..scheduler import Scheduler
 from .downloads import Downloads
-from .folder import Folder
+from .folder import Folder, job_id
 from .headers import HostHeaders
 from .items import Item, ListError, Wanted, resolve
 from .names import LAYOUTS
-from .record import job_id
 
 _LARGEST_ERROR_PAGE = 1 << 20
 _LONGEST_TIMEOUT = 2_000_000  # seconds; a socket takes no more milliseconds than fit in 31 bits

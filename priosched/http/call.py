@@ -18,18 +18,15 @@ from .. import clock
 from ..errors import Requeue, RetryAfter
 from ..keys import path_of
 from ..policy import Operation, Retry
-from ..pool.current import CurrentTask, current_task
-from ..rules.final import mark_final
-from ..rules.headers import announcement
-from ..rules.http_errors import Answer
-from ..rules.retry import ServiceCall, has_listed_status, is_worth_retrying
-from ..rules.verdict import UNKNOWN, Kind, Verdict, judge, judge_error, without_effect
+from ..pool.attempt import CurrentTask, current_task
+from ..throttle.headers import announcement
+from ..throttle.retry import ServiceCall, has_listed_status, is_worth_retrying, mark_final
+from ..throttle.verdict import UNKNOWN, Answer, Kind, Verdict, judge, judge_error, without_effect
 from . import body
 from .domains import Domains, with_scope
 from .download import Download, StartAgain
 from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_out_of_descriptors, is_transient
-from .links import AcceptedLinks, LinkSource
-from .redirects import next_hop
+from .redirects import AcceptedLinks, LinkSource, next_hop
 from .spec import RequestSpec, account_of
 from .transfer import Route, Transfer
 

@@ -14,24 +14,19 @@ from requests import RequestException, Response, Session
 
 from .. import checks
 from ..keys import path_of
-from ..policy import Retry, SettingChanges, check_changes, check_retry
-from ..priorities import Priority, check_priority
-from ..rules.cost import CostArgument, check_cost
-from ..rules.final import LatestRequest
+from ..limits.cost import CostArgument, check_cost
+from ..policy import Priority, Retry, SettingChanges, check_changes, check_priority, check_retry
 from ..scheduler import Scheduler
+from ..throttle.retry import LatestRequest
 from .call import READS, Call, Hosts, Unsendable
-from .cookies import NO_COOKIES
 from .domains import Domains, check_scoped_ports, normalize, normalize_limits, refuse_wildcard
 from .download import Download
-from .environment import Environment
-from .fork import unlock_cookies_in_child
-from .interception import check_session, prepare_for_threads
 from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsKeywords, SchedulerSettings
-from .links import AcceptedLinks
-from .session import ScheduledSession
-from .spec import RequestSpec, identity, method_name, prepare
+from .redirects import AcceptedLinks
+from .session import ScheduledSession, check_session, prepare_for_threads
+from .spec import NO_COOKIES, Environment, RequestSpec, identity, method_name, prepare
 from .transfer import Route
-from .transport import Transport
+from .transport import Transport, unlock_cookies_in_child
 
 
 class RequestScheduler(Scheduler):

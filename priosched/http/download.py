@@ -8,22 +8,83 @@ same size. If the server has no use for `Range`, the next attempt asks for the w
 
 import errno
 import os
+import re
 import secrets
 import time
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import BinaryIO
+from email.utils import parsedate_to_datetime
+from typing import BinaryIO, NamedTuple
 
 from requests import PreparedRequest, Response
 from requests.exceptions import ChunkedEncodingError
 
-from ..rules.http_errors import Answer
-from ..rules.verdict import UNKNOWN, Kind, judge
+from ..throttle.verdict import UNKNOWN, Answer, Kind, judge
 from .abort import AbortHandle
 from .body import chunks
 from .errors import ResponseTooLarge
 from .signatures import source_of
-from .versions import Version, is_compressed, length_of, range_of, resumable_version
+
+# Servers also put other things into Content-Encoding, such as "UTF-8", which do not change the bytes.
+_COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
+
+
+class Version(NamedTuple):
+    """What identifies one version of a file on a server."""
+
+    source: str  # see `source_of`
+    header: str  # the one that has the validator
+    validator: str
+    size: int | None
+
+
+def is_compressed(response: Response) -> bool:
+    return bool(_COMPRESSION.search(response.headers.get("Content-Encoding", "")))
+
+
+def length_of(response: Response) -> int | None:
+    """How many bytes the body has once it is decoded, if the headers say."""
+    length = response.headers.get("Content-Length", "")
+    return int(length) if re.fullmatch(r"[0-9]{1,19}", length) and not is_compressed(response) else None
+
+
+def range_of(response: Response) -> tuple[int, int, int] | None:
+    """Where the body starts and stops in the file, and the file's size, if the headers say."""
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    return (int(match[1]), int(match[2]) + 1, int(match[3])) if match else None
+
+
+def time_of(response: Response, header: str) -> float | None:
+    with suppress(KeyError, ValueError, OverflowError):
+        return parsedate_to_datetime(response.headers[header]).timestamp()
+    return None
+
+
+def validators_of(response: Response) -> tuple[str | None, str | None]:
+    """Return the ETag and the Last-Modified, each only if it is sure to change when the file does.
+
+    Last-Modified counts whole seconds. So a file that was changed in this very second may change again
+    unnoticed. The same holds for an ETag that is made from that second, as nginx's is.
+    """
+    etag, modified = response.headers.get("ETag") or None, time_of(response, "Last-Modified")
+    if modified is None:
+        return etag, None
+    if modified < (time_of(response, "Date") or int(time.time())):
+        return etag, response.headers["Last-Modified"]
+    return None if f"{int(modified):x}-" in (etag or "") else etag, None
+
+
+def resumable_version(response: Response, size: int | None) -> Version | None:
+    """None if the rest of this body could not be asked for safely."""
+    if response.status_code != 200 or response.request.method != "GET" or is_compressed(response):
+        return None
+    etag, last_modified = validators_of(response)
+    header, validator = ("ETag", etag) if "ETag" in response.headers else ("Last-Modified", last_modified)
+    if validator is None or validator.startswith("W/"):
+        return None
+    return Version(source_of(response.request.url), header, validator, size)
+
 
 PARTIAL = ".priosched-*.part"
 # A server may answer `Range` as if it were down, or hang up. After so many tries, one attempt goes without.

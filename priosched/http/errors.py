@@ -7,7 +7,7 @@ import requests
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 
 from ..errors import Provisional, RetryAfter, TaskTimeout
-from ..rules.http_errors import causes
+from ..throttle.verdict import causes
 
 _TRANSIENT = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
 _TLS_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)

@@ -11,9 +11,8 @@ from typing import Any, TypedDict
 from requests import PreparedRequest
 from urllib3 import Timeout
 
-from ..policy import ChangeableSettings, OnFull, Retry
-from ..priorities import Priority
-from ..rules.cost import CostArgument
+from ..limits.cost import CostArgument
+from ..policy import ChangeableSettings, OnFull, Priority, Retry
 from ..stores import Location
 from .download import Download
 

@@ -1,25 +1,66 @@
-"""A request as it was at the call: copied, and prepared apart from its auth."""
+"""A request as it was at the call: copied with its cookies, and prepared apart from its auth.
+
+The settings from the environment, which are proxies, the CA bundle and netrc, are read here too. The code for
+cookies uses the private fields of `http.cookiejar.CookieJar`.
+"""
 
 import copy
 import hashlib
+import http.cookiejar
 import io
+import os
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from http.cookiejar import Cookie, CookieJar
 from typing import Any
 
 from requests import PreparedRequest, Session
 from requests.auth import HTTPBasicAuth, HTTPDigestAuth
-from requests.cookies import RequestsCookieJar, cookiejar_from_dict
+from requests.cookies import MockRequest, RequestsCookieJar, cookiejar_from_dict
 from requests.exceptions import InvalidURL
 from requests.sessions import merge_hooks, merge_setting
 from requests.structures import CaseInsensitiveDict
-from requests.utils import get_auth_from_url
+from requests.utils import get_auth_from_url, get_environ_proxies, get_netrc_auth
 
 from .. import checks
-from ..rules.retry import Account
-from .cookies import cookies_for
+from ..throttle.retry import Account
 from .domains import Origin
+
+
+class _NoCookies(RequestsCookieJar):
+    """A jar that keeps nothing of what a server sets."""
+
+    def extract_cookies(self, response: Any, request: Any) -> None:
+        pass
+
+
+NO_COOKIES = _NoCookies()
+
+
+def cookies_for(jar: CookieJar, request: PreparedRequest) -> list[Cookie]:
+    """The cookies of `jar` whose domain fits the request's host, whatever their path.
+
+    A waiting request keeps only these, since a jar may hold the cookies of thousands of hosts.
+    """
+    private: Any = jar
+    if not private._cookies:
+        return []
+    domains = {"": None}  # a cookie with no domain goes to any host
+    for host in http.cookiejar.eff_request_host(MockRequest(request)):  # type: ignore[attr-defined]
+        while host:
+            domains[host] = domains[f".{host}"] = None
+            host = host.partition(".")[2]
+    with private._cookies_lock:
+        by_path = [names for domain in domains for names in private._cookies.get(domain, {}).values()]
+        return [cookie for names in by_path for cookie in names.values()]
+
+
+def replace_lock(jar: CookieJar) -> None:
+    """Give a jar a new lock, in a forked child, where the thread that held the old one does not exist."""
+    vars(jar)["_cookies_lock"] = threading.RLock()
+
 
 DEFAULT_TIMEOUT = (10, 60)
 _ANONYMOUS = Account(b"")
@@ -181,3 +222,38 @@ def account_of(spec: RequestSpec) -> Account:
         else spec.url_auth or spec.request.headers.get("Authorization")
     )
     return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())
+
+
+_MOST_HOSTS = 4096
+
+
+def _proxies(origin: Origin, no_proxy: str | None) -> dict[str, str]:
+    return get_environ_proxies(f"{origin.scheme}://{origin.with_port}", no_proxy)
+
+
+def _netrc(origin: Origin) -> tuple[str, str] | None:
+    return get_netrc_auth(f"{origin.scheme}://{origin.with_port}")
+
+
+class Environment:
+    """Looks each setting up once, because that would otherwise be a third of a request's CPU time."""
+
+    def __init__(self) -> None:
+        self._bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        self._proxies = lru_cache(_MOST_HOSTS)(_proxies)
+        self.netrc = lru_cache(_MOST_HOSTS)(_netrc)
+
+    def settings(self, spec: RequestSpec, session: Session) -> dict[str, Any]:
+        """The keywords for `send`. As in requests, the call beats the environment, and that the session."""
+        proxies, verify = spec.proxies, spec.verify
+        if session.trust_env and spec.origin.port:
+            proxies = self._proxies(spec.origin, proxies.get("no_proxy")) | proxies
+            if verify is True or verify is None:
+                verify = self._bundle or verify
+        return {
+            "timeout": spec.timeout,
+            "stream": spec.stream,
+            "proxies": merge_setting(proxies, session.proxies) if proxies or session.proxies else {},
+            "verify": session.verify if verify is None else verify,
+            "cert": spec.cert,
+        }

@@ -15,14 +15,13 @@ from requests.utils import rewind_body
 from .. import clock
 from . import body
 from .abort import AbortHandle
-from .decoding import check_while_decoding
+from .body import check_while_decoding
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .download import Download
-from .environment import Environment
 from .errors import is_out_of_descriptors
 from .framing import is_interim
-from .interception import bypass_cache, send_through
-from .spec import RequestSpec
+from .session import bypass_cache, send_through
+from .spec import Environment, RequestSpec
 from .transport import Transport
 
 

@@ -1,16 +1,17 @@
-"""The adapter: a pool for each host, and a TLS context for each identity."""
+"""The adapter: a pool for each host and a TLS context for each identity, which a forked child renews."""
 
 import os
 import ssl
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from requests import PreparedRequest, Response
+from requests import PreparedRequest, Response, Session
 from requests.adapters import BaseAdapter, HTTPAdapter
 from requests.exceptions import SSLError
 from requests.structures import CaseInsensitiveDict
@@ -19,8 +20,41 @@ from urllib3 import util
 
 from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
 from .descriptors import budget
-from .fork import reset_in_child
 from .framing import use_final_responses
+from .spec import replace_lock
+
+
+class Resettable(Protocol):
+    """Something that has such state."""
+
+    def after_fork(self) -> None: ...
+
+
+_registered: weakref.WeakSet[Resettable] = weakref.WeakSet()
+_sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+
+
+def reset_in_child(owner: Resettable) -> None:
+    """Have `owner.after_fork()` called in every forked child, for as long as `owner` lives."""
+    _registered.add(owner)
+
+
+def unlock_cookies_in_child(session: Session) -> None:
+    """Keep a session usable in a child that was forked while a worker was storing cookies."""
+    _sessions[id(session)] = session
+
+
+def _after_fork() -> None:
+    for session in list(_sessions.values()):
+        replace_lock(session.cookies)
+    budget.reset()
+    for owner in list(_registered):
+        owner.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
 
 _MOST_POOLS = 4096
 

@@ -16,13 +16,12 @@ from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects
 from ..core.store_gate import StoreGate
 from ..core.task import Task
+from ..limits.shared import LimitStore
 from ..policy import Settings
-from ..rules.shared import LimitStore
-from .execute import decide_after, needs_user_code
-from .hooks import Hooks
-from .lifecycle import Lifecycle, Phase
+from .admission import Lifecycle, Phase
+from .attempt import decide_after, needs_user_code
 from .monitor import Job, Monitor
-from .perform import copy_results, run_hooks_and_callbacks, wake
+from .perform import Hooks, copy_results, run_hooks_and_callbacks, wake
 from .thread import SchedulerThread, Starter, calling_thread
 
 _URGENT_KEEP_ALIVE = 0.05  # seconds

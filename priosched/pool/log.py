@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..core.task import Failure
 from ..events import task_name
-from ..rules.error_log import log_error
+from ..redaction import log_error
 from .parking import on_main_thread
 
 

@@ -11,20 +11,18 @@ from ..core.effects import Effects, EffectSink
 from ..core.key_tree import Hold
 from ..core.task import Subscriber
 from ..errors import DeadlockError
+from ..limits.cost import Cost
+from ..limits.shared import LimitStore
 from ..metrics import Metrics
 from ..policy import Settings
 from ..redaction import logger
-from ..rules.cost import Cost
-from ..rules.shared import LimitStore
 from . import parking
-from .admission import Admission
+from .admission import Admission, Lifecycle, PausedTaskPolicy, Phase
 from .future import TaskFuture
 from .helpers import Helpers
-from .hooks import Hook, Hooks
-from .lifecycle import Lifecycle, PausedTaskPolicy, Phase
 from .log import LoggedFailure
 from .monitor import REENTERED, Job, Monitor
-from .perform import notify_waiters, perform, runs_user_code
+from .perform import Hook, Hooks, notify_waiters, perform, runs_user_code
 from .thread import own_thread
 from .workers import WorkerPool
 

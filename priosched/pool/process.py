@@ -5,6 +5,7 @@ for the accepted work at exit, and this file does.
 """
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -12,13 +13,42 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from ..rules.error_log import log_error
-from .exit_status import exit_as_if_raised
-from .lifecycle import PausedTaskPolicy
+from ..redaction import log_error
+from .admission import PausedTaskPolicy
 from .log import unread_failures
 from .pool import Pool
 from .thread import calling_thread
+
+
+class _ExitWhenFreed:
+    """Ends the process from its finalizer. The modules are empty by then, so it keeps all that it needs."""
+
+    def __init__(self, error: KeyboardInterrupt | SystemExit) -> None:
+        self._pid, self._getpid, self._harmless = os.getpid(), os.getpid, (OSError, ValueError)
+        self._steps: list[Callable[[], object]] = [gc.collect]  # that flushes files which were never closed
+        self._steps += [stream.flush for stream in (sys.stdout, sys.stderr) if stream is not None]
+        if isinstance(error, SystemExit):
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        else:
+            self._steps.append(partial(signal.raise_signal, int(signal.SIGINT)))
+            status = 128 + signal.SIGINT  # for the first process of a container, which that signal cannot end
+        self._steps.append(partial(os._exit, status))
+
+    def __del__(self) -> None:
+        for step in self._steps if self._getpid() == self._pid else ():
+            try:  # noqa: SIM105 (contextlib is gone by now)
+                step()
+            except self._harmless:
+                pass
+
+
+def exit_as_if_raised(error: KeyboardInterrupt | SystemExit) -> None:
+    """Have the process end as if `error` had ended the script, after every exit handler and finalizer."""
+    if "priosched_exit_status" not in vars(sys):
+        vars(sys)["priosched_exit_status"] = _ExitWhenFreed(error)  # `sys` is the last module to be cleared
+
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # in a forked child, the parent's tasks, whose finalizers must not run here

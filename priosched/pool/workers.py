@@ -11,17 +11,15 @@ from typing import Any
 
 from .. import clock
 from ..core.effects import EffectSink
-from ..core.nested import NestedWait
+from ..core.slots import NestedWait
 from ..core.task import ABANDONED, RUNNING, Subscriber, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
-from ..rules.error_log import log_error
+from ..redaction import log_error
 from . import parking
-from .admission import broken_pool
-from .current import CurrentTask
-from .execute import decide_after, execute
+from .admission import Phase, broken_pool
+from .attempt import CurrentTask, decide_after, execute
 from .helpers import Helpers, fail_for_want_of_threads
-from .lifecycle import Phase
 from .monitor import Transaction
 from .perform import runs_user_code
 from .thread import SchedulerThread

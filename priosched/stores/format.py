@@ -1,10 +1,17 @@
 """What the format of every store has in common. Values are JSON text, and never pickle."""
 
+import dataclasses
+import datetime
+import inspect
 import json
 import os
 import socket
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 from ..errors import StoreError
 from ..redaction import redact
@@ -60,3 +67,87 @@ def redact_stored(error: str) -> str:
 def worker_name() -> str:
     """What a store shows as the process that runs a job."""
     return f"{socket.gethostname()}:{os.getpid()}"
+
+
+MOST_LEVELS = 200  # far enough below Python's recursion limit that any caller can decode it
+MOST_BYTES = 100_000_000
+
+_SCALARS = (str, int, float, type(None))
+
+
+def _convert(value: Any) -> Any:
+    """What stands for a value that JSON has no type for. That may need converting in its turn."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    if isinstance(value, (Decimal, UUID)):
+        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, (set, frozenset)):
+        members = [_plain(member, _convert) for member in value]
+        try:
+            return sorted(members)
+        except TypeError:
+            return sorted(members, key=encode)
+    if hasattr(value, "model_dump"):
+        return _dump(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.tolist() if hasattr(value, "tolist") else _refuse(value)
+
+
+def _dump(model: Any) -> Any:
+    if "mode" not in inspect.signature(model.model_dump).parameters:
+        return model.model_dump()
+    # pydantic converts more types than we do, but it would merge two keys in silence. So check those first.
+    with suppress(TypeError):
+        _plain(model.model_dump(), lambda part: part.value if isinstance(part, Enum) else str(part))
+    return model.model_dump(mode="json")
+
+
+def _refuse(value: object) -> Any:
+    raise TypeError(f"JSON has no type for a value of type {type(value).__name__}")
+
+
+def _plain(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:
+    """The value in JSON's own types. `convert` is called for each part that has another type."""
+    if isinstance(value, _SCALARS):
+        return value
+    if not isinstance(value, (list, tuple, dict)):
+        return _plain(convert(value), convert, depth)
+    if depth >= MOST_LEVELS:
+        raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep, or contains itself")
+    if not isinstance(value, dict):
+        return [_plain(item, convert, depth + 1) for item in value]
+    members = {}
+    for key, item in value.items():
+        name = key if type(key) is str else _member_name(_plain(key, convert))
+        if name in members:
+            raise ValueError(f"two keys of one dict would both become {name!r}")
+        members[name] = _plain(item, convert, depth + 1)
+    return members
+
+
+def _within_size(text: str) -> str:
+    if len(text) > MOST_BYTES:
+        raise ValueError(
+            f"it has {len(text):,} bytes as JSON, and the most is {MOST_BYTES:,}: save it to a file instead"
+        )
+    return text
+
+
+def _member_name(key: object) -> str:
+    if not isinstance(key, _SCALARS):
+        raise TypeError("the keys of a dict must be text or numbers")
+    return str.__str__(key) if isinstance(key, str) else encode(key)
+
+
+def encode_data(data: object) -> str:
+    """A job's data must be JSON as it is, because the handler gets it back as JSON decodes it."""
+    return _within_size(encode(_plain(data, _refuse)))
+
+
+def encode_result(result: object) -> str:
+    return "null" if result is None else _within_size(encode(_plain(result, _convert)))

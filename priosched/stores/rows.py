@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from ..errors import StoreError
 from ..jobs import BatchResult, Job, JobId, priority_number
-from ..priorities import TIER_NAMES
+from ..limits.cost import as_argument, check_cost
+from ..policy import TIER_NAMES
 from ..redaction import shown
-from ..rules.cost import as_argument, check_cost
-from .conversion import encode_data
-from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode
+from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode, encode_data
 
 
 class Row(NamedTuple):

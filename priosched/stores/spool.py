@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 
 from .. import checks
 from ..jobs import Job, JobId
+from ..limits.cost import Cost, check_cost
 from ..redaction import shown
-from ..rules.cost import Cost, check_cost
 from .format import decode, decode_key
 from .rows import Row
 from .sqlite.file import as_store_error

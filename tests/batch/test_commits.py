@@ -1,4 +1,4 @@
-from priosched.stores.sqlite.commits import GroupCommit
+from priosched.stores.sqlite.tables import GroupCommit
 
 from ..support import PATIENCE, until
 

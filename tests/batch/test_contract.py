@@ -358,7 +358,7 @@ def test_after_a_stop_a_job_keeps_its_last_outcome_only_if_no_retry_was_due(run,
 
 
 def test_a_slow_on_progress_skips_old_reports_and_gets_the_last(run, monkeypatch):
-    monkeypatch.setattr("priosched.batch.progress.MAX_BACKLOG", 5)
+    monkeypatch.setattr("priosched.batch.runner.MAX_BACKLOG", 5)
     all_have_run, told = threading.Event(), []
 
     def on_progress(progress):

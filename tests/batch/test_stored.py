@@ -129,7 +129,7 @@ def test_values_up_to_the_limit_on_nesting_are_kept_and_deeper_ones_are_refused(
 
 
 def test_a_value_that_is_too_large_is_refused(run, monkeypatch):
-    monkeypatch.setattr("priosched.stores.conversion.MOST_BYTES", 100)
+    monkeypatch.setattr("priosched.stores.format.MOST_BYTES", 100)
     with pytest.raises(ValueError, match="102 bytes as JSON, and the most is 100"):
         run(never, [Job("a", "x" * 100)])
     assert "save it to a file" in failing(run, lambda job: "x" * 100, jobs("b")).result.errors["b"]

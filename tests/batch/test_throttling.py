@@ -60,7 +60,7 @@ def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
 
 
 def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run, monkeypatch):
-    monkeypatch.setattr("priosched.rules.outage._LONGEST_WAIT", 0.25)
+    monkeypatch.setattr("priosched.throttle.service._LONGEST_WAIT", 0.25)
     tried = set()
 
     def handler(job):
@@ -112,7 +112,7 @@ def test_statuses_adds_to_what_is_retried(run, server):
 
 @pytest.mark.usefixtures("needs_probes")
 def test_a_job_that_is_always_refused_fails_alone(run, serve, monkeypatch):
-    monkeypatch.setattr("priosched.rules.pace._LEAST_RATE", 20)  # or its attempts may come seconds apart
+    monkeypatch.setattr("priosched.throttle.pace._LEAST_RATE", 20)  # or its attempts may come seconds apart
     server = serve(
         rule=lambda arrival: {"status": 429, "h": "retry-after-ms:50"} if arrival.path == "/0" else {}
     )
@@ -122,7 +122,7 @@ def test_a_job_that_is_always_refused_fails_alone(run, serve, monkeypatch):
 
 @pytest.mark.usefixtures("needs_probes")
 def test_probes_spend_no_jobs_last_retry(run, monkeypatch):
-    monkeypatch.setattr("priosched.rules.outage._LONGEST_WAIT", 0.25)
+    monkeypatch.setattr("priosched.throttle.service._LONGEST_WAIT", 0.25)
     attempts = itertools.count()
 
     def handler(job):

@@ -12,8 +12,8 @@ from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import DONE, TaskOptions
 from priosched.policy import Settings
-from priosched.pool.execute import decide_after
-from priosched.rules import retry
+from priosched.pool.attempt import decide_after
+from priosched.throttle import retry
 
 from .test_dispatcher import CheckedSubscriber, CheckedTask
 

@@ -10,12 +10,12 @@ import pytest
 from priosched import Limit, Requeue, Retry, RetryAfter
 from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
-from priosched.core.nested import NestedWait
+from priosched.core.slots import NestedWait
 from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions, Task, TaskOptions
 from priosched.events import EVENTS
+from priosched.limits.cost import ONE
 from priosched.policy import Settings
-from priosched.rules.cost import ONE
-from priosched.rules.retry import decide, verdict_for_callable
+from priosched.throttle.retry import decide, verdict_for_callable
 
 from .model import Job, Model, Person, Wait, most, path
 
@@ -364,10 +364,10 @@ class Run:
 
 @pytest.mark.parametrize("first", range(0, 160, 10))
 def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
-    monkeypatch.setattr("priosched.rules.limiter.WAKE_UP_ALLOWANCE", 0)
+    monkeypatch.setattr("priosched.limits.limiter.WAKE_UP_ALLOWANCE", 0)
     # The model learns nothing from refusals. `test_reactions.py` covers that.
-    monkeypatch.setattr("priosched.rules.pace.Pace.note_refusal", lambda *_: None)
-    monkeypatch.setattr("priosched.rules.service.Service.needs_probes", lambda *_: False)
+    monkeypatch.setattr("priosched.throttle.pace.Pace.note_refusal", lambda *_: None)
+    monkeypatch.setattr("priosched.throttle.service.Service.needs_probes", lambda *_: False)
     monkeypatch.setattr("priosched.core.reactions.Reactions._count_unfinished", lambda *_: 1)
     if first % 20:
         monkeypatch.setattr("priosched.core.heap._SMALLEST_HEAP_WITH_RUNS", 0)

@@ -9,7 +9,7 @@ from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import SubscriberOptions, Task, TaskOptions
 from priosched.policy import Settings
-from priosched.rules.retry import RetryCounts, decide, verdict_for_callable
+from priosched.throttle.retry import RetryCounts, decide, verdict_for_callable
 
 from .test_dispatcher import CheckedSubscriber
 

@@ -11,9 +11,9 @@ from priosched import Limit, StoreError
 from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import DONE, TaskOptions
+from priosched.limits.cost import check_cost
+from priosched.limits.shared import Ledger
 from priosched.policy import Settings
-from priosched.rules.cost import check_cost
-from priosched.rules.shared import Ledger
 
 from ..support import most_in_any_window
 from .test_dispatcher import CheckedSubscriber, CheckedTask

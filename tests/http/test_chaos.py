@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from priosched import Limit, RequestScheduler, Retry, TaskTimeout
-from priosched.rules.limiter import WAKE_UP_ALLOWANCE
+from priosched.limits.limiter import WAKE_UP_ALLOWANCE
 
 from ..server import content
 from ..support import threads_of, until

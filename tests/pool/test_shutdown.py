@@ -5,8 +5,8 @@ import time
 import pytest
 
 from priosched import DeadlockError, Limit, Retry, RetryAfter, Scheduler, current_task
-from priosched.pool.lifecycle import Phase
-from priosched.rules.limiter import WAKE_UP_ALLOWANCE
+from priosched.limits.limiter import WAKE_UP_ALLOWANCE
+from priosched.pool.admission import Phase
 
 from ..support import PATIENCE, Flaky, fail, in_thread, threads_of, until
 

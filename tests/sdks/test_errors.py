@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from priosched import Retry
-from priosched.rules.verdict import Kind, judge_error
+from priosched.throttle.verdict import Kind, judge_error
 
 from ..server import AnnouncedQuota
 from ..support import PATIENCE

@@ -12,7 +12,7 @@ from uuid import UUID
 from ...jobs import BatchProgress
 from ..format import DONE, PENDING
 from ..rows import CRASHED, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Claim, Row
-from . import adding
+from . import submit
 from .batches import BatchRow, open_tier, upsert_keys
 from .database import Database
 from .queue import QueueRow, job_number, owner_of
@@ -84,7 +84,7 @@ class ClaimTransaction:
                 continue
             ended.append(claim.queue_row)
             if claim.outcome.added:
-                await adding.add(db, batch, claim.outcome.added)
+                await submit.add(db, batch, claim.outcome.added)
             if run_of[claim.queue_row.id] == batch.run:  # otherwise a later call has left the job out
                 batch.completed += claim.outcome.state == DONE
                 batch.failed += claim.outcome.state != DONE

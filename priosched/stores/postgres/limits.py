@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ... import clock
-from ...rules.shared import Ledger, Reply, Request
+from ...limits.shared import Ledger, Reply, Request
 from . import schema
 from .address import Address
 from .database import Database, lock_number, run_connected

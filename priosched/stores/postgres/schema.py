@@ -51,7 +51,7 @@ CREATE TABLE members (                      -- the processes that work on a batc
     pid int,                                -- of its server process, unless it comes through a pooler
     worker text NOT NULL                    -- its host and its own process id
 );
-CREATE TABLE spending (                     -- the shared rates of each key, as rules/shared.py writes them
+CREATE TABLE spending (                     -- the shared rates of each key, as limits/shared.py writes them
     key text NOT NULL, record text NOT NULL, written_at float8 NOT NULL, expires_at float8 NOT NULL
 );
 CREATE UNIQUE INDEX ON spending (md5(key));

@@ -9,8 +9,7 @@ from ...jobs import RunningJob
 from .. import admin
 from ..format import decode
 from . import file
-from .board import read_board
-from .lock import board_path, is_held, lock_path
+from .lock import board_path, is_held, lock_path, read_board
 from .tables import WITH_OUTCOMES, BatchTables
 
 

@@ -41,7 +41,7 @@ _ADDED_IN_VERSION_2 = (
     "CREATE INDEX suspects ON jobs (batch) WHERE crashes > 0",
     "ALTER TABLE outcomes ADD attempts INTEGER",
     "ALTER TABLE outcomes ADD traceback TEXT",
-    # The shared rates of each key, as `rules/shared.py` writes them. Times are seconds since the epoch.
+    # The shared rates of each key, as `limits/shared.py` writes them. Times are seconds since the epoch.
     "CREATE TABLE spending (key TEXT PRIMARY KEY, record TEXT NOT NULL, written_at REAL, expires_at REAL)",
     "CREATE INDEX spending_by_expiry ON spending (expires_at)",
 )

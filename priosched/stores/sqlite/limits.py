@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from ... import clock
-from ...rules.shared import Ledger, Reply, Request
+from ...limits.shared import Ledger, Reply, Request
 from . import file
 from .lock import inode
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ..format import ADDED_POSITION, DONE, FAILED, PENDING, encode
 from ..rows import CRASHED, CRASHES_TO_FAIL, Row, check_same_data
 from ..spool import JobSpool
-from .board import Snapshot
+from .lock import Snapshot
 
 _COLUMNS = f"batch, run, {', '.join(Row._fields)}"
 _STATE = f"coalesce((SELECT state FROM outcomes WHERE job = jobs.number), {PENDING})"

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..policy import Level
 from .cost import Cost
-from .limiter import SHARED_ALLOWANCE
-from .rate import LONG_AGO, Rate
+from .limiter import LONG_AGO, SHARED_ALLOWANCE, Rate
 
 GRACE = 0.1  # how many seconds late a process may come back, before its turn goes to the next
 # A refused process asks again within so many seconds, to keep its turn and to see refunds.

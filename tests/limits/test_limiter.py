@@ -3,8 +3,8 @@ import math
 import pytest
 
 from priosched import Limit
-from priosched.rules.cost import ONE
-from priosched.rules.limiter import Limiter
+from priosched.limits.cost import ONE
+from priosched.limits.limiter import Limiter
 
 
 def starts(limits, costs):

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import RetryAfter
+from ..limits.limiter import LONG_AGO
 from ..policy import Patience
 from .headers import Announcement
-from .outage import BACKLOG, BRIEF, Outage
-from .quota import Quota
-from .rate import LONG_AGO
 from .retry import Action, Decision
-from .service import Service
+from .service import BACKLOG, BRIEF, Outage, Quota, Service
 from .verdict import Kind, Verdict
 
 _WORTH_A_WARNING = 5.0  # the seconds of a pause

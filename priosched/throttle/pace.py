@@ -12,8 +12,7 @@ again for a minute, unless many refusals come in a row.
 
 import math
 
-from .limiter import WAKE_UP_ALLOWANCE
-from .rate import LONG_AGO
+from ..limits.limiter import LONG_AGO, WAKE_UP_ALLOWANCE
 
 _MARGIN = 0.95  # the share that we use of the rate that was accepted
 _LEAST_GUESS = 5.0  # starts a second, or in a pause that is longer than a second

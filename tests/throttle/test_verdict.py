@@ -2,9 +2,8 @@ from urllib.error import HTTPError
 
 import pytest
 
-from priosched.rules.headers import announcement, retry_after
-from priosched.rules.http_errors import Answer
-from priosched.rules.verdict import Kind, judge, judge_error
+from priosched.throttle.headers import announcement, retry_after
+from priosched.throttle.verdict import Answer, Kind, judge, judge_error
 
 DATE, EPOCH = {"date": "Sun, 09 Sep 2001 01:46:50 GMT"}, 1_000_000_010
 

@@ -1,7 +1,7 @@
 import math
 
-from priosched.rules.headers import announcement
-from priosched.rules.quota import Quota
+from priosched.throttle.headers import announcement
+from priosched.throttle.service import Quota
 
 
 def test_requests_in_flight_count_against_what_remains():
