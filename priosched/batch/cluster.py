@@ -197,12 +197,8 @@ class _ClusterRunner(Runner):
                     raise
                 if not must_reconnect:
                     logger.warning("%s; trying again until it is back", self._address.describe(error))
-                must_reconnect, was_busy, longest_wait, self._lost_at = (
-                    True,
-                    False,
-                    _LONGEST_POLL,
-                    clock.now(),
-                )
+                must_reconnect, was_busy, longest_wait = True, False, _LONGEST_POLL
+                self._lost_at = clock.now()
                 timeouts += isinstance(error, StatementTimeout)
             interval = _SHORTEST_POLL if was_busy else min(interval * 2, _LONGEST_POLL, self._takeover / 8)
             is_done = self._is_stopping() and not self._claims()

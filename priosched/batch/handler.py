@@ -41,6 +41,13 @@ from .config import BatchConfig
 from .outcome import Frames, error_text, failure_of
 from .runner import Runner, failed_future
 
+Handler = Callable[[Job], object]
+
+MOST_HANGING = 100  # so many jobs that ignore their time limit are left behind, each on its thread
+_GRACE = 1.0  # the seconds in which a job that has passed its time limit must return, if it is to be retried
+
+_additions: ContextVar["Additions"] = ContextVar("additions")
+
 
 def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest) -> Retry | None:
     """The batch's `retry` if it applies to this error, and otherwise None."""
@@ -49,11 +56,8 @@ def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest
             return None
         if retry.on is None:
             return retry if _is_retried_by_default(error, retry, latest_request) else None
-        return (
-            retry
-            if isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
-            else None
-        )
+        is_selected = isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
+        return retry if is_selected else None
     except BaseException as fault:
         log_error("a retry predicate raised", fault)
         return None
@@ -71,9 +75,6 @@ def verdict_on(error: BaseException, retry: Retry, policy: Retry | None) -> Verd
     is_down = verdict is not None and verdict.kind is Kind.UNAVAILABLE and retry.on is None
     has_effect = (isinstance(error, RetryAfter) and policy) or (retry.retries and (policy or is_down))
     return verdict if has_effect else without_effect(verdict)
-
-
-_additions: ContextVar["Additions"] = ContextVar("additions")
 
 
 class Additions:
@@ -128,12 +129,6 @@ def add_jobs(jobs: Iterable[Job]) -> None:
     additions.add(jobs)
 
 
-Handler = Callable[[Job], object]
-
-MOST_HANGING = 100  # so many jobs that ignore their time limit are left behind, each on its thread
-_GRACE = 1.0  # the seconds in which a job that has passed its time limit must return, if it is to be retried
-
-
 class HandlerExecutor:
     """The `JobExecutor` of `run_batch` and `run_worker`."""
 
@@ -186,11 +181,8 @@ class HandlerExecutor:
             return Outcome(DONE, encode_result(result), added=added)
         except Exception as error:  # which may also come from the user's own `model_dump`
             advice = f"Its work was done, so it runs again only after: {self._reset_command}"
-            return Outcome(
-                NEEDS_RESET,
-                encode(f"its result is not JSON ({error_text(error)}). {advice}"),
-                stops_batch=True,
-            )
+            text = f"its result is not JSON ({error_text(error)}). {advice}"
+            return Outcome(NEEDS_RESET, encode(text), stops_batch=True)
 
     def outcome_of_hanging(self, timed_out: Outcome, still_hangs: Callable[[], bool]) -> Outcome:
         """The outcome of a job that has passed its time limit, and has not returned since."""
@@ -298,11 +290,10 @@ class _Call(ServiceCall):
                 check_storable(error.key)
         except TypeError as fault:
             return self._executor.record(self._claim, failure_of(fault))
-        self.if_given_up = (
-            self._executor.outcome_of(error.result, added)
-            if isinstance(error, Provisional)
-            else failure_of(error)
-        )
+        if isinstance(error, Provisional):
+            self.if_given_up = self._executor.outcome_of(error.result, added)
+        else:
+            self.if_given_up = failure_of(error)
         self._raised = error
         raise error
 
@@ -320,9 +311,8 @@ class _Call(ServiceCall):
         """The attempt has passed its time limit. This runs on a thread of its own, and may wait for it."""
         claim, attempt = self._claim, self._attempt
         outcome = failure_of(timeout, attempt.frames() if attempt else None)
-        if attempt is not None and attempt.running.acquire(
-            timeout=_GRACE if attempt.deciding.acquire(False) else -1
-        ):
+        # If the attempt has taken the decision first, it is only recording its result, so it is waited for.
+        if attempt and attempt.running.acquire(timeout=_GRACE if attempt.deciding.acquire(False) else -1):
             attempt.running.release()
             attempt = None
         self._runner.end_attempt(claim)

@@ -77,10 +77,9 @@ class LocalBatch:
 
     def run(self, sched: Scheduler, work: LocalWork) -> BatchResult[None]:
         """Run the jobs that have not succeeded, and then shut `sched` down."""
+        executor = _LocalExecutor(self._runner, sched, work, self._running_again)
         with self._runner.reporter:
-            self._runner.run(
-                sched, executor := _LocalExecutor(self._runner, sched, work, self._running_again)
-            )
+            self._runner.run(sched, executor)
         result, unrecorded = self._runner.read()[0], executor.unrecorded_errors
         skipped = [id for id in result.skipped if id not in unrecorded]
         return replace(result, errors=result.errors | unrecorded, skipped=skipped)

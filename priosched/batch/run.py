@@ -4,10 +4,10 @@ import inspect
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 from .. import checks
 from ..events import task_name
@@ -36,51 +36,37 @@ def _run(runner: Runner, location: str, handler: Handler) -> int:
     """Returns how many jobs have started."""
     shown = "STORE" if is_postgres(location) else shlex.quote(location)  # a URL may hold a password
     command = f"priosched reset {shown} --name={shlex.quote(runner.config.name)} --failed"
+    executor = HandlerExecutor(runner, handler, command)
     with recording_sigterm(runner):
-        runner.run(
-            runner.new_scheduler(max_abandoned=MOST_HANGING),
-            executor := HandlerExecutor(runner, handler, command),
-        )
+        runner.run(runner.new_scheduler(max_abandoned=MOST_HANGING), executor)
     return executor.started
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `run_batch` that have no bearing on the type of its result."""
+
+    store: Required[Location]
+    name: Required[str]
+    concurrency: int | Mapping[Any, int]
+    strict: bool
+    retry: Retry | int | None
+    limits: Mapping[Any, LimitOrList] | None
+    default_limit: LimitOrList | None
+    max_pause: float
+    max_outage: float
+    attempt_timeout: float | None
+    on_progress: OnProgress | None
 
 
 @overload
 def run_batch(
-    handler: Handler,
-    jobs: Iterable[Job],
-    *,
-    store: Location,
-    name: str,
-    concurrency: int | Mapping[Any, int] = 8,
-    strict: bool = True,
-    retry: Retry | int | None = 3,
-    limits: Mapping[Any, LimitOrList] | None = None,
-    default_limit: LimitOrList | None = None,
-    max_pause: float = MAX_PAUSE,
-    max_outage: float = MAX_OUTAGE,
-    attempt_timeout: float | None = None,
-    load_results: Literal[True] = True,
-    on_progress: OnProgress | None = None,
+    handler: Handler, jobs: Iterable[Job], *, load_results: Literal[True] = True, **options: Unpack[_Options]
 ) -> BatchResult: ...
 
 
 @overload
 def run_batch(
-    handler: Handler,
-    jobs: Iterable[Job],
-    *,
-    store: Location,
-    name: str,
-    concurrency: int | Mapping[Any, int] = 8,
-    strict: bool = True,
-    retry: Retry | int | None = 3,
-    limits: Mapping[Any, LimitOrList] | None = None,
-    default_limit: LimitOrList | None = None,
-    max_pause: float = MAX_PAUSE,
-    max_outage: float = MAX_OUTAGE,
-    attempt_timeout: float | None = None,
-    load_results: bool,
-    on_progress: OnProgress | None = None,
+    handler: Handler, jobs: Iterable[Job], *, load_results: bool, **options: Unpack[_Options]
 ) -> BatchResult[dict[JobId, Any] | None]: ...
 
 
@@ -151,9 +137,7 @@ def run_batch(
         max_outage=max_outage,
     )
     location = checked_location("store", store)
-    open_runner: Callable[..., AbstractContextManager[Runner]] = module_for(
-        location, "batch.single", "batch.cluster"
-    ).open_runner
+    open_runner = module_for(location, "batch.single", "batch.cluster").open_runner
     with spool_jobs(jobs) as spool:
         config.check_tiers(spool.ranks)
         config.check_limits(spool)
@@ -162,8 +146,8 @@ def run_batch(
             open_runner(location, config, spool, reporter) as runner,
         ):
             started = _run(runner, location, handler)
-            result, stop_reason = runner.read()
-    result = replace(result, started=started)
+            stored, stop_reason = runner.read()
+    result: BatchResult[Any] = replace(stored, started=started)
     if 0 < result.total == runner.initial_progress.completed:
         logger.warning(
             "batch %r was already complete, so none of its %d jobs ran and the results are the stored ones. "

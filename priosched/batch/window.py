@@ -136,11 +136,8 @@ class Window:
         """Hand a job over, unless one of the levels inside `admitted_by` has to skip it."""
         if number in self._handed:
             return
-        levels, before, place = (
-            self._levels_of(row.key),
-            (row.rank, row.position - 1),
-            (row.rank, row.position),
-        )
+        levels = self._levels_of(row.key)
+        before, place = (row.rank, row.position - 1), (row.rank, row.position)
         for level in reversed(levels[: levels.index(admitted_by)]):
             after, up_to = self._skipped.get(level, (place, place))
             if after <= before or self._counts[level] >= shares * self._share_of(level):

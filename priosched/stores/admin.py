@@ -34,7 +34,7 @@ class Admin(ABC):
     def read(self, *statements: Statement, most_bytes: int | None = None) -> list[list[Any]]:
         """Return the rows of each statement, all from one snapshot. There are none if the store is empty.
 
-        With `most_bytes`, the last statement's rows end once their column `value` adds up to more than that.
+        With `most_bytes`, the last statement's rows end once their last column adds up to more than that.
         """
 
     @abstractmethod

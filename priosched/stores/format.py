@@ -29,6 +29,11 @@ PENDING, DONE, FAILED, NEEDS_RESET = range(4)
 # number.
 ADDED_POSITION = 1 << 40
 
+MOST_LEVELS = 200  # far enough below Python's recursion limit that any caller can decode it
+MOST_BYTES = 100_000_000
+
+_SCALARS = (str, int, float, type(None))
+
 encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _scan = json.JSONDecoder().raw_decode
 
@@ -67,12 +72,6 @@ def redact_stored(error: str) -> str:
 def worker_name() -> str:
     """What a store shows as the process that runs a job."""
     return f"{socket.gethostname()}:{os.getpid()}"
-
-
-MOST_LEVELS = 200  # far enough below Python's recursion limit that any caller can decode it
-MOST_BYTES = 100_000_000
-
-_SCALARS = (str, int, float, type(None))
 
 
 def _convert(value: Any) -> Any:

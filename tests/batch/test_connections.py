@@ -15,6 +15,7 @@ from priosched import Job, Limit, StoreError, batch_status, current_task, run_ba
 from ..postgres import Postgres, or_skip, pgbouncer, query
 from ..support import PATIENCE, in_thread, until
 from .test_contract import jobs, never
+from .test_formats import load
 
 SESSION_STATE = """
 SELECT name, setting FROM pg_settings WHERE name != 'application_name' AND name NOT LIKE 'plpgsql.%'
@@ -166,3 +167,30 @@ def test_a_connection_that_goes_silent_is_logged_and_replaced(database, make, ga
         gate.open()
         until(lambda: "no answer for 3.75 s" in caplog.text)
         assert call.result(PATIENCE).completed == 2
+
+
+def test_pgoptions_reaches_the_server(database, monkeypatch):
+    monkeypatch.setenv("PGOPTIONS", "-c default_transaction_read_only=on")
+    with pytest.raises(StoreError, match="read-only transaction"):
+        run_batch(never, jobs("a"), store=database, name="test")
+
+
+@pytest.mark.parametrize("before", ["nothing", "a batch", "version 1", "version 2"])
+def test_a_store_works_under_a_publication_for_all_tables(database, before):
+    def run(name):
+        def handler(job):
+            if current_task().attempt == 1:
+                raise priosched.RetryAfter(0.01)
+
+        limits = {"k": Limit(rate=500)}
+        return run_batch(handler, jobs("a", "b", key="k"), store=database, name=name, limits=limits)
+
+    if before == "a batch":
+        run("earlier")
+    elif before != "nothing":
+        load(database, int(before[-1]))
+    query(database, "CREATE PUBLICATION everything FOR ALL TABLES")
+    assert run("test").completed == 2
+    priosched.open_batch(database, "test").reset(["a"])
+    priosched.open_batch(database, "test").delete()
+    assert "test" not in [status.name for status in batch_status(database)]

@@ -1,12 +1,13 @@
 """Ctrl-C and other exceptions from signal handlers, in real processes, on any store."""
 
 import signal
+from pathlib import Path
 
 import pytest
 
 from priosched import Job, TierStatus, batch_status
 
-from ..support import Child, until
+from ..support import Child, run_script, until
 
 STOPS = {"Ctrl-C": (signal.SIGINT, -signal.SIGINT), "sys.exit": (signal.SIGTERM, 143)}
 EXIT_ON_SIGTERM = """
@@ -77,3 +78,29 @@ def test_sys_exit_in_a_signal_handler_stops_fetch(server, tmp_path):
     child.finish()
     assert child.returncode == 143
     assert len(server.log) < 50
+
+
+def test_three_sigterms_during_one_job_are_not_its_crashes(run, store):
+    script = """
+    def handler(job):
+        say("running")
+        time.sleep(100)
+    run_batch(handler, [Job("long", priority=1), Job("later")], store=sys.argv[1], name="test")
+    """
+    for _ in range(3):
+        child = Child(script, store if isinstance(store, Path) else f"{store}?takeover=1")
+        child.expect("running")
+        child.terminate()
+        child.finish()
+        assert child.returncode == -signal.SIGTERM
+    assert run(lambda job: 1, [Job("long", priority=1), Job("later")]).results == {"long": 1, "later": 1}
+
+
+def test_a_batch_leaves_sigterm_as_it_found_it(store):
+    script = """
+    for name, handler in [("a", signal.SIG_DFL), ("b", signal.SIG_IGN), ("c", lambda *_: None)]:
+        signal.signal(signal.SIGTERM, handler)
+        is_kept = lambda job=None: signal.getsignal(signal.SIGTERM) is handler
+        say(run_batch(is_kept, [Job(1)], store=sys.argv[1], name=name).results[1], is_kept())
+    """
+    assert run_script(script, store) == ["False True", "True True", "True True"]

@@ -2,13 +2,16 @@
 
 import itertools
 import math
+import os
+import signal
 import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 import requests
 
-from priosched import Job, Retry, current_task
+from priosched import Job, Retry, RetryAfter, current_task
 
 from ..server import Quota
 from .test_contract import failing, jobs
@@ -59,6 +62,7 @@ def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
     assert set(result.errors) == set(range(15))
 
 
+@pytest.mark.usefixtures("needs_probes")
 def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run, monkeypatch):
     monkeypatch.setattr("priosched.throttle.service._LONGEST_WAIT", 0.25)
     tried = set()
@@ -132,3 +136,28 @@ def test_probes_spend_no_jobs_last_retry(run, monkeypatch):
     # The backoff is so long that no job's one retry comes before the outage is noticed.
     retry = Retry(1, base=3, jitter=0)
     assert run(handler, jobs(*range(70), key="api"), retry=retry, max_outage=36_000).completed == 70
+
+
+@pytest.mark.parametrize(
+    "key_of", [str, lambda n: ("api", n), lambda n: (n, "model")], ids=["flat", "in", "out"]
+)
+def test_many_paused_keys_do_not_hold_up_a_healthy_one(run, request, monkeypatch, key_of):
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 100)
+    paused = [Job(f"{n}-{each}", key=key_of(n)) for n in range(150) for each in range(8)]
+    healthy = [Job(n, key=("api", "healthy")) for n in range(50)]
+    asked, done = Counter(), []
+
+    def handler(job):
+        if isinstance(job.id, str):
+            asked[job.key] += 1
+            raise RetryAfter(3600)
+        done.append(job.id)
+        if len(done) == len(healthy):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    request.addfinalizer(partial(signal.signal, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)))
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)  # the test runner may ignore SIGINT
+    with pytest.raises(KeyboardInterrupt):
+        run(handler, [*paused, *healthy], concurrency=2)
+    assert sorted(done) == list(range(50))
+    assert max(asked.values()) <= 2  # the two jobs that had started before the pause

@@ -148,9 +148,7 @@ class Address:
             )
         if "=" in host:
             raise ValueError("in the store's URL, options come after a ?")
-        options = dict(
-            parse_qsl(query.replace("+", "%2B"), keep_blank_values=True)
-        )  # a + is not a space here
+        options = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))  # a + is no space here
         self.options = Options.parse(options)
         self.takeover = self.options.takeover
         self.dsn = f"{base}?{urlencode(self.options.for_asyncpg)}"

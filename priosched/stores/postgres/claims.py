@@ -36,10 +36,8 @@ class ClusterClaim(Claim):
         """The values that `record` stores."""
         state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
         crash_count = 0 if self.attempts else self.crash_count
-        attempts, has_never_started = (
-            self.earlier_attempts + self.attempts,
-            self.is_first and not self.attempts,
-        )
+        attempts = self.earlier_attempts + self.attempts
+        has_never_started = self.is_first and not self.attempts
         return state, value, traceback, attempts, *self.retry_counts, crash_count, has_never_started
 
 

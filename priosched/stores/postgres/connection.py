@@ -64,10 +64,8 @@ class Connection:
         connection = await cls._connect(address)
         try:
             # A pooler makes up the process id that it announces. This query prepares no statement.
-            if (
-                await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.server_pid}")
-                == "SELECT 1"
-            ):
+            status = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.server_pid}")
+            if status == "SELECT 1":
                 return connection
         except BaseException:
             connection.close()

@@ -13,29 +13,25 @@ from .lock import board_path, is_held, lock_path, read_board
 from .tables import WITH_OUTCOMES, BatchTables
 
 
+def _up_to_size(rows: sqlite3.Cursor, most_bytes: int) -> list[Any]:
+    page, size = [], 0
+    while size <= most_bytes and (row := rows.fetchone()):
+        page.append(row)
+        size += len(str(row[-1]))
+    return page
+
+
 class Admin(admin.Admin):
     """Reads and changes the batches in a file."""
 
     def read(self, *statements: admin.Statement, most_bytes: int | None = None) -> list[list[Any]]:
         def read(db: sqlite3.Connection) -> list[list[Any]]:
-            answers: list[list[Any]] = [[] for _ in statements]
-            details = (
-                "NULL, NULL" if (is_store := file.is_store(db, path)) and file.version(db) == 1 else None
-            )
-            for rows, (sql, *args) in zip(answers, statements if is_store else (), strict=False):
-                sql = sql.format(
-                    jobs=WITH_OUTCOMES, details=details or "traceback, attempts", has_id="id = $2"
-                )
-                size = 0
-                for row in db.execute(sql.replace("$", "?"), args):
-                    rows.append(row)
-                    if (
-                        most_bytes
-                        and rows is answers[-1]
-                        and (size := size + len(row[-1] or "")) > most_bytes
-                    ):
-                        break
-            return answers
+            if not file.is_store(db, path):
+                return [[] for _ in statements]
+            details = "NULL, NULL" if file.version(db) == 1 else "traceback, attempts"
+            parts = {"jobs": WITH_OUTCOMES, "details": details, "has_id": "id = $2"}
+            cursors = (db.execute(sql.format(**parts).replace("$", "?"), args) for sql, *args in statements)
+            return [_up_to_size(rows, most_bytes) if most_bytes else list(rows) for rows in cursors]
 
         path = os.path.realpath(self.location)
         with file.as_store_error(self.location):
@@ -60,10 +56,8 @@ class Admin(admin.Admin):
     def reset(self, name: str, ids: list[str]) -> None:
         with BatchTables(self.location, name) as tables, tables.changing() as (db, batch):
             for id in ids:
-                number = db.execute(
-                    "SELECT number FROM jobs WHERE batch = ? AND id = ?", [batch, id]
-                ).fetchone()
-                if number is None:
+                found = db.execute("SELECT number FROM jobs WHERE batch = ? AND id = ?", [batch, id])
+                if (number := found.fetchone()) is None:
                     raise KeyError(decode(id))
                 db.execute("DELETE FROM outcomes WHERE job = ?", number)
                 db.execute("UPDATE jobs SET crashes = 0 WHERE number = ? AND crashes > 0", number)

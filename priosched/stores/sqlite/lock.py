@@ -24,6 +24,9 @@ from ...errors import StoreError
 from ..format import worker_name
 
 _PATIENCE = 0.1  # seconds; `is_held` takes the lock for a moment
+_HEADER = struct.Struct("<qq96s")  # the batch's number, the number of the call, and the worker's name
+_ENTRY = struct.Struct("<qd")  # a job's number, or 0, and when it started, in seconds since the epoch
+_CHUNK = mmap.ALLOCATIONGRANULARITY
 
 _held: set[int] = set()
 
@@ -118,11 +121,6 @@ def locked(store: str, name: str) -> Iterator[None]:
             if descriptor in _held:
                 _held.remove(descriptor)
                 os.close(descriptor)
-
-
-_HEADER = struct.Struct("<qq96s")  # the batch's number, the number of the call, and the worker's name
-_ENTRY = struct.Struct("<qd")  # a job's number, or 0, and when it started, in seconds since the epoch
-_CHUNK = mmap.ALLOCATIONGRANULARITY
 
 
 class Snapshot(NamedTuple):

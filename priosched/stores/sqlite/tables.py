@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from ...errors import StoreError
 from ...jobs import BatchProgress, BatchResult
@@ -21,7 +21,14 @@ from .lock import Board, board_path, inode, locked, read_board, remove_board
 from .submit import add, submit
 
 T = TypeVar("T")
+SortKey = tuple[float, float]  # a job's rank, and its place in the call's list
+Numbered = list[tuple[int, Row]]  # jobs, each with its number
 
+WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
+_THIS_CALL = "batch = :batch AND run = :run"
+_RESULTS = f"""SELECT job, id, value, state FROM {WITH_OUTCOMES}
+    WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"""
+_SMALL_DATA = 1000  # characters; more is read only when the job starts
 _MAX_GROUP_SIZE = 160  # SQLite before 3.32 allows 999 values in a statement
 
 
@@ -68,16 +75,6 @@ class GroupCommit(Generic[T]):
                 waiter.latch.release()
 
 
-SortKey = tuple[float, float]  # a job's rank, and its place in the call's list
-Numbered = list[tuple[int, Row]]  # jobs, each with its number
-
-WITH_OUTCOMES = "jobs LEFT JOIN outcomes ON job = jobs.number"
-_THIS_CALL = "batch = :batch AND run = :run"
-_RESULTS = f"""SELECT job, id, value, state FROM {WITH_OUTCOMES}
-    WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"""
-_SMALL_DATA = 1000  # characters; more is read only when the job starts
-
-
 @dataclass(slots=True)
 class Entry:
     """An outcome on its way into the store."""
@@ -89,14 +86,8 @@ class Entry:
     added_numbers: Sequence[int] = ()  # of the jobs that it has really added, once it is written
 
     def columns(self) -> tuple[object, ...]:
-        return (
-            self.job,
-            self.outcome.state,
-            self.start_number,
-            self.outcome.value,
-            self.attempts,
-            self.outcome.traceback,
-        )
+        state, value, traceback = self.outcome[:3]
+        return self.job, state, self.start_number, value, self.attempts, traceback
 
 
 class BatchTables:
@@ -132,14 +123,11 @@ class BatchTables:
         path = board_path(self.path, self._name)
         with self._writing, as_store_error(self._display_name):
             file.prepare(self._writer, self.path)
-            self._this_call = submit(
-                self._writer, self._name, jobs, read_board(path) if counts_crashes else None
-            )
+            last_board = read_board(path) if counts_crashes else None
+            self._this_call = submit(self._writer, self._name, jobs, last_board)
             self._writer.execute("COMMIT")
             self._wal_inode = inode(f"{self.path}-wal")
-            self.board = self._stack.enter_context(
-                closing(Board(path, self._this_call["batch"], self._this_call["run"]))
-            )
+            self.board = self._stack.enter_context(closing(Board(path, **self._this_call)))
 
     def rename(self, decide: Callable[[Any, Any], tuple[Any, object] | None]) -> None:
         """Go through the results of the jobs that this call omits, and move some to jobs that it has."""
@@ -149,17 +137,15 @@ class BatchTables:
                 for job, id, value, _ in cursor
                 if (new := decide(decode(id), decode(value))) is not None
             ]
-        with self._writing, as_store_error(self._display_name):
-            file.execute(self._writer, "BEGIN IMMEDIATE")
+        with self._transaction() as db:
             for move in moves:
-                if self._writer.execute(
+                if db.execute(
                     f"""UPDATE OR REPLACE outcomes SET value = :value,
                         job = (SELECT number FROM jobs WHERE batch = :batch AND id = :id)
                     WHERE job = :old AND NOT EXISTS ({_RESULTS} AND id = :id)""",
                     move,
                 ).rowcount:
-                    self._writer.execute("DELETE FROM jobs WHERE number = :old", move)
-            self._writer.execute("COMMIT")
+                    db.execute("DELETE FROM jobs WHERE number = :old", move)
 
     def review(self, new_state: Callable[[Any, Any], int | None]) -> None:
         """Go through the results, of this call or an earlier one.
@@ -173,16 +159,22 @@ class BatchTables:
                 for job, id, value, old in cursor
                 if (state := new_state(decode(id), decode(value))) != old
             ]
+        with self._transaction() as db:
+            for state, job in changes:
+                if state is None:
+                    db.execute("DELETE FROM outcomes WHERE job = ?", [job])
+                else:
+                    db.execute("UPDATE outcomes SET state = ? WHERE job = ?", [state, job])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         with self._writing, as_store_error(self._display_name):
-            file.execute(self._writer, "BEGIN IMMEDIATE")
-            self._writer.executemany(
-                "DELETE FROM outcomes WHERE job = ?", [(job,) for state, job in changes if state is None]
-            )
-            self._writer.executemany(
-                "UPDATE outcomes SET state = ? WHERE job = ?",
-                [each for each in changes if each[0] is not None],
-            )
-            self._writer.execute("COMMIT")
+            file.execute(self._writer, "BEGIN IMMEDIATE", stop=lambda: self._closing)
+            try:
+                yield self._writer
+                self._writer.execute("COMMIT")
+            finally:
+                self._writer.rollback()
 
     @contextmanager
     def changing(self) -> Iterator[tuple[sqlite3.Connection, int]]:
@@ -190,11 +182,8 @@ class BatchTables:
         db = self._writer
         with self._writing, as_store_error(self._display_name):
             file.prepare(db, self.path)
-            if (
-                row := db.execute(
-                    "SELECT number FROM batches WHERE name = ?", [encode(self._name)]
-                ).fetchone()
-            ) is None:
+            row = db.execute("SELECT number FROM batches WHERE name = ?", [encode(self._name)]).fetchone()
+            if row is None:
                 raise no_such_batch(self._name)
             yield db, row[0]
             db.execute("COMMIT")
@@ -222,32 +211,23 @@ class BatchTables:
         values = [value for entry in entries for value in entry.columns()]
         with self._writing, as_store_error(self._display_name):
             if adds_jobs:
-                self._write_with_jobs(sql, values, entries)
+                with self._transaction():
+                    db.execute(sql, values)
+                    for entry in entries:
+                        entry.added_numbers = add(db, self._this_call, entry.outcome.added)
             else:
                 file.execute(db, sql, values, lambda: self._closing)
             if inode(f"{self.path}-wal") != self._wal_inode:
                 raise StoreError(f"{self._display_name}: its -wal file was removed while the batch ran")
-
-    def _write_with_jobs(self, sql: str, values: list[object], entries: list[Entry]) -> None:
-        db = self._writer
-        file.execute(db, "BEGIN IMMEDIATE", stop=lambda: self._closing)
-        try:
-            db.execute(sql, values)
-            for entry in entries:
-                entry.added_numbers = add(db, self._this_call, entry.outcome.added)
-            db.execute("COMMIT")
-        finally:
-            db.rollback()
 
     @contextmanager
     def _query(self, sql: str, **values: object) -> Iterator[sqlite3.Cursor]:
         with self._reading, as_store_error(self._display_name):
             yield file.execute(self._reader, sql, self._this_call | values)
 
-    def _scalar(self, sql: str) -> int:
-        with self._query(sql) as cursor:
-            number: int = cursor.fetchall()[0][0]
-            return number
+    def _scalar(self, sql: str, **values: object) -> Any:
+        with self._query(sql, **values) as cursor:
+            return cursor.fetchall()[0][0]
 
     def progress(self) -> BatchProgress:
         """What the store has recorded of this call's jobs."""
@@ -256,17 +236,16 @@ class BatchTables:
             return BatchProgress(*map(int, cursor.fetchall()[0]))
 
     def count_keys(self) -> int:
-        return self._scalar(f"SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_CALL}")
+        return int(self._scalar(f"SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_CALL}"))
 
     def last_start_number(self) -> int:
-        return self._scalar("SELECT coalesce(max(started), 0) FROM outcomes")
+        return self._scalar("SELECT max(started) FROM outcomes") or 0
 
     def next_rank(self, after: float | None) -> float | None:
         """The rank of the first tier, or of the one that follows `after`."""
         condition = "" if after is None else "AND rank > :after"
-        with self._query(f"SELECT min(rank) FROM jobs WHERE {_THIS_CALL} {condition}", after=after) as cursor:
-            rank: float | None = cursor.fetchall()[0][0]
-            return rank
+        sql = f"SELECT min(rank) FROM jobs WHERE {_THIS_CALL} {condition}"
+        return cast(float | None, self._scalar(sql, after=after))
 
     def pending(self, after: SortKey, up_to: SortKey, most: int, key: str | None = None) -> Numbered:
         """The next jobs that are still to do, apart from those that must run alone.
@@ -306,8 +285,7 @@ class BatchTables:
     def with_data(self, number: int, row: Row) -> Row:
         if row.data:
             return row
-        with self._query("SELECT data FROM jobs WHERE number = :number", number=number) as cursor:
-            return row._replace(data=cursor.fetchall()[0][0])
+        return row._replace(data=self._scalar("SELECT data FROM jobs WHERE number = :number", number=number))
 
     def result(self, load_results: bool) -> BatchResult[Any]:
         value = "value" if load_results else f"CASE WHEN state != {DONE} THEN value END"
