@@ -30,20 +30,21 @@ def _task_of(key: str, cost: str) -> tuple[Hashable, Cost]:
 
 
 class Chooser:
-    """Chooses and claims for one process. Its times are those of `clock.now`."""
+    """Chooses and claims for one process, under one set of limits. Its times are those of `clock.now`."""
 
-    def __init__(self, sched: Scheduler) -> None:
-        self._sched = sched
+    def __init__(self, sched: Scheduler, limits: LimitTable) -> None:
+        self._sched, self._limits = sched, limits
+        self._caps_of = lru_cache(1024)(self._find_caps)
+        self._largest_cap = max(map(cap_of, (limits.default_limit, *limits.limits.values())))
         self._held_until: dict[Hashable, float] = {}  # the keys that wait briefly, with the keys inside them
         self.next_look_at = math.inf  # when an offer may have a job that the last one had not
 
+    def _find_caps(self, key: str) -> dict[Hashable, float]:
+        """The cap of each key that a job with this one counts towards."""
+        return {level.key: cap_of(level.limits) for level in self._limits.levels(decode_key(key))}
+
     async def claim(
-        self,
-        transaction: ClaimTransaction,
-        limits: LimitTable,
-        most: int,
-        waiting: list[ClusterClaim],
-        stale_after: float | None,
+        self, transaction: ClaimTransaction, most: int, waiting: list[ClusterClaim], stale_after: float | None
     ) -> list[ClusterClaim]:
         """Claim up to `most` jobs, which are to start after the claimed ones that are still `waiting` here.
 
@@ -52,22 +53,17 @@ class Chooser:
         queue, batch, now = transaction.db.queue, transaction.batch, clock.now()
         self._held_until = {key: until for key, until in self._held_until.items() if until > now}
         picked = await queue.refresh(batch.number, stale_after)
-        running = Counter(
-            level.key
-            for row in picked
-            if not row["is_stale"]
-            for level in limits.levels(decode_key(row["key"]))
-        )
-        full = [key for key, count in running.items() if count >= cap_of(limits.limits_of(key))]
+        running = Counter(key for row in picked if not row["is_stale"] for key in self._caps_of(row["key"]))
+        full = [key for key, count in running.items() if count >= cap_of(self._limits.limits_of(key))]
         # A full key leaves out the keys inside it only if its cap covers them.
-        trees = [*self._held_until, *filter(limits.covers_inner_keys, full)]
+        trees = [*self._held_until, *filter(self._limits.covers_inner_keys, full)]
         skipped, skipped_trees = ([batch.entrypoint(encode(key)) for key in each] for each in (full, trees))
         # No key can use more of the offer than its cap. One more shows whether the key had more to offer.
-        most_each = int(min(most, 1 + max(map(cap_of, (limits.default_limit, *limits.limits.values())))))
+        most_each = int(min(most, 1 + self._largest_cap))
         offer = await queue.candidates(batch.number, most, most_each, skipped, skipped_trees)
         stale = [row for row in picked if row["is_stale"]]
         rows = sorted([*offer, *stale], key=lambda row: (-row["priority"], row["id"]))[:most]
-        chosen, waits = self._choose(rows, limits, running, waiting, now)
+        chosen, waits = self._choose(rows, running, waiting, now)
         claims = await transaction.claim(rows, chosen, picked, stale_after) if chosen else []
         if waits:
             await queue.set_aside(waits)
@@ -78,19 +74,15 @@ class Chooser:
         return claims
 
     def _choose(
-        self,
-        rows: list[Any],
-        limits: LimitTable,
-        running: Counter[Hashable],
-        waiting: list[ClusterClaim],
-        now: float,
+        self, rows: list[Any], running: Counter[Hashable], waiting: list[ClusterClaim], now: float
     ) -> tuple[list[Any], dict[str, float]]:
         """Returns the rows to claim, and for how long the store is to set other entrypoints aside."""
         within_caps = []
         for row in rows:
-            levels = limits.levels(decode_key(row["key"]))
-            if all(running[level.key] < cap_of(level.limits) for level in levels):
-                running.update(level.key for level in levels)
+            caps = self._caps_of(row["key"])
+            if all(running[key] < cap for key, cap in caps.items()):
+                for key in caps:
+                    running[key] += 1
                 within_caps.append(row)
         ahead = [_task_of(each.key, each.row.cost) for each in waiting]
         tasks = [_task_of(row["key"], row["cost"]) for row in within_caps]

@@ -86,7 +86,6 @@ class _ClusterRunner(Runner):
         return Scheduler(1, "batch", limit_store=limit_store, max_outage=0, **options)
 
     def _serve(self) -> None:
-        self._chooser = Chooser(self.sched)
         try:
             with self._address.as_store_error():
                 self._thread.run()
@@ -249,7 +248,7 @@ class _ClusterRunner(Runner):
         elif free := self._free_slots(batch, busy):
             stale_after = batch.takeover if clock.now() > self._no_takeover_until else None
             waiting = [claim for claim, (future, _) in self._scheduled.items() if _is_waiting(claim, future)]
-            claims = await self._chooser.claim(transaction, self.config.limits, free, waiting, stale_after)
+            claims = await self._chooser.claim(transaction, free, waiting, stale_after)
         if batch != before:
             await batch.write(db)
         await db.connection.execute("COMMIT")
@@ -270,7 +269,7 @@ class _ClusterRunner(Runner):
         config, known = self._config_of(batch), self._batch
         if known is None or (known.number, known.revision) != (batch.number, batch.revision):
             limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
-            self.config, self._pauses_read = config, 0
+            self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
             default, max_pause = config.limits.default_limit, config.patience.max_pause
             self.sched.configure(limits=limits, default_limit=default, max_pause=max_pause)
             for key in self._paused:

@@ -17,6 +17,9 @@ from .batches import BatchRow, open_tier, upsert_keys
 from .database import Database
 from .queue import QueueRow, job_number, owner_of
 
+_OUTDATE_SUMMARIES = """UPDATE keys SET refresh_at = '-infinity'
+    WHERE refresh_at IS DISTINCT FROM '-infinity' AND entrypoint ="""
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class ClusterClaim(Claim):
@@ -58,7 +61,7 @@ class ClaimTransaction:
         """
         db, batch = self.db, self.batch
         still_ours = await db.connection.fetch(
-            f"""WITH changed AS (UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY($12))
+            f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($12))
             UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, strikes) = (new.state,
                 new.value, new.traceback, new.attempts, new.failures, new.retry_afters, new.strikes),
                 started = CASE WHEN NOT new.has_never_started THEN started END
@@ -129,7 +132,7 @@ class ClaimTransaction:
         most_picked = {entrypoint: counts[entrypoint] for entrypoint in keys}
         rows = await self.db.queue.claim(self.process, len(chosen), most_picked, stale_after)
         found = await self.db.connection.fetch(
-            f"""WITH changed AS (UPDATE keys SET refresh_at = '-infinity' WHERE entrypoint = ANY($5))
+            f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($5))
             UPDATE jobs SET started = coalesce(started, $2 + place),
                 strikes = strikes + (strikes < {CRASHES_TO_RUN_ALONE})::int
             FROM unnest($1::bigint[]) WITH ORDINALITY AS new (job, place)
