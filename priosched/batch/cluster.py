@@ -11,6 +11,7 @@ import asyncio
 import math
 import threading
 import uuid
+from collections import deque
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
@@ -67,7 +68,8 @@ class _ClusterRunner(Runner):
         self._address, self._name, self._process = Address(url), config.name, uuid.uuid4()
         self._thread = LoopThread(self._main)
         self._wakeup = asyncio.Event()
-        self._is_closing = False
+        self._is_closing = self._is_waking = False
+        self._released: deque[Any] = deque()  # the claims that the loop's thread is to take back
         self._result: tuple[BatchResult[Any], str | None] | None = None
         # The rest is used only on the loop's thread.
         self._batch: BatchRow | None = None  # as of the last transaction
@@ -128,12 +130,18 @@ class _ClusterRunner(Runner):
             self._thread.call(self._new_pauses.append, pause)
 
     def _release(self, claim: Claim) -> None:
-        self._thread.call(self._take_back, claim)
+        """Waking the loop takes a system call, so one serves all the jobs that end before it has woken."""
+        self._released.append(claim)
+        if not self._is_waking:
+            self._is_waking = True
+            self._thread.call(self._take_back_released)
 
-    def _take_back(self, claim: ClusterClaim) -> None:
-        if self._scheduled.pop(claim, None) is not None:
-            self._ended.append(claim)
-            self._wakeup.set()
+    def _take_back_released(self) -> None:
+        self._is_waking = False
+        while self._released:
+            if self._scheduled.pop(claim := self._released.popleft(), None) is not None:
+                self._ended.append(claim)
+        self._wakeup.set()
 
     # The two subclasses supply these.
 
