@@ -36,24 +36,28 @@ class Chooser:
         self._sched, self._limits = sched, limits
         self._caps_of = lru_cache(1024)(self._find_caps)
         self._largest_cap = max(map(cap_of, (limits.default_limit, *limits.limits.values())))
-        self._held_until: dict[Hashable, float] = {}  # the keys that wait briefly, with the keys inside them
+        self._held_until: dict[Hashable, float] = {}  # the keys that wait, with the keys inside them
         self.next_look_at = math.inf  # when an offer may have a job that the last one had not
 
     def _find_caps(self, key: str) -> dict[Hashable, float]:
         """The cap of each key that a job with this one counts towards."""
         return {level.key: cap_of(level.limits) for level in self._limits.levels(decode_key(key))}
 
+    def look_again(self, key: Hashable) -> None:
+        """A job has come back without starting, so the jobs that were to follow it need not wait for it."""
+        for each in path_of(key):
+            self._held_until.pop(each, None)
+
     async def claim(
-        self, transaction: ClaimTransaction, most: int, waiting: list[ClusterClaim], stale_after: float | None
+        self, transaction: ClaimTransaction, most: int, picked: list[Any], waiting: list[ClusterClaim]
     ) -> list[ClusterClaim]:
         """Claim up to `most` jobs, which are to start after the claimed ones that are still `waiting` here.
 
-        With `stale_after`, that includes the jobs of processes that have been silent for so many seconds.
+        `picked` has the rows that any process has claimed.
         """
         queue, batch, now = transaction.db.queue, transaction.batch, clock.now()
         self._held_until = {key: until for key, until in self._held_until.items() if until > now}
-        picked = await queue.refresh(batch.number, stale_after)
-        running = Counter(key for row in picked if not row["is_stale"] for key in self._caps_of(row["key"]))
+        running = Counter(key for row in picked for key in self._caps_of(row["key"]))
         full = [key for key, count in running.items() if count >= cap_of(self._limits.limits_of(key))]
         # A full key leaves out the keys inside it only if its cap covers them.
         trees = [*self._held_until, *filter(self._limits.covers_inner_keys, full)]
@@ -61,16 +65,13 @@ class Chooser:
         # No key can use more of the offer than its cap. One more shows whether the key had more to offer.
         most_each = int(min(most, 1 + self._largest_cap))
         offer = await queue.candidates(batch.number, most, most_each, skipped, skipped_trees)
-        stale = [row for row in picked if row["is_stale"]]
-        rows = sorted([*offer, *stale], key=lambda row: (-row["priority"], row["id"]))[:most]
-        chosen, waits = self._choose(rows, running, waiting, now)
-        claims = await transaction.claim(rows, chosen, picked, stale_after) if chosen else []
+        chosen, waits = self._choose(offer, running, waiting, now)
+        claims = await transaction.claim(offer, chosen, picked) if chosen else []
         if waits:
             await queue.set_aside(waits)
-        # If some of a full offer were left, there may be jobs behind them.
-        self.next_look_at = (
-            now if len(chosen) < len(rows) == most else min(self._held_until.values(), default=math.inf)
-        )
+        self.next_look_at = min(self._held_until.values(), default=math.inf)
+        if len(offer) == most and len(chosen) < most:  # there may be jobs behind those that were left
+            self.next_look_at = now
         return claims
 
     def _choose(
@@ -91,12 +92,14 @@ class Chooser:
         uncertain = {each for key, _ in ahead for each in path_of(key)}
         chosen, waits = [], {}
         for row, (key, _), hold in zip(within_caps, tasks, holds[len(waiting) :], strict=True):
-            if hold is not None and hold.key in uncertain:
+            if hold is None:  # it must not overtake a job that waits for the same key
+                if row["entrypoint"] not in waits and self._held_until.keys().isdisjoint(path_of(key)):
+                    chosen.append(row)
+            elif hold.key in uncertain:
                 self._held_until.setdefault(hold.key, now + _LEAD / 2)
-            elif hold is not None and hold.seconds > _LONG_WAIT:
+            elif hold.seconds > _LONG_WAIT and hold.key == key:  # very many keys may wait so
                 waits[row["entrypoint"]] = time_to_look_again(hold.seconds)
-            elif hold is not None:
-                self._held_until.setdefault(hold.key, now + max(hold.seconds - _LEAD, _LEAD / 2))
-            elif row["entrypoint"] not in waits and self._held_until.keys().isdisjoint(path_of(key)):
-                chosen.append(row)  # it overtakes no job that waits for the same key
+            else:
+                seconds = time_to_look_again(hold.seconds) if hold.seconds > _LONG_WAIT else hold.seconds
+                self._held_until.setdefault(hold.key, now + max(seconds - _LEAD, _LEAD / 2))
         return chosen, waits

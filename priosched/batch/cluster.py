@@ -41,7 +41,7 @@ from .config import BatchConfig, decode_config, encode_config
 from .runner import ProgressReporter, Runner
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # seconds
-_LONGEST_WAIT = 0.25  # the seconds for which a claimed job may wait here to start
+_RECALL_AFTER = 0.25  # the seconds for which a claimed job may wait here to start
 _TIME_TO_RECORD = 5  # the seconds for which a stopped process still tries to record what has finished
 _JOBS_ENTERED_PER_SECOND = 1000  # at the least; a statement that enters very many jobs is given more time
 _MOST_CANCELS = 5  # a server that cancels so many statements in a row has too short a statement_timeout
@@ -77,7 +77,7 @@ class _ClusterRunner(Runner):
         self._suspects: list[ClusterClaim] = []  # each starts when all other jobs here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
         self._new_pauses: list[tuple[str, float, bool]] = []  # likewise
-        self._paused: dict[Hashable, float] = {}  # the keys paused in this call, with the end of any refusal
+        self._refused_until: dict[Hashable, float] = {}  # for each key that was paused in this call
         self._pauses_read = self._slots = 0
         self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
 
@@ -105,6 +105,7 @@ class _ClusterRunner(Runner):
     def record_stop(self) -> None:
         def give_back_all() -> None:
             self._is_closing = True
+            # What the running jobs have attempted is not counted, neither as attempts nor as crashes.
             self._ended += [each if each.outcome else replace(each, attempts=0) for each in self._scheduled]
             self._scheduled.clear()
             self._wakeup.set()
@@ -256,7 +257,8 @@ class _ClusterRunner(Runner):
         elif free := self._free_slots(batch, busy):
             stale_after = batch.takeover if clock.now() > self._no_takeover_until else None
             waiting = [claim for claim, (future, _) in self._scheduled.items() if _is_waiting(claim, future)]
-            claims = await self._chooser.claim(transaction, free, waiting, stale_after)
+            picked = await transaction.take_over(stale_after, own=self._claims())
+            claims = await self._chooser.claim(transaction, free, picked, waiting)
         if batch != before:
             await batch.write(db)
         await db.connection.execute("COMMIT")
@@ -280,9 +282,9 @@ class _ClusterRunner(Runner):
             self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
             default, max_pause = config.limits.default_limit, config.patience.max_pause
             self.sched.configure(limits=limits, default_limit=default, max_pause=max_pause)
-            for key in self._paused:
+            for key in self._refused_until:
                 self.sched.resume(key=key)
-            self._paused, self._refusals = {}, {}
+            self._refused_until, self._refusals = {}, {}
 
     async def _share_pauses(self, transaction: ClaimTransaction, new: list[tuple[str, float, bool]]) -> None:
         """Write the pauses that began here, and apply those of all processes."""
@@ -293,7 +295,7 @@ class _ClusterRunner(Runner):
         for text, paused_for, refused_for in (
             await transaction.read_pauses(self._pauses_read) if is_news else ()
         ):
-            self._paused[key := decode_key(text)] = now + refused_for
+            self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
                 self._refusals[key] = RefusedTooLong(self.config.patience.max_pause, key=key)
             elif refused_for > 0:
@@ -302,9 +304,9 @@ class _ClusterRunner(Runner):
                 self.sched.pause(key=key, seconds=paused_for)
             if refused_for > 0:
                 self.sched.resume(key=key)  # so that its jobs are claimed, and fail
-        self._refusals = {
-            key: why for key, why in self._refusals.items() if self._paused.get(key, math.inf) > now
-        }
+        for key in list(self._refusals):  # a worker's thread may be adding to it
+            if self._refused_until.get(key, math.inf) <= now:
+                del self._refusals[key]
 
     def _recall_waiting(self) -> None:
         """Take back the jobs that have waited here for too long, or that would."""
@@ -314,9 +316,10 @@ class _ClusterRunner(Runner):
             if future is not None and _is_waiting(claim, future):
                 # Its own cost is left out, since the scheduler may be spending that just now.
                 (hold,) = forecast(self.sched, [(decode_key(claim.key), {})])
-                if max(clock.now() - since, hold.seconds if hold else 0) > _LONGEST_WAIT:
-                    claim.is_recalled = True
+                if max(clock.now() - since, hold.seconds if hold else 0) > _RECALL_AFTER:
+                    claim.is_recalled = True  # the future's callback reads this inside `cancel`
                     claim.is_recalled = future.cancel()
+                    self._chooser.look_again(decode_key(claim.key))
 
     def _free_slots(self, batch: BatchRow, busy: list[ClusterClaim]) -> int:
         if not batch.outstanding or batch.stop_reason or self._is_stopping():
@@ -328,9 +331,9 @@ class _ClusterRunner(Runner):
     def _hand_over(self, claim: ClusterClaim, twin: ClusterClaim | None, is_alone: bool) -> None:
         """`twin` is an earlier claim of the same job that still runs here."""
         if twin is not None and twin.queue_row.id == claim.queue_row.id:
-            return  # this process has taken over its own job, as it was late with a heartbeat
+            return  # this process was late with a heartbeat, and has claimed its own job again
         if twin is not None:  # it has been given new data, and still runs here on the old
-            claim.delay = _LONGEST_WAIT
+            claim.delay = _RECALL_AFTER
         if twin is not None or claim.outcome is not None:
             self._ended.append(claim)
         elif claim.must_run_alone and not is_alone:

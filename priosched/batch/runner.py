@@ -248,24 +248,32 @@ def failed_future(error: Exception) -> Future[Any]:
     return future
 
 
+def _stop_and_die(runner: Runner, number: int, frame: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        runner.record_stop()
+    finally:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(128 + signal.SIGTERM)  # that signal cannot end the first process of a container
+
+
+def _remove_sigterm_handler() -> None:
+    if getattr(signal.getsignal(signal.SIGTERM), "func", None) is _stop_and_die:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_remove_sigterm_handler)
+
+
 @contextmanager
 def recording_sigterm(runner: Runner) -> Iterator[None]:
     """If SIGTERM is going to kill the process, have the runner record the stop first."""
-
-    def on_sigterm(number: int, frame: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        try:
-            if os.getpid() == pid:  # a forked child inherits the handler
-                runner.record_stop()
-        finally:
-            signal.raise_signal(signal.SIGTERM)
-            os._exit(128 + signal.SIGTERM)  # that signal cannot end the first process of a container
-
-    pid, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, on_sigterm)
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_installed := is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, partial(_stop_and_die, runner))
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGTERM) is on_sigterm:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if is_installed:
+            _remove_sigterm_handler()

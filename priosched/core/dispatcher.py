@@ -219,7 +219,7 @@ class Dispatcher:
             task = self.slots.assigned[0]
             if not (task.options and task.options.paid and now > task.options.paid[1]):
                 return True
-            gate.note_late_start()
+            gate.note_late_start(now - task.options.paid[0])
             self._unassign([task], now)
         return False
 

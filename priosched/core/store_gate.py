@@ -122,8 +122,9 @@ class StoreGate:
         for each in queue.limiting():
             self._limiter(each.key).worth_asking_at = LONG_AGO
 
-    def note_late_start(self) -> None:
-        self._margin = min(2 * self._margin, _MOST_MARGIN)
+    def note_late_start(self, seconds: float) -> None:
+        """A task has not started until so many seconds after it asked for its permits."""
+        self._margin = min(max(self._margin, 2 * seconds), _MOST_MARGIN)
 
     def clear(self) -> None:
         """Begin a recovery, in which the tasks that were set aside are queued again."""
@@ -187,8 +188,9 @@ class StoreGate:
 
     def _begin_failure(self, now: float) -> None:
         self._failing_since = min(self._failing_since, now)
-        # It writes a record as it is. With no levels it would not notice a store that can only be read.
-        self._probe = self._probe or [Adjustment(next((ask.spend.levels for ask in self._asks), ()), {}, now)]
+        # The probe writes the same records without a change, so that it fails for whatever reason they did.
+        levels = [ask.spend.levels for ask in self._asks] or [()]
+        self._probe = self._probe or [Adjustment(each, {}, now) for each in levels]
         self.put_back_all(now)
 
     # Time

@@ -140,7 +140,7 @@ def cap_of(limits: Limits) -> float:
 
 def time_to_look_again(seconds: float) -> float:
     """How much of a long wait to sit out before looking again, since a refund may end it early."""
-    return min(seconds, max(1, seconds / 4))
+    return min(seconds, max(0.25, seconds / 4))
 
 
 class Limiter:
@@ -287,7 +287,8 @@ class SharedLimiter(Limiter):
         return max(super().ready_after(cost, earlier, now), self.worth_asking_at)
 
     def forgettable_at(self) -> float:
-        return max(super().forgettable_at(), self.held_until, self.worth_asking_at)
+        """A batch comes back with a job at about `worth_asking_at`, and must not have lost its turn."""
+        return max(super().forgettable_at(), self.held_until, self.worth_asking_at + 1)
 
     def reserve(self, cost: Cost, now: float) -> None:
         self.count(cost)

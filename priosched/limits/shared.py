@@ -111,8 +111,10 @@ class _Record:
 
     def rates(self, level: Level) -> dict[str, Rate]:
         """The level's rates by name. Processes share the rates that have the same period and unit."""
+        if self._rates:
+            return self._rates
         seen = Counter[str]()
-        for limit in level.limits if not self._rates else ():
+        for limit in level.limits:
             if limit.rate:
                 seen[kind := f"{float(limit.per)!r} {limit.unit!r}"] += 1
                 _, full_at, slices = self._states.pop(name := f"{kind} {seen[kind]}", (0, LONG_AGO, []))

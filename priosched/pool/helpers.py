@@ -15,7 +15,8 @@ from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects
 from ..core.store_gate import StoreGate
-from ..core.task import Task
+from ..core.task import Subscriber, Task
+from ..errors import DeadlockError
 from ..limits.shared import LimitStore
 from ..policy import Settings
 from .admission import Lifecycle, Phase
@@ -171,6 +172,9 @@ class _Timer(SchedulerThread):
             elif left <= _TICK:
                 time.sleep(min(left, _SHORT_SLEEP))
             helpers.timer_wakeup.sleep(self._time_to_sleep)
+
+    def wait_for(self, future: Subscriber, latch: object) -> None:
+        raise DeadlockError("the system has no thread for this callback, so it cannot wait for a task")
 
     def _time_to_sleep(self) -> float:
         helpers = self._helpers

@@ -97,6 +97,7 @@ class Monitor:
         self._needs_recovery = False
         self._deferred: deque[tuple[Transaction, Any]] = deque()
         self._queues: list[WaitQueue] = []
+        self.starting: set[int] = set()  # the threads whose transactions have yet to start other threads
         self._changed = threading.Condition(self)  # type: ignore[arg-type]
         self.predicates: dict[object, Callable[[], bool]] = {}  # what the threads in `wait_until` wait for
 
@@ -105,8 +106,8 @@ class Monitor:
         return self._queues[-1]
 
     def is_held_here(self) -> bool:
-        """Whether the calling thread holds the lock, as a signal handler or a finalizer may find."""
-        return self._is_owned()
+        """Whether the scheduler cannot go on until the caller, a signal handler or a finalizer, returns."""
+        return self._is_owned() or threading.get_ident() in self.starting
 
     def transact(self, action: Transaction, argument: Any = None) -> Any:
         """Run `action(argument, now)` as a transaction, and return its result or `REENTERED`."""

@@ -100,15 +100,16 @@ class Starter:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self.requested: list[SchedulerThread] = []  # by the transaction that is under way
-        self._expected: dict[SchedulerThread, None] = {}  # those that have not begun
+        self._expected: dict[SchedulerThread, bool] = {}  # those that have not begun
 
     def request(self, thread: SchedulerThread) -> None:
-        self._expected[thread] = None
+        self._expected[thread] = True
         self.requested.append(thread)
 
     def take_requested(self, then: Job | None) -> Job:
         """Return a job that starts the threads, and then runs `then`."""
         threads, self.requested = self.requested, []
+        self._monitor.starting.add(threading.get_ident())
         return partial(self._start, threads, then)
 
     def _start(self, threads: list[SchedulerThread], then: Job | None) -> None:
@@ -117,12 +118,13 @@ class Starter:
                 thread.start(partial(self._monitor.read_locked, partial(self._stop_expecting, thread)))
             except RuntimeError as error:
                 self._monitor.transact(partial(self._on_refusal, thread), error)
+        self._monitor.starting.discard(threading.get_ident())
         if then is not None:
             then()
 
     def _stop_expecting(self, thread: SchedulerThread) -> bool:
         """Returns whether the thread was still expected."""
-        return self._expected.pop(thread, False) is None
+        return self._expected.pop(thread, False)
 
     def _on_refusal(self, thread: SchedulerThread, error: RuntimeError, now: float) -> None:
         if thread in self._expected:
@@ -131,6 +133,7 @@ class Starter:
 
     def forget_expected(self, now: float) -> None:
         """Give up on the threads that have not begun. One that begins after all ends at once."""
+        self._monitor.starting.discard(threading.get_ident())
         for thread in list(self._expected):
             thread.forget(None, now)
             self._stop_expecting(thread)

@@ -15,7 +15,7 @@ from ..rows import CRASHED, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Claim, Row
 from . import submit
 from .batches import BatchRow, open_tier, upsert_keys
 from .database import Database
-from .queue import QueueRow, job_number, owner_of
+from .queue import NO_BOUND, QueueRow, job_number, owner_of
 
 _OUTDATE_SUMMARIES = """UPDATE keys SET refresh_at = '-infinity'
     WHERE refresh_at IS DISTINCT FROM '-infinity' AND entrypoint ="""
@@ -117,9 +117,23 @@ class ClaimTransaction:
             WHERE batch = $1 AND pause_number > $2 AND pause_number > 0"""
         return [*map(tuple, await self.db.connection.fetch(sql, self.batch.number, after, self.batch.now))]
 
-    async def claim(
-        self, offered: list[Any], chosen: list[Any], picked: list[Any], stale_after: float | None
-    ) -> list[ClusterClaim]:
+    async def take_over(self, stale_after: float | None, own: list[ClusterClaim]) -> list[Any]:
+        """Queue again the jobs that have had no heartbeat for so many seconds, except this process's `own`.
+
+        Returns the rows that are still claimed, by any process.
+        """
+        queue, own_ids = self.db.queue, {claim.queue_row.id for claim in own}
+        picked = await queue.refresh(self.batch.number, stale_after)
+        if not (stale := [row["entrypoint"] for row in picked if row["is_stale"]]):
+            return picked
+        # Each of these entrypoints has one claimed row already, so this claims only stale rows.
+        for row in await queue.claim(self.process, len(stale), dict.fromkeys(stale, 1), stale_after):
+            if row.id not in own_ids:
+                await queue.retry(row, 0, None)
+        await self.db.connection.execute(f"{_OUTDATE_SUMMARIES} ANY($1)", stale)
+        return await queue.refresh(self.batch.number, None)
+
+    async def claim(self, offered: list[Any], chosen: list[Any], picked: list[Any]) -> list[ClusterClaim]:
         """Claim the chosen ones among the most urgent rows. `picked` has the rows that are claimed already.
 
         A claim that comes with an outcome is not to run, but only to be recorded.
@@ -127,10 +141,11 @@ class ClaimTransaction:
         batch, keys = self.batch, {row["entrypoint"]: row["key"] for row in chosen}
         # The queue gives its most urgent rows, so it needs a bound only where some of those were not chosen.
         left = Counter(row["entrypoint"] for row in offered) - Counter(row["entrypoint"] for row in chosen)
-        new = (row for row in chosen if not row["is_stale"])
-        counts = Counter(row["entrypoint"] for row in (*picked, *new) if row["entrypoint"] in left)
-        most_picked = {entrypoint: counts[entrypoint] for entrypoint in keys}
-        rows = await self.db.queue.claim(self.process, len(chosen), most_picked, stale_after)
+        counts = Counter(row["entrypoint"] for row in (*picked, *chosen))
+        most_picked = {
+            entrypoint: counts[entrypoint] if entrypoint in left else NO_BOUND for entrypoint in keys
+        }
+        rows = await self.db.queue.claim(self.process, len(chosen), most_picked, None)
         found = await self.db.connection.fetch(
             f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($5))
             UPDATE jobs SET started = coalesce(started, $2 + place),

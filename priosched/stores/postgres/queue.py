@@ -50,10 +50,9 @@ UPDATE keys SET
         AND status = 'queued' AND execute_after >= now())
 WHERE batch = $1 AND refresh_at <= now()
 """
-_COLUMNS = f"id, priority, entrypoint, key, (SELECT cost FROM jobs WHERE number = {_JOB})"
 # The n most urgent jobs are among the n keys whose first jobs are the most urgent.
 _CANDIDATES = f"""
-SELECT {_COLUMNS}, false AS is_stale FROM (
+SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {_JOB}) FROM (
     SELECT * FROM (
         SELECT * FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND entrypoint != ALL($4::text[])
             AND NOT (outers || entrypoint) && $5::text[]
@@ -64,14 +63,14 @@ SELECT {_COLUMNS}, false AS is_stale FROM (
         ORDER BY priority DESC, id LIMIT $3
     ) AS heads
     ORDER BY priority DESC, id LIMIT $2
-) AS first
+) AS first ORDER BY priority DESC, id
 """
 _PICKED = f"""WITH refreshed AS ({_REFRESH_KEYS})
-SELECT {_COLUMNS}, heartbeat < now() - $2::interval AS is_stale FROM (
-    SELECT *, (SELECT key FROM keys WHERE entrypoint = queue.entrypoint) FROM queue
-    WHERE status = 'picked' AND starts_with(entrypoint, $1::int || ':')
-) AS picked"""
+SELECT entrypoint, (SELECT key FROM keys WHERE entrypoint = queue.entrypoint),
+    heartbeat < now() - $2::interval AS is_stale
+FROM queue WHERE status = 'picked' AND starts_with(entrypoint, $1::int || ':')"""
 
+NO_BOUND = 0  # PgQueuer's value for any number of claimed rows
 QueueRow = Job  # a row of the queue that has been claimed
 
 
@@ -120,12 +119,12 @@ class Queue:
     async def analyze(self) -> None:
         await self._sql.execute("ANALYZE (SKIP_LOCKED) queue, keys")
 
-    async def refresh(self, batch: int, stale_after: float | None) -> Any:
-        """Bring the keys' summaries up to date, and return the claimed rows in the form of `candidates`.
+    async def refresh(self, batch: int, stale_after: float | None) -> list[Any]:
+        """Bring the keys' summaries up to date, and return the entrypoint and key of each claimed row.
 
         A row is stale if its last heartbeat is `stale_after` seconds old.
         """
-        return await self._sql.fetch(_PICKED, batch, _interval(stale_after))
+        return list(await self._sql.fetch(_PICKED, batch, _interval(stale_after)))
 
     async def candidates(
         self, batch: int, most: int, most_each: int, skipped: list[str], skipped_trees: list[str]
@@ -150,7 +149,7 @@ class Queue:
     ) -> list[QueueRow]:
         """Claim or take over the `most` most urgent rows of the entrypoints in `most_picked`.
 
-        That says how many claimed rows each may then have, where 0 means any number.
+        That says how many claimed rows each may then have. A takeover ignores that bound.
         """
         entrypoints: Any = {name: EntrypointExecutionParameter(count) for name, count in most_picked.items()}
         return await self._queries.dequeue(most, entrypoints, cast(Any, owner), None, _interval(stale_after))
