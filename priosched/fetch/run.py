@@ -11,7 +11,7 @@ from .. import checks
 from ..batch.local import OnProgress, open_local_batch
 from ..http import RequestScheduler
 from ..http.descriptors import downloads_that_fit
-from ..http.domains import Domains, Origin, normalize_limits
+from ..http.domains import Hosts, Origin, normalize_limits
 from ..jobs import Job
 from ..policy import (
     MAX_OUTAGE,
@@ -190,9 +190,10 @@ def _with_cap(limits: Limits, cap: int) -> Limits:
 
 def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
     """Yield a job for each URL, with the key that its request will have. Then warn about unused limits."""
-    domains, unused = Domains(limited), set(limited)
+    hosts, unused = Hosts(), set(limited)
+    hosts.note_limits(limited)
     for id, each in wanted.items():
-        unused.discard(key := domains.key(Origin.of(each.url), None, past_pause=True))
+        unused.discard(key := hosts.key(Origin.of(each.url), None, past_pause=True))
         yield Job(id, priority=each.priority, key=key)
     for name in unused:
         logger.warning("no URL in the list has the host %s, so its limit can apply only to redirects", name)

@@ -6,7 +6,6 @@ attempt raises, and the scheduler does the waiting without holding a worker.
 
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from time import time
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
@@ -23,10 +22,10 @@ from ..throttle.headers import announcement
 from ..throttle.retry import ServiceCall, has_listed_status, is_worth_retrying, mark_final
 from ..throttle.verdict import UNKNOWN, Answer, Kind, Verdict, judge, judge_error, without_effect
 from . import body
-from .domains import Domains, with_scope
+from .domains import Hosts, with_scope
 from .download import Download, StartAgain
 from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_out_of_descriptors, is_transient
-from .redirects import AcceptedLinks, LinkSource, next_hop
+from .redirects import LinkSource, next_hop
 from .spec import RequestSpec, account_of
 from .transfer import Route, Transfer
 
@@ -34,15 +33,6 @@ READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT = READS | {"PUT", "DELETE"}
 _DEFAULT_RETRY = Retry(3)
 _NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
-
-
-@dataclass
-class Hosts:
-    """What one scheduler's requests have in common, and what it knows about the hosts that it sends to."""
-
-    domains: Domains
-    accepted_links: AcceptedLinks
-    retry: Retry | None = None  # the scheduler's setting
 
 
 class Call(ServiceCall):
@@ -95,7 +85,7 @@ class Call(ServiceCall):
         origin = self._spec.origin
         if self._domain is not None and origin.host == self._first_origin.host:
             return with_scope(self._domain, self._scope)
-        return self._hosts.domains.key(origin, self._scope, self._has_waited_for_port)
+        return self._hosts.key(origin, self._scope, self._has_waited_for_port)
 
     def __call__(self) -> Response:
         spec, earlier = self._spec, self._transfer
@@ -133,7 +123,7 @@ class Call(ServiceCall):
             if transfer.response is not None:
                 self._judge(transfer.response)
             if self._spec.request.method not in READS:
-                self._hosts.domains.note_write(self._spec.origin.host, path_of(task.key)[-1])
+                self._hosts.note_write(self._spec.origin.host, path_of(task.key)[-1])
 
     def _saves_a_gzip_file(self) -> bool:
         if self.download is None:
@@ -143,7 +133,7 @@ class Call(ServiceCall):
 
     def _judge(self, response: Response) -> None:
         """Read what the status and the headers say. With no retries, a quota's headers are ignored."""
-        self._hosts.domains.note_answer(self._spec.origin.host)
+        self._hosts.note_answer(self._spec.origin.host)
         retry, status = self._retry, response.status_code or 0
         if retry.retries or status != 403:
             self._verdict = judge(Answer(status, response.headers), retry.statuses, time())
@@ -190,7 +180,7 @@ class Call(ServiceCall):
     def _follow(self, redirect: Response, hop: RequestSpec) -> NoReturn:
         spec = self._spec
         if self._link_source is None and spec.request.method in READS and spec.can_rewind:
-            self._link_source = LinkSource(spec, len(self._history), self._hosts.accepted_links)
+            self._link_source = LinkSource(spec, len(self._history), self._hosts)
         if self._link_source is not None and self._link_source.spec is spec:
             self._link_source.issued_at = clock.now()
         self._history.append(redirect)
@@ -250,7 +240,7 @@ class Call(ServiceCall):
             verdict = judge_error(error, self._retry.statuses, time()) or UNKNOWN
         elif is_transient(error) and not is_out_of_descriptors(error):
             is_unresolved = (judge_error(error, (), time()) or UNKNOWN).is_unresolved
-            has_answered = self._hosts.domains.has_answered(self._spec.origin.host)
+            has_answered = self._hosts.has_answered(self._spec.origin.host)
             verdict = Verdict(Kind.UNAVAILABLE, is_unresolved=is_unresolved and not has_answered)
         else:
             verdict = UNKNOWN

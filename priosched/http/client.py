@@ -4,7 +4,6 @@ import inspect
 import math
 import os
 import weakref
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Unpack
@@ -18,11 +17,10 @@ from ..limits.cost import CostArgument, check_cost
 from ..policy import Priority, Retry, SettingChanges, check_changes, check_priority, check_retry
 from ..scheduler import Scheduler
 from ..throttle.retry import LatestRequest
-from .call import READS, Call, Hosts, Unsendable
-from .domains import Domains, check_scoped_ports, normalize, normalize_limits, refuse_wildcard
+from .call import READS, Call, Unsendable
+from .domains import Hosts, normalize, normalize_limits, refuse_wildcard
 from .download import Download
 from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsKeywords, SchedulerSettings
-from .redirects import AcceptedLinks
 from .session import ScheduledSession, check_session, prepare_for_threads
 from .spec import NO_COOKIES, Environment, RequestSpec, identity, method_name, prepare
 from .transfer import Route
@@ -71,8 +69,7 @@ class RequestScheduler(Scheduler):
         self._dedupe = dedupe
         self._transport, self._environment, self._max_bytes = Transport(), Environment(), most
         weakref.finalize(self, self._transport.close).atexit = False
-        self._limited: dict[Hashable, object] = {}
-        self._hosts = Hosts(Domains(self._limited), AcceptedLinks())
+        self._hosts = Hosts()
         self.configure(limits=limits, retry=retry)
         if session is not None:
             unlock_cookies_in_child(session)
@@ -188,9 +185,7 @@ class RequestScheduler(Scheduler):
         if dedupe and to is None and (dedupe_key is not None or method in ("GET", "HEAD")):
             shared_key = identity(spec, session, dedupe_key)
         if shared_key is not None:
-            last_write = method in READS and self._hosts.domains.last_write(
-                spec.origin.host, path_of(key)[-1]
-            )
+            last_write = method in READS and self._hosts.last_write(spec.origin.host, path_of(key)[-1])
             cookies_go_to = keeps_cookies and session
             scheduling = dedupe_key is None and (domain, scope, *check_cost(cost).items(), *options.values())
             shared_key = (Call, shared_key, last_write, cookies_go_to, scheduling)
@@ -309,22 +304,17 @@ class RequestScheduler(Scheduler):
     def pause(self, *, key: Hashable = None, seconds: float | None = None) -> None:
         refuse_wildcard(key)
         super().pause(key=normalize(key), seconds=seconds)
-        self._hosts.domains.pause(normalize(key), seconds)
+        self._hosts.pause(normalize(key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        self._hosts.domains.resume(checks.hashable("key", normalize(key)))
+        self._hosts.resume(checks.hashable("key", normalize(key)))
         super().resume(key=normalize(key))
 
     def configure(self, **changes: Unpack[SettingChanges]) -> None:
         if "limits" in changes:
             changes["limits"] = normalize_limits(changes["limits"])
         checked = check_changes(**changes)
-        limits = checked.get("limits", {})
-        named = {key: its for key, its in limits.items() if its is not None}
-        check_scoped_ports(named, ChainMap(named, self._limited))
-        self._limited.update(named)
-        for key in limits.keys() - named.keys():
-            self._limited.pop(key, None)
+        self._hosts.note_limits(checked.get("limits", {}))
         self._hosts.retry = checked.get("retry", self._hosts.retry)
         super().configure(**changes)
 

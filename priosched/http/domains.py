@@ -1,9 +1,9 @@
-"""The keys of requests: how a host's name is spelled, which key a URL has, and when each was written to."""
+"""The keys of requests: how a host's name is spelled, which key a URL has, and what is known of each host."""
 
 import itertools
 import math
 import re
-from collections.abc import Collection, Container, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -12,10 +12,12 @@ from requests.exceptions import InvalidURL
 
 from .. import clock
 from ..keys import canonical, path_of
+from ..policy import Retry
 
 _PORTS = {"http": 80, "https": 443}
 _HOSTLIKE = re.compile(r"(?:[a-z][a-z\d+.-]*:)?//|[^/]*[.\[]|[^/]*:\d+(?:/|$)|localhost(?:/|$)")
-_MOST_HOSTS = 4096
+_WITH_PORT = re.compile(r"\[?(.*?)\]?:\d+")
+MOST_HOSTS = 4096  # the most that any table of hosts remembers
 
 
 class Origin(NamedTuple):
@@ -33,6 +35,10 @@ class Origin(NamedTuple):
     @property
     def with_port(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.with_port}"
 
 
 def _host(name: str) -> str:
@@ -73,21 +79,6 @@ def refuse_wildcard(name: Hashable) -> None:
         )
 
 
-def check_scoped_ports(names: Iterable[Hashable], limited: Container[Hashable]) -> None:
-    """Refuse a limit for `("host:port", scope)` that would take its requests out of their host's limit."""
-    for name in names:
-        outer = path_of(name)[-1]
-        if (
-            isinstance(outer, str)
-            and outer not in limited
-            and (match := re.fullmatch(r"\[?(.*?)\]?:\d+", outer))
-            and match[1] in limited
-        ):
-            raise ValueError(
-                f"limits names {name!r} with a port and {match[1]!r} without: give both the same host"
-            )
-
-
 def with_scope(domain: Hashable, scope: Hashable) -> Hashable:
     if scope is None:
         return domain
@@ -105,25 +96,47 @@ def normalize_limits(limits: Any) -> Any:
     return result
 
 
-class Domains:
-    """Chooses each URL's key, and remembers writes, so that dedupe serves no answer from before one."""
+class Hosts:
+    """What one scheduler knows about the hosts that it sends to. It chooses each URL's key."""
 
-    def __init__(self, limited: Collection[Hashable] = ()) -> None:
-        self.limited = limited  # the names in the scheduler's `limits`
-        self._answered: set[str] = set()
+    def __init__(self) -> None:
+        self.retry: Retry | None = None  # the scheduler's setting
+        self._limited: set[Hashable] = set()  # the names in the scheduler's `limits`
         self._paused: dict[Hashable, float] = {}  # for each paused `host:port`, when the pause ends
+        # Each host that has answered, with the time at which it last accepted a redirected request.
+        self._answered: dict[str, float] = {}
         self._clock = itertools.count(1)
         self._writes: dict[Hashable, int] = {}
         self._forgotten = 0  # the time on `_clock` at which `_writes` was last emptied
+
+    def note_limits(self, changes: Mapping[Hashable, object]) -> None:
+        """Take note of a change to the scheduler's `limits`, in which None removes a name.
+
+        A limit for `("host:port", scope)` is refused if it would take its requests out of their host's limit.
+        """
+        named = {name for name, limits in changes.items() if limits is not None}
+
+        def is_limited(name: Hashable) -> bool:
+            return name in named or name in self._limited
+
+        for name in named:
+            outer = path_of(name)[-1]
+            match = isinstance(outer, str) and _WITH_PORT.fullmatch(outer)
+            if match and is_limited(match[1]) and not is_limited(outer):
+                raise ValueError(
+                    f"limits names {name!r} with a port and {match[1]!r} without: give both the same host"
+                )
+        self._limited |= named
+        self._limited -= changes.keys() - named
 
     def key(self, origin: Origin, scope: Hashable, past_pause: bool) -> Hashable:
         """The key begins with `host:port` if that has limits of its own, and otherwise with the host.
 
         A request to a paused port first waits under `host:port`, and then, with `past_pause`, under the host.
         """
-        key = with_scope(origin.with_port, scope)
-        for name in (origin.with_port, key):
-            if name in self.limited or (not past_pause and self._paused.get(name, 0) > clock.now()):
+        key = with_scope(port := origin.with_port, scope)
+        for name in (port, key):
+            if name in self._limited or (not past_pause and self._paused.get(name, 0) > clock.now()):
                 return key
         return with_scope(origin.host, scope)
 
@@ -136,20 +149,26 @@ class Domains:
         self._paused.pop(canonical(name), None)
 
     def note_answer(self, host: str) -> None:
-        if len(self._answered) > _MOST_HOSTS:
-            self._answered = set()
-        self._answered.add(host)
+        if len(self._answered) > MOST_HOSTS:
+            self._answered = {}
+        self._answered.setdefault(host, -math.inf)
 
     def has_answered(self, host: str) -> bool:
         """If it has, its name exists, and a failure to resolve it is an outage and not a mistake."""
         return host in self._answered
 
+    def note_accepted_link(self, host: str) -> None:
+        self._answered[host] = clock.now()
+
+    def has_accepted_link(self, host: str, since: float) -> bool:
+        return self._answered.get(host, -math.inf) > since
+
     def note_write(self, *names: Hashable) -> None:
-        if len(self._writes) > _MOST_HOSTS:
+        if len(self._writes) > MOST_HOSTS:
             self._forgotten = next(self._clock)
             self._writes = {}
         self._writes.update(dict.fromkeys(names, next(self._clock)))
 
     def last_write(self, *names: Hashable) -> int:
-        """A number that changes whenever a write to one of these domains ends."""
+        """A number that changes whenever a write to one of these domains ends. Dedupe compares it."""
         return max(*(self._writes.get(name, 0) for name in names), self._forgotten)

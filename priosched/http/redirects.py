@@ -3,7 +3,6 @@
 A redirect may lead to a signed link, which can expire while the request waits for its turn.
 """
 
-import math
 import re
 from dataclasses import dataclass, replace
 from http.cookiejar import Cookie, CookieJar
@@ -14,12 +13,14 @@ from requests.cookies import RequestsCookieJar
 from requests.exceptions import InvalidURL
 from requests.sessions import SessionRedirectMixin
 
-from .. import clock
-from .domains import Origin
+from .domains import Hosts, Origin
 from .spec import RequestSpec, cookies_for
 
 _HARMLESS = ("user-agent", "range", "connection")
 _OF_THE_BODY = ("content-", "transfer-encoding")
+_REFUSALS = frozenset({400, 401, 403, 404, 410})  # what services answer to an expired link
+_FRESH_SECONDS = 0.2  # a link that is used sooner than this did not expire because of our queue
+_MOST_RENEWALS = 3
 
 
 class _Resolver(SessionRedirectMixin):
@@ -78,34 +79,13 @@ def next_hop(
     return replace(spec, request=hop, origin=origin, auth=None, url_auth=None, cert=None)
 
 
-_REFUSALS = frozenset({400, 401, 403, 404, 410})  # what services answer to an expired link
-_FRESH_SECONDS = 0.2  # a link that is used sooner than this did not expire because of our queue
-_MOST_RENEWALS = 3
-_MOST_HOSTS = 4096
-
-
-class AcceptedLinks:
-    """When each host last accepted a redirected request."""
-
-    def __init__(self) -> None:
-        self._accepted_at: dict[str, float] = {}
-
-    def note(self, host: str) -> None:
-        if len(self._accepted_at) > _MOST_HOSTS:
-            self._accepted_at = {}
-        self._accepted_at[host] = clock.now()
-
-    def any_since(self, host: str, since: float) -> bool:
-        return self._accepted_at.get(host, -math.inf) > since
-
-
 @dataclass(slots=True)
 class LinkSource:
     """The first GET or HEAD of a request that was redirected. Sending it again gives a new link."""
 
     spec: RequestSpec
     earlier_hops: int
-    accepted: AcceptedLinks
+    hosts: Hosts
     issued_at: float = 0  # when it was last answered
     refusal: Response | None = None  # the answer to the previous link
     renewals: int = 0
@@ -117,10 +97,10 @@ class LinkSource:
         the bound only if the host has accepted no other request while this link waited.
         """
         if response.status_code < 300:
-            self.accepted.note(host)
+            self.hosts.note_accepted_link(host)
         if response.status_code not in _REFUSALS or sent_at - self.issued_at < _FRESH_SECONDS:
             return False
-        if not self.accepted.any_since(host, self.issued_at):
+        if not self.hosts.has_accepted_link(host, since=self.issued_at):
             self.renewals += 1
         self.refusal = response
         return self.renewals <= _MOST_RENEWALS

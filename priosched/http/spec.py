@@ -26,7 +26,7 @@ from requests.utils import get_auth_from_url, get_environ_proxies, get_netrc_aut
 
 from .. import checks
 from ..throttle.retry import Account
-from .domains import Origin
+from .domains import MOST_HOSTS, Origin
 
 
 class _NoCookies(RequestsCookieJar):
@@ -224,30 +224,19 @@ def account_of(spec: RequestSpec) -> Account:
     return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())
 
 
-_MOST_HOSTS = 4096
-
-
-def _proxies(origin: Origin, no_proxy: str | None) -> dict[str, str]:
-    return get_environ_proxies(f"{origin.scheme}://{origin.with_port}", no_proxy)
-
-
-def _netrc(origin: Origin) -> tuple[str, str] | None:
-    return get_netrc_auth(f"{origin.scheme}://{origin.with_port}")
-
-
 class Environment:
     """Looks each setting up once, because that would otherwise be a third of a request's CPU time."""
 
     def __init__(self) -> None:
         self._bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-        self._proxies = lru_cache(_MOST_HOSTS)(_proxies)
-        self.netrc = lru_cache(_MOST_HOSTS)(_netrc)
+        self._proxies = lru_cache(MOST_HOSTS)(get_environ_proxies)
+        self.netrc = lru_cache(MOST_HOSTS)(get_netrc_auth)
 
     def settings(self, spec: RequestSpec, session: Session) -> dict[str, Any]:
         """The keywords for `send`. As in requests, the call beats the environment, and that the session."""
         proxies, verify = spec.proxies, spec.verify
         if session.trust_env and spec.origin.port:
-            proxies = self._proxies(spec.origin, proxies.get("no_proxy")) | proxies
+            proxies = self._proxies(spec.origin.url, proxies.get("no_proxy")) | proxies
             if verify is True or verify is None:
                 verify = self._bundle or verify
         return {

@@ -93,7 +93,7 @@ class Transfer:
             download.begin_attempt(request)
         auth = spec.auth
         if self._route.settings_from.trust_env and (not auth or is_redirected):
-            auth = self._route.environment.netrc(spec.origin) or auth
+            auth = self._route.environment.netrc(spec.origin.url) or auth
         if auth := auth or spec.url_auth:
             self.is_in_auth = callable(auth)
             request.prepare_auth(auth)
