@@ -24,7 +24,7 @@ from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsK
 from .session import ScheduledSession, check_session, prepare_for_threads
 from .spec import NO_COOKIES, Environment, RequestSpec, identity, method_name, prepare
 from .transfer import Route
-from .transport import Transport, unlock_cookies_in_child
+from .transport import Transport
 
 
 class RequestScheduler(Scheduler):
@@ -71,8 +71,6 @@ class RequestScheduler(Scheduler):
         weakref.finalize(self, self._transport.close).atexit = False
         self._hosts = Hosts()
         self.configure(limits=limits, retry=retry)
-        if session is not None:
-            unlock_cookies_in_child(session)
 
     @property
     def _session(self) -> Session:

@@ -1,6 +1,9 @@
 """Working with `requests.Session`: sending a hop through one, and the one that `as_session` returns."""
 
 import copy
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from functools import lru_cache
 from http.cookiejar import CookieJar
@@ -13,13 +16,18 @@ from requests.hooks import dispatch_hook
 
 from .. import checks
 from .spec import Environment, RequestSpec, adopt, method_name, prepare
-from .transport import unlock_cookies_in_child
 
 if TYPE_CHECKING:
     PlainSession = requests.Session
 else:
     # `requests_cache.install_cache()` replaces `requests.Session` with a subclass.
     PlainSession = next(kind for kind in requests.Session.__mro__ if kind.__module__ == "requests.sessions")
+
+_POSITIONAL = (
+    "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
+    "stream", "verify", "cert", "json",
+)  # fmt: skip
+_shared: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()  # by id
 
 
 def check_session(session: object) -> None:
@@ -36,14 +44,26 @@ def check_session(session: object) -> None:
             )
 
 
-def prepare_for_threads(session: requests.Session) -> requests.Session:
-    """Create the `__dict__` of a session and of its adapters now, since every worker is going to read them.
+def prepare_for_threads(session: Session) -> Session:
+    """Make a session ready for all the workers to use, also in a forked child.
 
-    Python 3.11 would create one on first use, and can crash if two threads do that at the same time.
+    The `__dict__` of the session and of its adapters is created now. Python 3.11 would create one on first
+    use, and can crash if two threads do that at the same time.
     """
     for each in (session, *session.adapters.values()):
         vars(each)
+    _shared[id(session)] = session
     return session
+
+
+def _unlock_cookies() -> None:
+    """Give each jar a new lock in a forked child, where a worker that held the old one does not exist."""
+    for session in list(_shared.values()):
+        vars(session.cookies)["_cookies_lock"] = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_cookies)
 
 
 def bypass_cache(session: requests.Session, request: PreparedRequest) -> None:
@@ -87,12 +107,6 @@ def send_through(
     return response
 
 
-_POSITIONAL = (
-    "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
-    "stream", "verify", "cert", "json",
-)  # fmt: skip
-
-
 class ScheduledSession(PlainSession):
     """A Session that sends through a scheduler. It starts as a copy of `base`, and keeps its own cookies."""
 
@@ -108,7 +122,6 @@ class ScheduledSession(PlainSession):
         self.hooks = {event: copy.copy(hooks) for event, hooks in base.hooks.items()}
         self._send, self._environment = send, environment
         prepare_for_threads(self)
-        unlock_cookies_in_child(self)
 
     def mount(self, prefix: str, adapter: BaseAdapter) -> None:
         super().mount(prefix, adapter)

@@ -9,7 +9,6 @@ import hashlib
 import http.cookiejar
 import io
 import os
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,6 +26,9 @@ from requests.utils import get_auth_from_url, get_environ_proxies, get_netrc_aut
 from .. import checks
 from ..throttle.retry import Account
 from .domains import MOST_HOSTS, Origin
+
+_DEFAULT_TIMEOUT = (10, 60)
+_ANONYMOUS = Account(b"")
 
 
 class _NoCookies(RequestsCookieJar):
@@ -57,15 +59,6 @@ def cookies_for(jar: CookieJar, request: PreparedRequest) -> list[Cookie]:
         return [cookie for names in by_path for cookie in names.values()]
 
 
-def replace_lock(jar: CookieJar) -> None:
-    """Give a jar a new lock, in a forked child, where the thread that held the old one does not exist."""
-    vars(jar)["_cookies_lock"] = threading.RLock()
-
-
-DEFAULT_TIMEOUT = (10, 60)
-_ANONYMOUS = Account(b"")
-
-
 @dataclass(slots=True)
 class RequestSpec:
     """One hop. Each attempt sends a copy of `request`, with `auth` applied."""
@@ -88,9 +81,8 @@ class RequestSpec:
         if isinstance(body, (type(None), str, bytes)):
             return True
         seekable = getattr(body, "seekable", lambda: hasattr(body, "seek"))
-        return (
-            isinstance(self.request._body_position, int) and not getattr(body, "closed", False) and seekable()
-        )
+        is_closed = getattr(body, "closed", False)
+        return isinstance(self.request._body_position, int) and not is_closed and seekable()
 
 
 def method_name(method: str | bytes) -> str:
@@ -169,7 +161,7 @@ def adopt(
         origin = Origin.of(request.url or "")
     except ValueError as error:
         raise InvalidURL(str(error), request=request) from error
-    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
     stream = session.stream if stream is None else stream
     cert = session.cert if cert is None else cert
     cert = tuple(cert) if isinstance(cert, list) else cert
@@ -216,11 +208,8 @@ def account_of(spec: RequestSpec) -> Account:
 
     The credentials themselves are not kept.
     """
-    given = (
-        spec.auth
-        if isinstance(spec.auth, tuple)
-        else spec.url_auth or spec.request.headers.get("Authorization")
-    )
+    authorization = spec.request.headers.get("Authorization")
+    given = spec.auth if isinstance(spec.auth, tuple) else spec.url_auth or authorization
     return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())
 
 

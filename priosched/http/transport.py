@@ -8,10 +8,10 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import urlsplit
 
-from requests import PreparedRequest, Response, Session
+from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
 from requests.exceptions import SSLError
 from requests.structures import CaseInsensitiveDict
@@ -21,42 +21,20 @@ from urllib3 import util
 from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
 from .descriptors import budget
 from .framing import use_final_responses
-from .spec import replace_lock
 
-
-class Resettable(Protocol):
-    """Something that has such state."""
-
-    def after_fork(self) -> None: ...
-
-
-_registered: weakref.WeakSet[Resettable] = weakref.WeakSet()
-_sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-
-
-def reset_in_child(owner: Resettable) -> None:
-    """Have `owner.after_fork()` called in every forked child, for as long as `owner` lives."""
-    _registered.add(owner)
-
-
-def unlock_cookies_in_child(session: Session) -> None:
-    """Keep a session usable in a child that was forked while a worker was storing cookies."""
-    _sessions[id(session)] = session
+_MOST_POOLS = 4096
+_transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for session in list(_sessions.values()):
-        replace_lock(session.cookies)
+    """Drop the parent's pools, since two processes on one connection would read each other's answers."""
     budget.reset()
-    for owner in list(_registered):
-        owner.after_fork()
+    for transport in list(_transports):
+        transport.start_empty()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-_MOST_POOLS = 4096
 
 
 def _is_stock(adapter: BaseAdapter) -> bool:
@@ -83,15 +61,11 @@ class Transport(HTTPAdapter):
     """Takes the place of a session's default adapters, with connections that can be aborted."""
 
     def __init__(self) -> None:
-        self._start_empty()
-        reset_in_child(self)
+        self.start_empty()
+        _transports.add(self)
         budget.measure()
 
-    def after_fork(self) -> None:
-        """Drop the parent's pools, since two processes on one connection would read each other's answers."""
-        self._start_empty()
-
-    def _start_empty(self) -> None:
+    def start_empty(self) -> None:
         # The managers only make pools. `_pools` keeps them, the least recently used first.
         super().__init__(pool_connections=1, pool_maxsize=1)
         self._lock = threading.Lock()
@@ -120,10 +94,8 @@ class Transport(HTTPAdapter):
         key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
             pool = self._pools.pop(key, None) or self._new_pool(request, verify, proxy, cert)
-            self._pools[key], pool.owner = (
-                pool,
-                owner,
-            )  # the pool keeps its owner alive, so that the id is not reused
+            self._pools[key] = pool
+            pool.owner = owner  # the pool keeps its owner alive, so that the id is not reused
             if len(self._pools) > _MOST_POOLS:
                 self._pools.popitem(last=False)[1].retire()
             return pool
@@ -168,10 +140,8 @@ class Transport(HTTPAdapter):
         return response
 
     def close(self) -> None:
-        pools, self._pools = (
-            self._pools,
-            OrderedDict(),
-        )  # this takes no lock, as a finalizer may call it under the lock
+        """This takes no lock, as a finalizer may call it under the lock."""
+        pools, self._pools = self._pools, OrderedDict()
         for pool in list(pools.values()):
             pool.retire()
 
