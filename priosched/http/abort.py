@@ -10,6 +10,7 @@ import socket
 import ssl
 import sys
 import threading
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from urllib3.connection import HTTPConnection
 else:
     HTTPConnection = object  # vcrpy may have replaced the real class just now, so `_abortable` mixes it in
+
+_current_handle: "ContextVar[AbortHandle | None]" = ContextVar("current_abort_handle", default=None)
 
 
 def _clear_tls_errors() -> None:
@@ -80,6 +83,10 @@ class AbortHandle:
                     finally:
                         sock.detach()
 
+    def raise_if_aborted(self) -> None:
+        if self.aborted:
+            raise CancelledError
+
     def attach(self, connection: Any, descriptor: int, sending: bool = False) -> None:
         self.detach(self._connection)
         with self.lock:
@@ -96,9 +103,6 @@ class AbortHandle:
             self._connection = None
             socket.close(self._descriptor)
             return self.aborted
-
-
-_current_handle: ContextVar[AbortHandle | None] = ContextVar("current_abort_handle", default=None)
 
 
 def current_owner() -> object:
@@ -146,10 +150,9 @@ class _Connection(HTTPConnection):
     def _connect(self, handle: AbortHandle) -> socket.socket:
         """Try each address. A socket is attached once its connect has begun, since only then can it abort."""
         timeout = self.timeout if isinstance(self.timeout, (int, float)) else None
-        places = socket.getaddrinfo(
-            self._dns_host.strip("[]"), self.port, allowed_gai_family(), socket.SOCK_STREAM
-        )
-        for left, (family, kind, protocol, _, address) in enumerate(places, 1 - len(places)):
+        host = self._dns_host.strip("[]")
+        places = socket.getaddrinfo(host, self.port, allowed_gai_family(), socket.SOCK_STREAM)
+        for number, (family, kind, protocol, _, address) in enumerate(places, 1):
             sock = None
             try:
                 sock = socket.socket(family, kind, protocol)
@@ -169,7 +172,7 @@ class _Connection(HTTPConnection):
             except OSError:
                 if sock is not None:
                     sock.close()
-                if not left:
+                if number == len(places):
                     raise
         raise OSError("the host has no address")
 
@@ -247,10 +250,8 @@ def _abortable(pool: Any) -> type:
 
 
 def make_abortable(manager: PoolManager) -> None:
-    # This must be a new dict, because the default one is shared by every manager in the process.
-    manager.pool_classes_by_scheme = {
-        scheme: _abortable(pool) for scheme, pool in manager.pool_classes_by_scheme.items()
-    }
+    stock = manager.pool_classes_by_scheme  # every manager in the process shares it, so it must not change
+    manager.pool_classes_by_scheme = {scheme: _abortable(pool) for scheme, pool in stock.items()}
 
 
 def connections_are_replaced() -> bool:

@@ -162,11 +162,6 @@ def chunks(response: Response) -> Iterator[bytes]:
     yield from response.iter_content(_CHUNK)
 
 
-def is_gzip_name(path: str) -> bool:
-    """Whether a file's path, or a URL's, names a file that is to be saved still packed."""
-    return path.lower().endswith((".gz", ".tgz"))
-
-
 def read(response: Response, max_bytes: float, used: int) -> None:
     """Read the body into memory. `used` is the size of the redirects' bodies, which count too."""
     most = max_bytes - used

@@ -16,6 +16,7 @@ from requests.exceptions import UnrewindableBodyError
 from .. import clock
 from ..errors import Requeue, RetryAfter
 from ..keys import path_of
+from ..limits.cost import check_cost
 from ..policy import Operation, Retry
 from ..pool.attempt import CurrentTask, current_task
 from ..throttle.headers import announcement
@@ -26,11 +27,11 @@ from .domains import Hosts, with_scope
 from .download import Download, StartAgain
 from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_out_of_descriptors, is_transient
 from .redirects import LinkSource, next_hop
-from .spec import RequestSpec, account_of
+from .spec import NO_COOKIES, RequestSpec, account_of, identity_of
 from .transfer import Route, Transfer
 
-READS = frozenset({"GET", "HEAD", "OPTIONS"})
-_IDEMPOTENT = READS | {"PUT", "DELETE"}
+_READS = frozenset({"GET", "HEAD", "OPTIONS"})
+_IDEMPOTENT = _READS | {"PUT", "DELETE"}
 _DEFAULT_RETRY = Retry(3)
 _NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
 
@@ -46,10 +47,10 @@ class Call(ServiceCall):
         hosts: Hosts,
         route: Route,
         spec: RequestSpec,
-        domain: Hashable,
-        scope: Hashable,
-        retry: Retry | None,
-        download: Download | None,
+        domain: Hashable = None,
+        scope: Hashable = None,
+        retry: Retry | None = None,
+        download: Download | None = None,
     ) -> None:
         self.method, self.url = spec.request.method, spec.request.url
         self._hosts = hosts
@@ -80,6 +81,10 @@ class Call(ServiceCall):
     def _retry(self) -> Retry:
         return self._own_retry or self._hosts.retry or _DEFAULT_RETRY
 
+    @property
+    def _is_throttled(self) -> bool:
+        return self._verdict is not None and self._verdict.kind is Kind.THROTTLED
+
     def key(self) -> Hashable:
         """The key under which the next hop is to wait."""
         origin = self._spec.origin
@@ -87,13 +92,39 @@ class Call(ServiceCall):
             return with_scope(self._domain, self._scope)
         return self._hosts.key(origin, self._scope, self._has_waited_for_port)
 
+    def identity(self, key: Hashable, dedupe_key: Hashable, options: Mapping[str, Any]) -> Hashable:
+        """A value that is equal for requests that may be sent as one, or None if this one may join no other.
+
+        `key` and `options` are those with which it is scheduled, and `dedupe_key` is the user's.
+        """
+        if self.download is not None or (dedupe_key is None and self.method not in ("GET", "HEAD")):
+            return None
+        session = self._route.settings_from
+        if (request := identity_of(self._spec, session, dedupe_key)) is None:
+            return None
+        last_write = self.method in _READS and self._hosts.last_write(
+            self._spec.origin.host, path_of(key)[-1]
+        )
+        cookies_go_to = self._route.cookies is not NO_COOKIES and session
+        scheduling = dedupe_key is None and (
+            (
+                self._domain,
+                self._scope,
+                self._own_retry,
+                options.get("delay"),
+                options.get("attempt_timeout"),
+            ),
+            *check_cost(options.get("cost", 1)).items(),
+        )
+        return Call, request, last_write, cookies_go_to, scheduling
+
     def __call__(self) -> Response:
         spec, earlier = self._spec, self._transfer
         if earlier is not None and earlier.response is not None and spec.stream:
             earlier.response.close()  # it was left unread in case no retry followed
         # This is set before the task can be signalled, so that `retry_policy` aborts this attempt and no
         # other.
-        self._transfer = transfer = Transfer(self._route, spec, self._history)
+        self._transfer = transfer = Transfer(self._route, spec, self._history, self.download)
         self._verdict = self.announcement = None
         task = current_task()
         assert task is not None
@@ -105,31 +136,28 @@ class Call(ServiceCall):
         except StartAgain:
             raise Requeue(key) from None
         except RequestException as error:
-            if (
-                transfer.response is not None
-                and (verdict := self._verdict)
-                and verdict.kind is Kind.THROTTLED
-            ):
-                raise Refused(transfer.response, verdict.seconds or 0) from error
+            if transfer.response is not None and self._verdict and self._is_throttled:
+                raise Refused(transfer.response, self._verdict.seconds or 0) from error
             raise
         return self._conclude(response, transfer)
 
     def _run(self, transfer: Transfer, task: CurrentTask) -> Response:
         task.on_cancel(transfer.abort_handle.abort)
         try:
-            return transfer.run(self._is_body_used, self.download, self._saves_a_gzip_file())
+            return transfer.run(self._is_body_used, self._saves_a_gzip_file())
         finally:
             self._is_body_used |= transfer.may_have_been_sent
             if transfer.response is not None:
                 self._judge(transfer.response)
-            if self._spec.request.method not in READS:
+            if self._spec.request.method not in _READS:
                 self._hosts.note_write(self._spec.origin.host, path_of(task.key)[-1])
 
     def _saves_a_gzip_file(self) -> bool:
+        """Whether the name of the file, or of its URL, says that it is to be saved still packed."""
         if self.download is None:
             return False
         paths = (urlsplit(url or "").path for url in (self.url, self._spec.request.url))
-        return any(map(body.is_gzip_name, (self.download.name, *paths)))
+        return any(path.lower().endswith((".gz", ".tgz")) for path in (self.download.name, *paths))
 
     def _judge(self, response: Response) -> None:
         """Read what the status and the headers say. With no retries, a quota's headers are ignored."""
@@ -147,10 +175,9 @@ class Call(ServiceCall):
         mark_final(response)  # for the error that the caller's `raise_for_status()` makes of it
         if self._history:
             response.history = list(self._history)
-        if source is not None and spec is not source.spec:
+        if source is not None and spec is not source.spec and not self._is_throttled:
             assert transfer.sent_at is not None
-            is_throttled = self._verdict is not None and self._verdict.kind is Kind.THROTTLED
-            if not is_throttled and source.needs_renewal(response, transfer.sent_at, spec.origin.host):
+            if source.needs_renewal(response, transfer.sent_at, spec.origin.host):
                 del self._history[source.earlier_hops :]
                 self._go_on_with(source.spec)
         if response.is_redirect and response.headers["location"]:
@@ -162,7 +189,7 @@ class Call(ServiceCall):
                     self._follow(response, hop)
                 response = source.refusal  # the link has not changed, so it had not expired
         self.cacheable = self._may_be_kept(response)
-        if (verdict := self._verdict) is not None and verdict.kind is Kind.THROTTLED:
+        if (verdict := self._verdict) is not None and self._is_throttled:
             raise Throttled(response, verdict.seconds or 0)
         if verdict is not None and verdict.kind is not Kind.PERMANENT:
             raise BadStatus(response)
@@ -179,7 +206,7 @@ class Call(ServiceCall):
 
     def _follow(self, redirect: Response, hop: RequestSpec) -> NoReturn:
         spec = self._spec
-        if self._link_source is None and spec.request.method in READS and spec.can_rewind:
+        if self._link_source is None and spec.request.method in _READS and spec.can_rewind:
             self._link_source = LinkSource(spec, len(self._history), self._hosts)
         if self._link_source is not None and self._link_source.spec is spec:
             self._link_source.issued_at = clock.now()
@@ -204,17 +231,21 @@ class Call(ServiceCall):
         if isinstance(error, AttemptTimeout) and self._transfer is not None:
             # It may still run, and must send nothing once this is decided.
             self._transfer.abort_handle.abort()
-        if not retry.retries or not self._may_send_again(error):
-            return None
+        return (
+            retry if retry.retries and self._may_send_again(error) and self._selects(retry, error) else None
+        )
+
+    def _selects(self, retry: Retry, error: BaseException) -> bool:
+        """Whether the error is of a kind that is retried."""
         if isinstance(error, RetryAfter) or has_listed_status(error, retry):
-            return retry
+            return True
         if retry.on is not None:
-            return retry if retry.selects(error) else None
+            return retry.selects(error)
         if self._transfer is not None and self._transfer.is_in_auth:
-            return retry if is_worth_retrying(error, retry) else None
+            return is_worth_retrying(error, retry)
         if isinstance(error, HTTPError):  # it is ours, or a hook's, which may be about a request of its own
-            return retry if self._verdict or judge_error(error, retry.statuses, time()) else None
-        return retry if is_transient(error) else None
+            return bool(self._verdict or judge_error(error, retry.statuses, time()))
+        return is_transient(error)
 
     def _may_send_again(self, error: BaseException) -> bool:
         transfer, request = self._transfer, self._spec.request
@@ -224,15 +255,12 @@ class Call(ServiceCall):
         # refusal.
         is_503 = transfer.response is not None and transfer.response.status_code == 503
         is_401 = isinstance(error, BadStatus) and error.result.status_code == 401
-        is_from_hook = isinstance(error, RetryAfter) and not isinstance(error, Refused)
-        was_refused = (
-            is_from_hook or is_401 or ((self._verdict or UNKNOWN).kind is Kind.THROTTLED and not is_503)
-        )
+        was_refused = _is_hooks_retry_after(error) or is_401 or (self._is_throttled and not is_503)
         is_safe = request.method in _IDEMPOTENT or was_refused or "Idempotency-Key" in request.headers
         return is_safe and self._spec.can_rewind
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
-        if isinstance(error, RetryAfter) and not isinstance(error, Refused):  # a hook has raised it
+        if _is_hooks_retry_after(error):
             return judge_error(error, (), time())
         if self._transfer is not None and self._transfer.response is not None:
             verdict = self._verdict
@@ -256,6 +284,10 @@ class Call(ServiceCall):
 
     def share(self, result: Response) -> Response:
         return body.clone(result)
+
+
+def _is_hooks_retry_after(error: BaseException) -> bool:
+    return isinstance(error, RetryAfter) and not isinstance(error, Refused)
 
 
 def _forbids_reuse(headers: Mapping[str, Any]) -> bool:

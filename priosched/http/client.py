@@ -1,4 +1,4 @@
-"""`RequestScheduler`: it turns the arguments of a request into a task, with its key and its dedupe key."""
+"""`RequestScheduler`: it turns the arguments of a request into a task."""
 
 import inspect
 import math
@@ -12,17 +12,16 @@ import requests
 from requests import RequestException, Response, Session
 
 from .. import checks
-from ..keys import path_of
-from ..limits.cost import CostArgument, check_cost
+from ..limits.cost import CostArgument
 from ..policy import Priority, Retry, SettingChanges, check_changes, check_priority, check_retry
 from ..scheduler import Scheduler
 from ..throttle.retry import LatestRequest
-from .call import READS, Call, Unsendable
+from .call import Call, Unsendable
 from .domains import Hosts, normalize, normalize_limits, refuse_wildcard
 from .download import Download
 from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsKeywords, SchedulerSettings
 from .session import ScheduledSession, check_session, prepare_for_threads
-from .spec import NO_COOKIES, Environment, RequestSpec, identity, method_name, prepare
+from .spec import NO_COOKIES, Environment, RequestSpec, method_name, prepare
 from .transfer import Route
 from .transport import Transport
 
@@ -61,13 +60,13 @@ class RequestScheduler(Scheduler):
         if session is not None:
             check_session(session)
             prepare_for_threads(session)
-        most = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
+        self._max_bytes = math.inf if max_bytes is None else checks.count("max_bytes", max_bytes, least=0)
         limits, retry = settings.pop("limits", None), settings.pop("retry", None)
         super().__init__(concurrency, thread_name_prefix, initializer, initargs, **settings)
         self._given_session = session
         self._own_session: Session | None = None
         self._dedupe = dedupe
-        self._transport, self._environment, self._max_bytes = Transport(), Environment(), most
+        self._transport, self._environment = Transport(), Environment()
         weakref.finalize(self, self._transport.close).atexit = False
         self._hosts = Hosts()
         self.configure(limits=limits, retry=retry)
@@ -142,63 +141,36 @@ class RequestScheduler(Scheduler):
         try:
             spec = prepare(session, method, url, params=params, data=data, json=json, **keywords)
         except RequestException as error:
-            return super().schedule(
-                Unsendable(method, url, error), priority, id=id, total_timeout=total_timeout
-            )
+            unsendable = Unsendable(method, url, error)
+            return super().schedule(unsendable, priority, id=id, total_timeout=total_timeout)
+        cookies = NO_COOKIES if self._given_session is None else session.cookies
+        route = Route(self._transport, self._environment, session, session, cookies, self._max_bytes)
+        domain, scope = normalize(checks.hashable("domain", domain)), checks.hashable("scope", scope)
+        retry = check_retry("retry", retry)
         return self._send(
-            session, spec, priority, normalize(checks.hashable("domain", domain)),
-            checks.hashable("scope", scope),
-            to, dedupe, checks.hashable("dedupe_key", dedupe_key), id, total_timeout, cost,
-            retry=check_retry("retry", retry), delay=checks.non_negative("delay", delay),
+            Call(self._hosts, route, spec, domain, scope, retry, to),
+            dedupe,
+            checks.hashable("dedupe_key", dedupe_key),
+            priority=priority,
+            id=id,
+            cost=cost,
+            retry=retry,
+            delay=checks.non_negative("delay", delay),
             attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),
-        )  # fmt: skip
+            total_timeout=total_timeout,
+        )
 
     def _send(
-        self,
-        session: Session,
-        spec: RequestSpec,
-        priority: Priority,
-        domain: Hashable = None,
-        scope: Hashable = None,
-        to: Download | None = None,
-        dedupe: bool | None = None,
-        dedupe_key: Hashable = None,
-        id: Hashable = None,
-        total_timeout: float | None = None,
-        cost: CostArgument = 1,
-        **options: Any,
+        self, call: Call, dedupe: bool | None, dedupe_key: Hashable, **options: Any
     ) -> Future[Response]:
-        method = spec.request.method
-        is_blocking = isinstance(session, ScheduledSession)
-        keeps_cookies = is_blocking or self._given_session is not None
-        sender, cookies = (
-            self._session if is_blocking else session,
-            session.cookies if keeps_cookies else NO_COOKIES,
-        )
-        route = Route(self._transport, self._environment, session, sender, cookies, self._max_bytes)
-        call = Call(self._hosts, route, spec, domain, scope, options.get("retry"), to)
-        key, shared_key = call.key(), None
+        """Schedule a request's task. `options` are keywords of `Scheduler.schedule`."""
         if dedupe is None:
             dedupe = self._dedupe or dedupe_key is not None
-        if dedupe and to is None and (dedupe_key is not None or method in ("GET", "HEAD")):
-            shared_key = identity(spec, session, dedupe_key)
-        if shared_key is not None:
-            last_write = method in READS and self._hosts.last_write(spec.origin.host, path_of(key)[-1])
-            cookies_go_to = keeps_cookies and session
-            scheduling = dedupe_key is None and (domain, scope, *check_cost(cost).items(), *options.values())
-            shared_key = (Call, shared_key, last_write, cookies_go_to, scheduling)
-        future = super().schedule(
-            call,
-            priority,
-            id=id,
-            key=key,
-            dedupe_key=shared_key,
-            total_timeout=total_timeout,
-            cost=cost,
-            **options,
-        )
-        if to is not None:
-            future.add_done_callback(to.on_settled)
+        key = call.key()
+        identity = call.identity(key, dedupe_key, options) if dedupe else None
+        future = super().schedule(call, key=key, dedupe_key=identity, **options)
+        if call.download is not None:
+            future.add_done_callback(call.download.on_settled)
         LatestRequest.note(future)
         return future
 
@@ -282,7 +254,9 @@ class RequestScheduler(Scheduler):
         priority = check_priority("priority", priority)
 
         def send(session: Session, spec: RequestSpec) -> Response:
-            future = self._send(session, spec, priority)
+            sender, cookies = self._session, session.cookies
+            route = Route(self._transport, self._environment, session, sender, cookies, self._max_bytes)
+            future = self._send(Call(self._hosts, route, spec), None, None, priority=priority)
             try:
                 return future.result()
             except BaseException:

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from time import monotonic
@@ -78,7 +77,7 @@ class DescriptorBudget:
 
     @contextmanager
     def reserve(
-        self, count: int, count_open: Callable[[], int], is_aborted: Callable[[], bool]
+        self, count: int, count_open: Callable[[], int], raise_if_aborted: Callable[[], None]
     ) -> Iterator[None]:
         """Hold `count` descriptors for a transfer. This waits while other transfers hold too many.
 
@@ -87,8 +86,7 @@ class DescriptorBudget:
         reservation, outer = object(), _outer_reservation.get()
         with self._lock:
             while self._reserved + count > self.capacity and outer not in self._reservations:
-                if is_aborted():
-                    raise CancelledError
+                raise_if_aborted()
                 self._released.wait(0.05)
                 if monotonic() > self._measured_at + _MEASURE_SECONDS:  # the program may have closed some
                     self.measure()

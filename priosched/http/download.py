@@ -9,11 +9,10 @@ same size. If the server has no use for `Range`, the next attempt asks for the w
 import errno
 import os
 import re
-import secrets
 import time
-from concurrent.futures import CancelledError
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from secrets import token_hex
 from typing import BinaryIO, NamedTuple
 
 from requests import PreparedRequest, Response
@@ -28,6 +27,17 @@ from .signatures import source_of
 # Servers also put other things into Content-Encoding, such as "UTF-8", which do not change the bytes.
 _COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
+# A server may answer `Range` as if it were down, or hang up. After so many tries, one attempt goes without.
+_MOST_FRUITLESS_RANGES = 3
+_NO_FILE = (202, 204, 205)  # the statuses of success that come without the file
+
+
+class StartAgain(Exception):
+    """The answer is of no use because of what this attempt asked for, and the next one asks differently."""
+
+
+class WrongSize(ChunkedEncodingError):
+    """A body has ended without an error, but is not the whole file."""
 
 
 class Version(NamedTuple):
@@ -39,17 +49,17 @@ class Version(NamedTuple):
     size: int | None
 
 
-def is_compressed(response: Response) -> bool:
+def _is_compressed(response: Response) -> bool:
     return bool(_COMPRESSION.search(response.headers.get("Content-Encoding", "")))
 
 
-def length_of(response: Response) -> int | None:
+def _length_of(response: Response) -> int | None:
     """How many bytes the body has once it is decoded, if the headers say."""
     length = response.headers.get("Content-Length", "")
-    return int(length) if re.fullmatch(r"[0-9]{1,19}", length) and not is_compressed(response) else None
+    return int(length) if re.fullmatch(r"[0-9]{1,19}", length) and not _is_compressed(response) else None
 
 
-def range_of(response: Response) -> tuple[int, int, int] | None:
+def _range_of(response: Response) -> tuple[int, int, int] | None:
     """Where the body starts and stops in the file, and the file's size, if the headers say."""
     match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
     return (int(match[1]), int(match[2]) + 1, int(match[3])) if match else None
@@ -75,29 +85,15 @@ def validators_of(response: Response) -> tuple[str | None, str | None]:
     return None if f"{int(modified):x}-" in (etag or "") else etag, None
 
 
-def resumable_version(response: Response, size: int | None) -> Version | None:
+def _resumable_version(response: Response, size: int | None) -> Version | None:
     """None if the rest of this body could not be asked for safely."""
-    if response.status_code != 200 or response.request.method != "GET" or is_compressed(response):
+    if response.status_code != 200 or response.request.method != "GET" or _is_compressed(response):
         return None
     etag, last_modified = validators_of(response)
     header, validator = ("ETag", etag) if "ETag" in response.headers else ("Last-Modified", last_modified)
     if validator is None or validator.startswith("W/"):
         return None
     return Version(source_of(response.request.url), header, validator, size)
-
-
-PARTIAL = ".priosched-*.part"
-# A server may answer `Range` as if it were down, or hang up. After so many tries, one attempt goes without.
-_MOST_FRUITLESS_RANGES = 3
-_NO_FILE = (202, 204, 205)  # the statuses of success that come without the file
-
-
-class StartAgain(Exception):
-    """The answer is of no use because of what this attempt asked for, and the next one asks differently."""
-
-
-class WrongSize(ChunkedEncodingError):
-    """A body has ended without an error, but is not the whole file."""
 
 
 class Download:
@@ -114,9 +110,7 @@ class Download:
 
     def __init__(self, path: str, partial: str | None = None, max_size: int | None = None) -> None:
         self.path = self.name = path
-        self._partial = partial or os.path.join(
-            os.path.dirname(path), PARTIAL.replace("*", secrets.token_hex(8))
-        )
+        self._partial = partial or os.path.join(os.path.dirname(path), f".priosched-{token_hex(8)}.part")
         self._max_size = max_size
         self.saved = self.received = 0
         self.size: int | None = None
@@ -148,12 +142,9 @@ class Download:
         self._longest = self._longest_before = max(self._longest, self.saved if version else 0)
         self._asks_for_rest = self._is_complete = False
         self._asks_for_part = "Range" in request.headers
-        if (
-            version is None
-            or not self.saved
-            or self._asks_for_part
-            or version.source != source_of(request.url)
-        ):
+        if version is None or not self.saved or self._asks_for_part:
+            return
+        if version.source != source_of(request.url):
             return
         self._asks_for_rest, self._has_range_failed = not self._has_range_failed, False
         if self._asks_for_rest:
@@ -180,9 +171,9 @@ class Download:
             return verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE)
         if status >= 300:
             return status == 304
-        if version is None or is_compressed(response):
+        if version is None or _is_compressed(response):
             return False
-        length, part = length_of(response), range_of(response)
+        length, part = _length_of(response), _range_of(response)
         if status == 200:  # some servers send only the rest with this status, so the length has to show that
             return length is not None and length == version.size
         if status != 206 or part is None:
@@ -205,7 +196,7 @@ class Download:
         is_rest = self._asks_for_rest and response.status_code == 206
         try:
             with handle.lock:  # so that an abort either finds the file or prevents it
-                _check(handle)
+                handle.raise_if_aborted()
                 file = self._open_to_append(response) if is_rest else self._open_anew(response)
             with file:
                 self.has_open_file = True
@@ -215,13 +206,13 @@ class Download:
                     file.write(chunk)
                     file.flush()
                     self.saved, self.received = self.saved + len(chunk), self.received + len(chunk)
-                    _check(handle)
+                    handle.raise_if_aborted()
                 if self.size not in (None, self.saved):
                     raise WrongSize(f"the server sent {self.saved:,} bytes of a file that has {self.size:,}")
                 os.fsync(file.fileno())
                 self.has_open_file = False
             with handle.lock:
-                _check(handle)
+                handle.raise_if_aborted()
                 os.replace(self._partial, self.path)
         except BaseException as error:
             self.has_open_file = False
@@ -248,16 +239,16 @@ class Download:
         self._set_version(None)  # first, so that the new bytes are never taken for the old version's
         file = open(self._partial, "wb")  # noqa: SIM115 (the caller closes it)
         self.saved, self.size = 0, size
-        self._set_version(resumable_version(response, size))
+        self._set_version(_resumable_version(response, size))
         return file
 
     def _stated_size(self, response: Response) -> int | None:
         if not self._asks_for_part and "Content-Range" in response.headers:
             if not response.headers["Content-Range"].startswith("bytes 0-"):
                 raise WrongSize("the server sent a part of the file, which was not asked for")
-            if (part := range_of(response)) and not is_compressed(response):
+            if (part := _range_of(response)) and not _is_compressed(response):
                 return part[2]
-        if (length := length_of(response)) is None or response._content is False:
+        if (length := _length_of(response)) is None or response._content is False:
             return length
         return len(response.content or b"")  # a hook that has read the body may also have replaced it
 
@@ -270,10 +261,10 @@ class Download:
         # A file with no validator may differ each time. Its earlier size then counts only if nothing else
         # could show a cut, which is when the body simply ends with its connection.
         is_framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
-        return not (is_framed or is_compressed(response))
+        return not (is_framed or _is_compressed(response))
 
     def _open_to_append(self, response: Response) -> BinaryIO:
-        part = range_of(response)
+        part = _range_of(response)
         assert part is not None
         file = open(self._partial, "r+b")  # noqa: SIM115 (the caller closes it)
         self.saved, _, self.size = part
@@ -282,9 +273,8 @@ class Download:
 
     def _check_size(self, size: int, response: Response) -> None:
         if self._max_size is not None and size > self._max_size:
-            raise ResponseTooLarge(
-                f"it is larger than the limit of {self._max_size:,} bytes", response=response
-            )
+            message = f"it is larger than the limit of {self._max_size:,} bytes"
+            raise ResponseTooLarge(message, response=response)
 
     def _set_version(self, version: Version | None) -> None:
         self._version = version
@@ -302,8 +292,3 @@ class Download:
         self._set_version(None)
         with suppress(OSError):
             os.unlink(self._partial)
-
-
-def _check(handle: AbortHandle) -> None:
-    if handle.aborted:
-        raise CancelledError

@@ -1,7 +1,7 @@
 """Where a response begins and ends on its connection, in the cases that `http.client` gets wrong."""
 
-import http.client
 from functools import cache
+from http.client import CONTINUE, NO_CONTENT, SWITCHING_PROTOCOLS, HTTPResponse, RemoteDisconnected
 from typing import Any
 
 from requests.adapters import BaseAdapter
@@ -10,7 +10,7 @@ from urllib3 import HTTPConnectionPool, PoolManager
 
 def is_interim(status: int) -> bool:
     """Whether another response to the same request follows one with this status."""
-    return 100 <= status < 200 and status != http.client.SWITCHING_PROTOCOLS
+    return 100 <= status < 200 and status != SWITCHING_PROTOCOLS
 
 
 class _WholeLines:
@@ -22,14 +22,14 @@ class _WholeLines:
     def readline(self, limit: int) -> bytes:
         line: bytes = self.file.readline(limit)
         if line[-1:] != b"\n" and len(line) < limit:
-            raise http.client.RemoteDisconnected("Remote end closed connection without a whole response")
+            raise RemoteDisconnected("Remote end closed connection without a whole response")
         return line
 
     def close(self) -> None:
         self.file.close()
 
 
-class FinalResponse(http.client.HTTPResponse):
+class FinalResponse(HTTPResponse):
     """A response that has all its headers, and leaves nothing on the connection for the next request."""
 
     def begin(self) -> None:
@@ -40,10 +40,8 @@ class FinalResponse(http.client.HTTPResponse):
         finally:
             self.fp = self.fp and file
         # After these, the server may send bytes that are not part of any response that we read.
-        has_unread_body = (
-            self.status == http.client.NO_CONTENT and self.getheader("Content-Length", "0") != "0"
-        )
-        if has_unread_body or self.status == http.client.SWITCHING_PROTOCOLS:
+        has_unread_body = self.status == NO_CONTENT and self.getheader("Content-Length", "0") != "0"
+        if has_unread_body or self.status == SWITCHING_PROTOCOLS:
             self.will_close = True
 
     def flush(self) -> None:
@@ -57,7 +55,7 @@ class FinalResponse(http.client.HTTPResponse):
     def _read_status(self) -> tuple[str, int, str]:
         """`begin` skips only responses with status 100, so every interim one is reported as that."""
         version, status, reason = super()._read_status()  # type: ignore[misc]
-        return version, http.client.CONTINUE if is_interim(status) else status, reason
+        return version, CONTINUE if is_interim(status) else status, reason
 
 
 class _FinalResponsePool(HTTPConnectionPool):
@@ -78,10 +76,8 @@ def _with_final_responses(pool: Any) -> Any:
 
 def use_final_responses(adapter: BaseAdapter) -> None:
     """Make the connections of a user's own `HTTPAdapter` read responses as ours do."""
-    for manager in (
-        getattr(adapter, "poolmanager", None),
-        *list(getattr(adapter, "proxy_manager", {}).values()),
-    ):
+    of_proxies = list(getattr(adapter, "proxy_manager", {}).values())
+    for manager in (getattr(adapter, "poolmanager", None), *of_proxies):
         if isinstance(manager, PoolManager):
             stock = manager.pool_classes_by_scheme
             corrected = {scheme: _with_final_responses(pool) for scheme, pool in stock.items()}

@@ -168,7 +168,7 @@ def adopt(
     return RequestSpec(request, origin, timeout, allow_redirects, stream, dict(proxies or ()), verify, cert)
 
 
-def identity(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hashable:
+def identity_of(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hashable:
     """A value that is equal for two requests only if they must get the same answer, or None if none is.
 
     The user's `dedupe_key`, if there is one, takes the place of the URL and the body.

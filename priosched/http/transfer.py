@@ -1,8 +1,6 @@
 """One attempt at one hop of a request: applying its auth, sending it, and receiving the response's body."""
 
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import partial
 from http.cookiejar import CookieJar
 
 import requests
@@ -15,7 +13,6 @@ from requests.utils import rewind_body
 from .. import clock
 from . import body
 from .abort import AbortHandle
-from .body import check_while_decoding
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .download import Download
 from .errors import is_out_of_descriptors
@@ -40,10 +37,13 @@ class Route:
 class Transfer:
     """One attempt. Afterwards, its fields say how far it got, which decides whether it may be repeated."""
 
-    def __init__(self, route: Route, spec: RequestSpec, history: list[Response]) -> None:
+    def __init__(
+        self, route: Route, spec: RequestSpec, history: list[Response], download: Download | None
+    ) -> None:
         self._route = route
         self._spec = spec
         self._history = history
+        self._download = download
         self._keep_gzip = self._uses_other_adapter = False
         self.abort_handle = AbortHandle()
         self.is_in_auth = False  # whether it has got no further than calling a user's auth
@@ -55,20 +55,19 @@ class Transfer:
         """A user's adapter or a mock uses none of our connections, so it may have sent anything."""
         return self.sent_at is not None and (self.abort_handle.sent or not self.abort_handle.connected)
 
-    def run(self, rewind: bool, download: Download | None, keep_gzip: bool) -> Response:
-        """Send the hop, and read the body into memory or into `download`.
+    def run(self, rewind: bool, keep_gzip: bool) -> Response:
+        """Send the hop, and read the body into memory or into the download's file.
 
         With `rewind`, an earlier attempt has read from the request's body. With `keep_gzip`, the file that is
         downloaded is to stay packed.
         """
         handle, self._keep_gzip = self.abort_handle, keep_gzip
-        needed, count_open = PER_DOWNLOAD if download else PER_REQUEST, partial(self._count_open, download)
+        needed = PER_DOWNLOAD if self._download else PER_REQUEST
         try:
-            with budget.reserve(needed, count_open, lambda: handle.aborted), handle:
-                self.response = self._send(self._authorized(rewind, download), download)
-                self._receive(self.response, download)
-                if handle.aborted:  # a body that ends with its connection would pass for whole
-                    raise CancelledError
+            with budget.reserve(needed, self._count_open, handle.raise_if_aborted), handle:
+                self.response = self._send(self._authorized(rewind))
+                self._receive(self.response)
+                handle.raise_if_aborted()  # a body that ends with its connection would pass for whole
                 return self.response
         except BaseException as error:
             if self.response is not None:
@@ -77,20 +76,20 @@ class Transfer:
                 budget.note_shortage()
             raise
 
-    def _count_open(self, download: Download | None) -> int:
+    def _count_open(self) -> int:
         """How many descriptors this attempt has open. A user's own adapter is assumed to have one socket."""
         sockets = PER_REQUEST if self.abort_handle.has_socket else int(self._uses_other_adapter)
-        return sockets + (download is not None and download.has_open_file)
+        return sockets + (self._download is not None and self._download.has_open_file)
 
-    def _authorized(self, rewind: bool, download: Download | None) -> PreparedRequest:
+    def _authorized(self, rewind: bool) -> PreparedRequest:
         """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
         spec, is_redirected = self._spec, bool(self._history)
         request = spec.request.copy()
         request.hooks = {"response": []}
         if rewind and request._body_position is not None:
             rewind_body(request)
-        if download is not None:
-            download.begin_attempt(request)
+        if self._download is not None:
+            self._download.begin_attempt(request)
         auth = spec.auth
         if self._route.settings_from.trust_env and (not auth or is_redirected):
             auth = self._route.environment.netrc(spec.origin.url) or auth
@@ -104,17 +103,16 @@ class Transfer:
             self.abort_handle.owner = auth  # a handshake, such as NTLM's, may log the connection in
         return request
 
-    def _send(self, request: PreparedRequest, download: Download | None) -> Response:
+    def _send(self, request: PreparedRequest) -> Response:
         route, hooks = self._route, request.hooks["response"]
         with self.abort_handle.lock:  # so that a timeout either prevents the sending or knows of it
-            if self.abort_handle.aborted:
-                raise CancelledError
+            self.abort_handle.raise_if_aborted()
             self.sent_at = clock.now()
         if self._keep_gzip:
             bypass_cache(route.sender, request)
         from_auth, from_user = list(hooks), self._spec.request.hooks["response"]
         # An auth's hook may send the request again, and return the new response in place of the first.
-        checks = [] if download is None else [download.check_answer]
+        checks = [] if self._download is None else [self._download.check_answer]
         hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *checks, *from_user]
         try:
             settings = route.environment.settings(self._spec, route.settings_from)
@@ -133,12 +131,12 @@ class Transfer:
         if is_interim(status):
             # Only an adapter that we could not correct returns one. The connection is closed on this error.
             raise requests.ConnectionError(f"the adapter took status {status} for the answer")
-        check_while_decoding(response.raw, keep_gzip=self._keep_gzip and 200 <= status < 300)
+        body.check_while_decoding(response.raw, keep_gzip=self._keep_gzip and 200 <= status < 300)
 
-    def _receive(self, response: Response, download: Download | None) -> None:
+    def _receive(self, response: Response) -> None:
         used = sum(len(earlier.content or b"") for earlier in self._history)
-        if download is not None and download.takes(response):
-            download.save(response, self.abort_handle)
+        if self._download is not None and self._download.takes(response):
+            self._download.save(response, self.abort_handle)
         elif response.is_redirect:
             try:
                 body.read(response, self._route.max_bytes, used)
