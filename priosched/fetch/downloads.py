@@ -30,6 +30,12 @@ from .reasons import is_page_in_place_of_file, reason_for
 
 # The version of a smaller file is written down only when its download fails, since most never need it.
 _WORTH_NOTING_AT_ONCE = 1 << 17  # bytes
+_WEB_PAGE = (
+    "the server sent a web page, such as a sign-in page, in place of the file: "
+    "if you want the page, pass --allow-html"
+)
+
+Recorder = Callable[[object], bool]  # it writes a job's result to the store, and says whether it could
 
 
 class KeptDownload(Download):
@@ -179,33 +185,28 @@ class Downloads:
 
     def _is_unwanted_page(self, id: str, saved_at: str, content_type: str | None) -> bool:
         wanted = self.wanted[id]
-        may_be_page = self.allow_html or wanted.sha256 is not None
-        return not may_be_page and is_page_in_place_of_file(
-            saved_at, self.path_of(id), wanted.url, content_type
-        )
+        if self.allow_html or wanted.sha256 is not None:
+            return False
+        return is_page_in_place_of_file(saved_at, self.path_of(id), wanted.url, content_type)
 
     def schedule(self, id: str) -> Future[Any]:
-        wanted, earlier = self.wanted[id], self._earlier.get(id)
+        wanted, path, earlier = self.wanted[id], self.path_of(id), self._earlier.get(id)
         try:
-            self.folder.full_path(self.path_of(id), must_be_free=earlier is None)
+            self.folder.full_path(path, must_be_free=earlier is None)
         except OSError as error:
             refused: Future[Any] = Future()
             refused.set_exception(error)
             return refused
         name = hashlib.sha256(id.encode()).hexdigest()[:32]
-        self._downloads[id] = download = KeptDownload(
-            os.path.join(self.folder.staging, name),
-            self.path_of(id),
-            self.max_size,
-            earlier,
-            may_exist=name + PARTIAL_SUFFIX in self._staged_before,
-        )
+        staged = os.path.join(self.folder.staging, name)
+        may_exist = name + PARTIAL_SUFFIX in self._staged_before
+        download = self._downloads[id] = KeptDownload(staged, path, self.max_size, earlier, may_exist)
         headers = self.headers.for_url(wanted.url)
         return self.http.get(
             wanted.url, priority=wanted.priority, id=id, to=download, headers=headers, **self.options
         )
 
-    def finish(self, id: str, future: Future[Any], record: Callable[[object], bool]) -> str | None:
+    def finish(self, id: str, future: Future[Any], record: Recorder) -> str | None:
         """Record a successful download and move its file. Return why it failed, or None if it did not."""
         download, earlier = self._downloads.pop(id, None), self._earlier.pop(id, None)
         if (error := future.exception()) is not None or download is None:
@@ -234,12 +235,7 @@ class Downloads:
         return failure
 
     def _place(
-        self,
-        id: str,
-        download: KeptDownload,
-        response: Response,
-        earlier: Record | None,
-        record: Callable[[object], bool],
+        self, id: str, download: KeptDownload, response: Response, earlier: Record | None, record: Recorder
     ) -> str | None:
         staged, source = download.path, source_of(response.request.url)
         new = Record(sha256_of(staged), *validators_of(response), source, self._kept_paths.get(id))
@@ -247,10 +243,7 @@ class Downloads:
         if self.wanted[id].sha256 not in (None, new.sha256):
             return f"its sha256 is {new.sha256}, and not the one in the list"
         if self._is_unwanted_page(id, staged, response.headers.get("Content-Type", "")):
-            return (
-                "the server sent a web page, such as a sign-in page, in place of the file: "
-                "if you want the page, pass --allow-html"
-            )
+            return _WEB_PAGE
         if (at := self._time_to_set(response)) is not None:
             os.utime(staged, (at, at))
         full = self.folder.full_path(download.name, must_be_free=earlier is None)

@@ -19,6 +19,10 @@ from ..policy import TIER_NAMES
 from . import names
 from .items import Unusable, Wanted
 
+# The endings of the two files of a download that can be resumed.
+PARTIAL_SUFFIX, VERSION_SUFFIX = ".part", ".version"
+_REPORT_HEADER = ("url", "priority", "path", "error", "sha256")
+
 
 class Record(NamedTuple):
     """The result of a finished download. Format version 1 kept nothing, and version 2 the first three."""
@@ -56,10 +60,6 @@ def older_job_id(wanted: Wanted, layout: str) -> str:
 
 def path_in(id: str) -> str:
     return id.rpartition(" ")[0]
-
-
-# The endings of the two files of a download that can be resumed.
-PARTIAL_SUFFIX, VERSION_SUFFIX = ".part", ".version"
 
 
 def store_of(folder: str | os.PathLike[str]) -> str:
@@ -102,9 +102,8 @@ class Folder:
             FileExistsError: Something exists at the path, and `must_be_free` is true.
         """
         full = os.path.join(self.root, path)
-        if not os.path.join(os.path.realpath(os.path.dirname(full)), "").startswith(
-            os.path.join(self.root, "")
-        ):
+        parent = os.path.realpath(os.path.dirname(full))
+        if not os.path.join(parent, "").startswith(os.path.join(self.root, "")):
             raise PermissionError(errno.EPERM, "a link in its path leads out of the output folder")
         if must_be_free and os.path.lexists(full):
             raise FileExistsError(errno.EEXIST, "a file is in the way that was not downloaded from this URL")
@@ -125,9 +124,7 @@ class Folder:
     def set_aside(self, full: str) -> str:
         """Keep a copy of a file that is about to be replaced, and return the copy's path."""
         (replaced := self.root / names.STATE / "replaced").mkdir(exist_ok=True)
-        return shutil.copy2(
-            full, os.path.join(tempfile.mkdtemp(prefix="", dir=replaced), os.path.basename(full))
-        )
+        return shutil.copy2(full, tempfile.mkdtemp(prefix="", dir=replaced))
 
     def report(self, failures: list[tuple[Wanted, str]], unusable: list[Unusable]) -> Path | None:
         """Write the failures to a CSV file and return its path, or return None if there are none.
@@ -143,9 +140,7 @@ class Folder:
         if not rows:
             return None
         text, width = io.StringIO(), 5 if any(row[4] for row in rows) else 4
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(
-            row[:width] for row in [("url", "priority", "path", "error", "sha256"), *rows]
-        )
+        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(row[:width] for row in [_REPORT_HEADER, *rows])
         data, staged = text.getvalue().encode("utf-8-sig"), self.staging / "failed"
         self._reports.write_text(_hash(data))
         staged.touch(0o600)  # the URLs in it may hold tokens
@@ -169,13 +164,8 @@ def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:
     priority = TIER_NAMES.get(wanted.priority) or repr(float(wanted.priority))
     # A priority such as 1.234 gets a fourth decimal, so that its point is not read as a thousands separator.
     priority = priority + "0" if priority[-4:-3] == "." else priority.removesuffix(".0")
-    return (
-        wanted.url,
-        priority,
-        path if path[:1].isalnum() or not path else f"./{path}",
-        _as_cell(error),
-        wanted.sha256 or "",
-    )
+    path = path if path[:1].isalnum() or not path else f"./{path}"
+    return wanted.url, priority, path, _as_cell(error), wanted.sha256 or ""
 
 
 def _unusable_row(row: Unusable) -> tuple[str, ...]:

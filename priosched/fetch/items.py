@@ -36,6 +36,11 @@ class ListError(ValueError):
         return "\n".join([*lines, f"and {more:,} more"] if more > 0 else lines)
 
 
+def unreadable(line: int, cause: str) -> ListError:
+    """Build the error for a list that cannot be read at all. The caller raises it."""
+    return ListError([(line, cause)])
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """One URL to fetch, with its options.
@@ -100,8 +105,7 @@ def _normal_url(url: str) -> str:
 def resolve(items: Iterable[Item | str], layout: str = "hash") -> tuple[list[Wanted], list[Unusable]]:
     """Check the items. Returns one `Wanted` for each distinct file, and the rows that cannot be used.
 
-    Iterating over `items` may raise a `ListError`, as `read_list` does after its last row. Its rows count
-    too.
+    If iterating over `items` raises a `ListError`, as `read_list` may at its end, its rows count too.
 
     Raises:
         ListError: There are rows, and none can be used.

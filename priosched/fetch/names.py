@@ -35,11 +35,8 @@ def is_report(name: str) -> bool:
 
 def _safe_name(text: str, max_bytes: int) -> str:
     """Cut `text` to `max_bytes`, and make it safe as part of a file name on any system."""
-    text = (
-        re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", text))
-        .encode()[:max_bytes]
-        .decode(errors="ignore")
-    )
+    text = re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", text))
+    text = text.encode()[:max_bytes].decode(errors="ignore")
     return _DEVICE.sub(r"\1_\2", text.strip("._-"))
 
 
@@ -79,13 +76,8 @@ def older_name(layout: str, url: str) -> str:
 def _tree_name(url: str) -> str:
     parts = urlsplit(url)
     *folders, last = parts.path.split("/")
-    return "/".join(
-        [
-            _folder_of(parts.hostname),
-            *map(_readable_name, filter(None, folders)),
-            _readable_name(last or "index"),
-        ]
-    )
+    segments = [*filter(None, folders), last or "index"]
+    return "/".join([_folder_of(parts.hostname), *map(_readable_name, segments)])
 
 
 def _flat_name(url: str) -> str:

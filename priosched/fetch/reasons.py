@@ -5,8 +5,7 @@ import socket
 import ssl
 from urllib.parse import unquote, urlsplit
 
-import requests
-from requests.exceptions import ChunkedEncodingError, ContentDecodingError, ProxyError
+from requests import exceptions
 
 from ..errors import RetryAfter, TaskTimeout
 from ..http.download import Download, WrongSize
@@ -23,6 +22,17 @@ _SURELY_HTML = re.compile(_PROLOGUE + rb"<(!doctype\s+)?html[\s>]", re.I | re.S)
 _FIRST_ELEMENTS = rb"!doctype\s+html|html|head|body|title|meta|script|link|style|div|form|h1|p|a"
 _HTML = re.compile(_PROLOGUE + rb"<(%b)[\s>]" % _FIRST_ELEMENTS, re.I | re.S)
 _SAMPLE = 4096  # bytes
+# The first of these that is anywhere among an error's causes says what has happened.
+_BY_CAUSE: list[tuple[type[BaseException], str]] = [
+    (exceptions.ProxyError, "the proxy could not be reached, or refused the request"),
+    (socket.gaierror, "the host's name was not found"),
+    (ConnectionRefusedError, "the host refused the connection"),
+    (exceptions.ConnectTimeout, "the host did not accept the connection in time"),
+    (exceptions.TooManyRedirects, "it was redirected too many times"),
+    (exceptions.InvalidSchema, "a redirect or the proxy setting has a kind of URL that is not supported"),
+    (exceptions.InvalidURL, "a redirect or the proxy setting has a URL that is not valid"),
+    (exceptions.ContentDecodingError, "its compressed body is damaged"),
+]
 
 
 def is_page_in_place_of_file(saved_at: str, name: str, url: str, content_type: str | None) -> bool:
@@ -32,28 +42,11 @@ def is_page_in_place_of_file(saved_at: str, name: str, url: str, content_type: s
     """
     if content_type is not None and "html" not in content_type.lower():
         return False
-    if _PAGE_NAME.search(name) or not (
-        DATA_NAME.search(name) or DATA_NAME.search(unquote(urlsplit(url).path))
-    ):
+    is_data = DATA_NAME.search(name) or DATA_NAME.search(unquote(urlsplit(url).path))
+    if _PAGE_NAME.search(name) or not is_data:
         return False
     with open(saved_at, "rb") as file:
         return bool((_SURELY_HTML if content_type is None else _HTML).match(file.read(_SAMPLE)))
-
-
-# The first of these that is anywhere among an error's causes says what has happened.
-_BY_CAUSE: list[tuple[type[BaseException], str]] = [
-    (ProxyError, "the proxy could not be reached, or refused the request"),
-    (socket.gaierror, "the host's name was not found"),
-    (ConnectionRefusedError, "the host refused the connection"),
-    (requests.ConnectTimeout, "the host did not accept the connection in time"),
-    (requests.TooManyRedirects, "it was redirected too many times"),
-    (
-        requests.exceptions.InvalidSchema,
-        "a redirect or the proxy setting has a kind of URL that is not supported",
-    ),
-    (requests.exceptions.InvalidURL, "a redirect or the proxy setting has a URL that is not valid"),
-    (ContentDecodingError, "its compressed body is damaged"),
-]
 
 
 def reason_for(error: BaseException, download: Download | None = None) -> str:
@@ -75,15 +68,12 @@ def reason_for(error: BaseException, download: Download | None = None) -> str:
         return f"it was stopped at the time limit{so_far}"
     if any(isinstance(cause, TimeoutError) for cause in chain):
         return f"the host went silent{so_far}"
-    if isinstance(error, ChunkedEncodingError) or any(
-        isinstance(cause, (ConnectionError, ssl.SSLEOFError)) for cause in chain
-    ):
+    is_cut = any(isinstance(cause, (ConnectionError, ssl.SSLEOFError)) for cause in chain)
+    if is_cut or isinstance(error, exceptions.ChunkedEncodingError):
         return f"the connection closed{so_far or ' before the file began'}"
-    if isinstance(error, requests.exceptions.SSLError):
+    if isinstance(error, exceptions.SSLError):
         return "no secure connection could be made"
     if "CA certificate bundle" in str(error):  # requests raises a plain OSError
         return "the file that REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE names does not exist"
-    return next(
-        (cause.strerror for cause in chain if isinstance(cause, OSError) and cause.strerror),
-        type(error).__name__,
-    )
+    texts = (cause.strerror for cause in chain if isinstance(cause, OSError) and cause.strerror)
+    return next(texts, type(error).__name__)

@@ -13,16 +13,7 @@ from ..http import RequestScheduler
 from ..http.descriptors import downloads_that_fit
 from ..http.domains import Hosts, Origin, normalize_limits
 from ..jobs import Job
-from ..policy import (
-    MAX_OUTAGE,
-    MAX_PAUSE,
-    Limit,
-    LimitOrList,
-    Limits,
-    LimitTable,
-    Retry,
-    check_changes,
-)
+from ..policy import MAX_OUTAGE, MAX_PAUSE, Limit, LimitOrList, Limits, LimitTable, Retry, check_changes
 from ..redaction import logger
 from ..scheduler import Scheduler
 from .downloads import Downloads
@@ -132,10 +123,9 @@ def fetch(
     capped = {host: _with_cap(its, cap) for host, its in given.items() if its is not None}
     if any(limit.unit for its in capped.values() for limit in its):
         raise ValueError("the limits of fetch count downloads, so they cannot have a unit")
+    silence = checks.time_limit("timeout", timeout)
     options = {
-        "timeout": None
-        if (silence := checks.time_limit("timeout", timeout)) is None
-        else min(silence, _LONGEST_TIMEOUT),
+        "timeout": None if silence is None else min(silence, _LONGEST_TIMEOUT),
         "attempt_timeout": checks.time_limit("max_time", max_time),
     }
     host_headers = HostHeaders(headers or {}, headers_for or {})

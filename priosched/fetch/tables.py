@@ -133,10 +133,8 @@ def table_rows(lines: list[str], header: Header) -> Rows:
             number, its_lines = record[0][0], [line for _, line in record]
             record.clear()
             if _has_swallowed_rows(its_lines, delimiter, len(names)):
-                yield (
-                    number,
-                    f"a quote is not closed, so nothing up to line {number + len(its_lines) - 1} is read",
-                )
+                last = number + len(its_lines) - 1
+                yield number, f"a quote is not closed, so nothing up to line {last} is read"
             elif any(cell.strip() for cell in cells[len(names) :]):
                 yield number, f"it has more cells than the header: put quotes around one with a {delimiter!r}"
             elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
