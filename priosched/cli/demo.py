@@ -40,9 +40,8 @@ def _measure_waits(send: Callable[[str, int], Future[requests.Response]]) -> dic
         future.add_done_callback(lambda _: waits[kind].append(time.monotonic() - queued))
         return future
 
-    for future in [
-        queue(kind, n, priority) for kind, (count, priority) in KINDS.items() for n in range(count)
-    ]:
+    futures = [queue(kind, n, priority) for kind, (count, priority) in KINDS.items() for n in range(count)]
+    for future in futures:
         future.result().raise_for_status()
     return waits
 

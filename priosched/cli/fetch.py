@@ -4,12 +4,14 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import click
+from click import option
 
 from .. import fetch as library
 from ..batch import BatchProgress
@@ -23,23 +25,32 @@ from ..sizes import parse_size
 
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _LIMIT = re.compile(rf"(.+)=\s*(\d*\.?\d+)(?:\s*/\s*(\d*\.?\d+)?\s*({'|'.join(_UNITS)})s?)?")
-_COUNT, _SECONDS = click.IntRange(1), click.FloatRange(0, min_open=True)
+_COUNT = click.IntRange(1)
+_time_limit_option = partial(option, type=click.FloatRange(0, min_open=True), metavar="SECONDS")
+_wait_option = partial(option, type=click.FloatRange(0), metavar="SECONDS")
 
 
-def _limits(
-    context: click.Context, option: click.Parameter, values: tuple[str, ...]
-) -> dict[str, list[Limit]]:
+def _parsed_option(parse: Callable[[Any], object], *names: str, **settings: Any) -> Callable[[Any], Any]:
+    """An option whose value, if it has one, goes through `parse`. That raises ValueError to refuse it."""
+
+    def callback(context: click.Context, parameter: click.Parameter, value: object) -> object:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return option(*names, callback=callback, **settings)
+
+
+def _limits(values: tuple[str, ...]) -> dict[str, list[Limit]]:
     """Parse the `--limit HOST=RATE` options into the limits of each host."""
     limits: dict[str, list[Limit]] = {}
     for value in values:
         match = _LIMIT.fullmatch(value.strip().lower())
         if not match or not float(match[2]) or not float(match[3] or 1):
-            raise click.BadParameter("write HOST=RATE, such as api.example.com=10/s or example.com=100/min")
+            raise ValueError("write HOST=RATE, such as api.example.com=10/s or example.com=100/min")
         limit = Limit(rate=float(match[2]), per=float(match[3] or 1) * _UNITS[match[4] or "s"])
-        try:
-            limits.setdefault(str(normalize(match[1])), []).append(limit)
-        except ValueError as error:
-            raise click.BadParameter(str(error)) from None
+        limits.setdefault(str(normalize(match[1])), []).append(limit)
     return {host: _with_bursts(its) for host, its in limits.items()}
 
 
@@ -51,130 +62,75 @@ def _with_bursts(limits: list[Limit]) -> list[Limit]:
     ]
 
 
-def _headers(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+def _headers(values: tuple[str, ...]) -> dict[str, str]:
     """Parse "Name: value" options into a mapping from header names to values."""
     if not all(":" in value for value in values):
-        raise click.BadParameter('write "Name: value"')
+        raise ValueError('write "Name: value"')
     pairs = [(name.strip(), text.strip()) for name, _, text in (value.partition(":") for value in values)]
     if len({name.lower() for name, _ in pairs}) < len(pairs):
-        raise click.BadParameter("one name is given twice: join its values")
+        raise ValueError("one name is given twice: join its values")
     return dict(pairs)
 
 
-def _headers_for(
-    context: click.Context, option: click.Parameter, values: tuple[tuple[str, str], ...]
-) -> dict[str, dict[str, str]]:
+def _headers_for(values: tuple[tuple[str, str], ...]) -> dict[str, dict[str, str]]:
     """Parse the `--header-for` options into the headers for each host."""
-    return {
-        host: _headers(context, option, tuple(header for other, header in values if other == host))
-        for host, _ in values
-    }
+    return {host: _headers(tuple(header for other, header in values if other == host)) for host, _ in values}
 
 
-def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-def _check_trace_path(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+def _trace_path(path: str) -> str:
     """Refuse a `--trace` path that would overwrite a file other than an earlier trace."""
-    if path is not None and os.path.isfile(path):
+    if os.path.isfile(path):
         with open(path, "rb") as file:
             if not b'{"traceEvents"'.startswith(file.read(14)):
-                raise click.BadParameter("that file exists, and is not a trace")
+                raise ValueError("that file exists, and is not a trace")
     return path
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("source", metavar="LIST", type=click.File("rb"))
-@click.option("-o", "--out", default=".", type=click.Path(file_okay=False), help="The output folder.")
-@click.option(
-    "-j", "--jobs", "concurrency", default=16, type=_COUNT, show_default=True, help="Transfers at once."
-)
-@click.option(
-    "--per-host", default=6, type=_COUNT, show_default=True, help="Transfers at once from one host."
-)
-@click.option(
+@option("-o", "--out", default=".", type=click.Path(file_okay=False), help="The output folder.")
+@option("-j", "--jobs", "concurrency", default=16, type=_COUNT, help="Transfers at once.")
+@option("--per-host", default=6, type=_COUNT, help="Transfers at once from one host.")
+@_parsed_option(
+    _limits,
     "--limit",
     "limits",
     multiple=True,
-    callback=_limits,
     metavar="HOST=10/s",
     help="A host's rate. It may have several.",
 )
-@click.option(
-    "--retries", "retry", default=3, type=click.IntRange(0), show_default=True, help="More attempts."
-)
-@click.option(
-    "--timeout", type=_SECONDS, metavar="SECONDS", help="Silence that ends an attempt.  [default: 60]"
-)
-@click.option("--max-time", type=_SECONDS, metavar="SECONDS", help="The longest that one attempt may take.")
-@click.option(
-    "--layout",
-    default="hash",
-    type=click.Choice(list(LAYOUTS)),
-    show_default=True,
-    help="How rows with no path are named.",
-)
-@click.option(
-    "--update", is_flag=True, help="Ask again for finished files, and replace those that have changed."
-)
-@click.option("--allow-html", is_flag=True, help="Save a web page even under a name such as data.zip.")
-@click.option("--max-size", callback=_size, metavar="SIZE", help="Fail a larger file, such as 100MB.")
-@click.option("--url-column", metavar="NAME", help="The column of the list that has the URLs.")
-@click.option("--path-column", metavar="NAME", help="The column of the list that names the files.")
-@click.option("--encoding", metavar="NAME", help="The list's code page, such as cp1251.")
-@click.option(
-    "--max-pause",
-    default=MAX_PAUSE,
-    type=click.FloatRange(0),
-    metavar="SECONDS",
-    show_default=True,
-    help="The longest wait for a host that throttles.",
-)
-@click.option(
-    "--max-outage",
-    default=MAX_OUTAGE,
-    type=click.FloatRange(0),
-    metavar="SECONDS",
-    show_default=True,
-    help="The longest wait for a host that is down.",
-)
-@click.option(
-    "-H", "--header", "headers", multiple=True, callback=_headers, help='"Name: value", for every URL.'
-)
-@click.option(
+@option("--retries", "retry", default=3, type=click.IntRange(0), help="More attempts.")
+@_time_limit_option("--timeout", help="Silence that ends an attempt.  [default: 60]")
+@_time_limit_option("--max-time", help="The longest that one attempt may take.")
+@option("--layout", default="hash", type=click.Choice(list(LAYOUTS)), help="How rows with no path are named.")
+@option("--update", is_flag=True, help="Ask again for finished files, and replace those that have changed.")
+@option("--allow-html", is_flag=True, help="Save a web page even under a name such as data.zip.")
+@_parsed_option(parse_size, "--max-size", metavar="SIZE", help="Fail a larger file, such as 100MB.")
+@option("--url-column", metavar="NAME", help="The column of the list that has the URLs.")
+@option("--path-column", metavar="NAME", help="The column of the list that names the files.")
+@option("--encoding", metavar="NAME", help="The list's code page, such as cp1251.")
+@_wait_option("--max-pause", default=MAX_PAUSE, help="The longest wait for a host that throttles.")
+@_wait_option("--max-outage", default=MAX_OUTAGE, help="The longest wait for a host that is down.")
+@_parsed_option(_headers, "-H", "--header", "headers", multiple=True, help='"Name: value", for every URL.')
+@_parsed_option(
+    _headers_for,
     "--header-for",
     "headers_for",
     nargs=2,
     multiple=True,
-    callback=_headers_for,
     metavar='HOST "Name: value"',
     help="A header for one host, or with * for all. A list with several hosts needs it for credentials.",
 )
-@click.option(
-    "--trace",
-    "timeline",
-    type=click.Path(dir_okay=False),
-    callback=_check_trace_path,
-    help="Write a timeline for Perfetto.",
+@_parsed_option(
+    _trace_path, "--trace", "timeline", type=click.Path(dir_okay=False), help="Write a timeline for Perfetto."
 )
-def fetch(
-    source: BinaryIO,
-    out: str,
-    timeline: str | None,
-    url_column: str | None,
-    path_column: str | None,
-    encoding: str | None,
-    **options: Any,
-) -> None:
+def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> None:
     """Fetch the URLs in LIST (plain text, CSV, TSV, JSON or JSON Lines; - for standard input).
 
     Run it again to resume. It exits with 0 if every file is there, 1 if not, and 2 for a bad list or option.
     """
     began = time.monotonic()
+    of_list = {name: options.pop(name) for name in ("url_column", "path_column", "encoding")}
     latest, display = BatchProgress(0, 0, 0), None
 
     def on_progress(progress: BatchProgress) -> None:
@@ -186,22 +142,14 @@ def fetch(
     @contextmanager
     def observe(sched: Scheduler) -> Iterator[None]:
         nonlocal display
-        with ExitStack() as stack:
-            if timeline is not None:
-                stack.enter_context(trace(sched, timeline))
-            display = Progress(sched)
-            display(latest)
-            stack.enter_context(display)
+        display = Progress(sched)
+        display(latest)
+        with nullcontext() if timeline is None else trace(sched, timeline), display:
             yield
 
     try:
-        result = library.fetch(
-            library.read_list(source, url_column=url_column, path_column=path_column, encoding=encoding),
-            out,
-            on_progress=on_progress,
-            observe=observe,
-            **options,
-        )
+        items = library.read_list(source, **of_list)
+        result = library.fetch(items, out, on_progress=on_progress, observe=observe, **options)
     except library.ListError as error:
         click.echo(f"Nothing was fetched, as the list cannot be used:\n{error}", err=True)
         sys.exit(2)
@@ -215,11 +163,9 @@ def fetch(
         )
         sys.exit(130)
     summary = f"{len(result.files):,} of {result.total:,} files in {out}, {result.fetched:,} fetched"
-    failures = (
-        f"; {len(result.errors):,} failed, see {click.format_filename(result.report)}"
-        if result.report
-        else ""
-    )
+    failures = ""
+    if result.report:
+        failures = f"; {len(result.errors):,} failed, see {click.format_filename(result.report)}"
     if not result.total:
         click.echo("The list has no URLs.", err=True)
     click.echo(f"{summary} in {time.monotonic() - began:.1f} s{failures}")

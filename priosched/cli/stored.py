@@ -23,18 +23,19 @@ from ..jobs import JobId
 from ..policy import TIER_NAMES
 from ..redaction import redact
 
+_MOST_LINES, _MOST_LINES_LIVE = 20, 6  # of running jobs, and of errors, for each batch
+_COUNTS = ("done", "failed", "remaining")
+_store_argument = click.argument("store", envvar="PRIOSCHED_STORE")
+_name_option = click.option("--name", required=True, help="The batch's name.")
 
-def printable(text: str) -> str:
+
+def _printable(text: str) -> str:
     """Replace each unprintable character, such as a terminal control code, with its backslash escape."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-store_argument = click.argument("store", envvar="PRIOSCHED_STORE")
-_name_option = click.option("--name", required=True, help="The batch's name.")
-
-
 @contextmanager
-def located(store: str) -> Iterator[str]:
+def _located(store: str) -> Iterator[str]:
     """Give the store that an argument stands for, and turn the store's errors into messages."""
     try:
         yield store_of(store) if os.path.isfile(store_of(store)) else store
@@ -44,12 +45,12 @@ def located(store: str) -> Iterator[str]:
 
 @contextmanager
 def _opened(store: str, name: str) -> Iterator[StoredBatch]:
-    with located(store) as location:
+    with _located(store) as location:
         yield open_batch(location, name)
 
 
 @click.command()
-@store_argument
+@_store_argument
 @_name_option
 def results(store: str, name: str) -> None:
     """Print a line of JSON, with "id" and "result", for each completed job in STORE, a file or a URL."""
@@ -59,7 +60,7 @@ def results(store: str, name: str) -> None:
 
 
 @click.command()
-@store_argument
+@_store_argument
 @_name_option
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each job.")
 def failures(store: str, name: str, as_json: bool) -> None:
@@ -70,9 +71,9 @@ def failures(store: str, name: str, as_json: bool) -> None:
                 print(json.dumps(asdict(job)))
                 continue
             attempts = f" after {job.attempts} attempt{'s' * (job.attempts != 1)}" if job.attempts else ""
-            click.echo(printable(f"{job.id} failed{attempts}: {job.error}"))
+            click.echo(_printable(f"{job.id} failed{attempts}: {job.error}"))
             for line in (job.traceback or "").splitlines():
-                click.echo(f"    {printable(line)}")
+                click.echo(f"    {_printable(line)}")
 
 
 @click.command()
@@ -119,40 +120,31 @@ def delete(store: str, name: str) -> None:
     click.echo(f"Deleted the batch {name!r}.")
 
 
-_MOST_LINES, _MOST_LINES_LIVE = 20, 6  # of running jobs, and of errors, for each batch
-
-
 def _as_json(batch: BatchStatus) -> dict[str, object]:
     tiers = [
         asdict(tier) | ({} if math.isfinite(tier.priority) else {"priority": str(tier.priority)})
         for tier in batch.tiers
     ]
-    totals = {
-        name: sum(getattr(tier, name) for tier in batch.tiers) for name in ("done", "failed", "remaining")
-    }
+    totals = {name: sum(getattr(tier, name) for tier in batch.tiers) for name in _COUNTS}
     errors = [{"id": id, "error": error} for id, error in batch.errors.items()]
-    return {
-        "name": batch.name,
-        **totals,
-        "tiers": tiers,
-        "errors": errors,
-        "running": [*map(asdict, batch.running)],
-    }
+    running = [asdict(job) for job in batch.running]
+    return {"name": batch.name, **totals, "tiers": tiers, "errors": errors, "running": running}
 
 
-def _lines(texts: list[str], most: int, style: str, is_cut: bool) -> list[RenderableType]:
-    """With `is_cut`, each text gets one line of the screen."""
-    more = [f"and {len(texts) - most:,} more: --json has them all"] * (len(texts) > most)
-    overflow: OverflowMethod = "ellipsis" if is_cut else "ignore"
-    return [Text(printable(text), style, no_wrap=True, overflow=overflow) for text in (*texts[:most], *more)]
+def _lines(texts: list[str], style: str, is_live: bool) -> list[RenderableType]:
+    """In a live display there are fewer texts, and each gets one line of the screen."""
+    most = _MOST_LINES_LIVE if is_live else _MOST_LINES
+    if len(texts) > most:
+        texts = [*texts[:most], f"and {len(texts) - most:,} more: --json has them all"]
+    overflow: OverflowMethod = "ellipsis" if is_live else "ignore"
+    return [Text(_printable(text), style, no_wrap=True, overflow=overflow) for text in texts]
 
 
 def _render(batches: list[BatchStatus], is_live: bool) -> RenderableType:
     parts: list[RenderableType] = []
-    most = _MOST_LINES_LIVE if is_live else _MOST_LINES
     # A live display is cut off at the foot of the screen, so the batches that are running come first.
     for batch in sorted(batches, key=lambda batch: is_live and not batch.running):
-        table = Table("tier", *(Column(name, justify="right") for name in ("done", "failed", "remaining")))
+        table = Table("tier", *(Column(name, justify="right") for name in _COUNTS))
         for tier in batch.tiers:
             name = TIER_NAMES.get(tier.priority, str(tier.priority))
             table.add_row(name, f"{tier.done:,}", f"{tier.failed:,}", f"{tier.remaining:,}")
@@ -161,12 +153,8 @@ def _render(batches: list[BatchStatus], is_live: bool) -> RenderableType:
             for job in batch.running
         ]
         errors = [f"{redact(str(id))}: {text}" for id, text in batch.errors.items()]
-        parts += [
-            Text(printable(batch.name), "bold"),
-            table,
-            *_lines(running, most, "", is_live),
-            *_lines(errors, most, "red", is_live),
-        ]
+        parts += [Text(_printable(batch.name), "bold"), table]
+        parts += _lines(running, "", is_live) + _lines(errors, "red", is_live)
     return Group(*parts) if parts else "No batches."
 
 
@@ -179,7 +167,7 @@ def _watch(location: str, show: Callable[[list[BatchStatus]], object]) -> None:
 
 
 @click.command()
-@store_argument
+@_store_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every error.")
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 def status(store: str, as_json: bool, watch: bool) -> None:
@@ -195,7 +183,7 @@ def status(store: str, as_json: bool, watch: bool) -> None:
         else:
             console.print(_render(batches, is_live=False), crop=False)
 
-    with located(store) as location:
+    with _located(store) as location:
         if not watch:
             show(batch_status(location))
         elif as_json or not console.is_terminal:

@@ -8,6 +8,7 @@ import sys
 import threading
 
 import click
+from click import option
 
 from ..batch import run_worker
 from ..errors import StoreError
@@ -15,14 +16,10 @@ from ..errors import StoreError
 
 @click.command()
 @click.argument("handler", metavar="PACKAGE.MODULE:HANDLER")
-@click.option(
-    "--store", required=True, envvar="PRIOSCHED_STORE", show_envvar=True, help="A postgresql:// URL."
-)
-@click.option("--name", required=True, help="The batch's name.")
-@click.option(
-    "-j", "--jobs", type=click.IntRange(1), help="Jobs at once.  [default: the batch's concurrency]"
-)
-@click.option(
+@option("--store", required=True, envvar="PRIOSCHED_STORE", show_envvar=True, help="A postgresql:// URL.")
+@option("--name", required=True, help="The batch's name.")
+@option("-j", "--jobs", type=click.IntRange(1), help="Jobs at once.  [default: the batch's concurrency]")
+@option(
     "--any-handler",
     is_flag=True,
     help="Join even if the batch was submitted with a function of another name.",

@@ -67,7 +67,7 @@ def test_bad_usage_exits_with_2(tmp_path, args):
 
 
 def test_rates_are_read_as_people_write_them():
-    assert _limits(None, None, ("a=10/s", "B=100 / min", "c=.5", "d=3/2h", "http://A/=99/h")) == {
+    assert _limits(("a=10/s", "B=100 / min", "c=.5", "d=3/2h", "http://A/=99/h")) == {
         "a": [Limit(rate=10), Limit(rate=99, per=3600, burst=99)],
         "b": [Limit(rate=100, per=60)],
         "c": [Limit(rate=0.5)],
