@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import Hashable
 from datetime import timedelta
-from typing import Protocol, Self, cast
+from typing import Any, Protocol, Self
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -20,22 +20,18 @@ from ..redaction import redact
 from ..scheduler import Scheduler
 from ..sizes import format_part, format_size
 
+_REDRAW_EVERY = 0.2  # seconds between redraws on a terminal
+_PLAIN_EVERY = 2.0  # seconds between lines when the output is not a terminal
+_RATE_SPAN = 2.0  # seconds over which the rate is averaged
+_MOST_KEYS = 3
 _SPEED_SPAN = 3.0  # seconds over which the speed is averaged
 _WORTH_SHOWING = 1_000_000  # bytes
-_MOST_SHOWN = 4
+_MOST_DOWNLOADS = 4
+
+_Large = tuple[str, int, int | None]  # a large download's name, its bytes so far, and its size if known
 
 
-class _Download(Protocol):
-    """What this needs of the `download` of a request's task."""
-
-    name: str
-    saved: int
-    size: int | None
-    received: int
-    is_over: bool
-
-
-class Transfers:
+class _Transfers:
     """Follows the downloads of one scheduler. Make `on_sent` a hook, and call `describe` now and then.
 
     It has no hook for outcomes, since one for "error" would keep unread failures from being logged.
@@ -43,17 +39,17 @@ class Transfers:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._unfinished: dict[int, _Download] = {}  # by task
+        self._unfinished: dict[int, Any] = {}  # the `Download` of each request, by its serial number
         self._received = 0  # by the finished ones
         self._history = deque([(time.monotonic(), 0)])
 
     def on_sent(self, event: Event) -> None:
         if hasattr(download := getattr(event.task, "download", None), "is_over"):
             with self._lock:
-                self._unfinished[event.serial] = cast(_Download, download)
+                self._unfinished[event.serial] = download
 
-    def describe(self) -> tuple[str, list[tuple[str, str, float | None]]]:
-        """The bytes and the speed as text, and the name, bytes and share of each large transfer."""
+    def describe(self) -> tuple[str, list[_Large]]:
+        """The bytes and the speed as text, and the largest downloads."""
         with self._lock:
             for serial in [serial for serial, each in self._unfinished.items() if each.is_over]:
                 self._received += self._unfinished.pop(serial).received
@@ -64,23 +60,10 @@ class Transfers:
         while len(history) > 2 and history[1][0] < now - _SPEED_SPAN:
             history.popleft()
         speed = (received - history[0][1]) / max(now - history[0][0], 1e-3)
-        sizes = [(each.size or each.saved, each.saved, each.size, each.name) for each in running]
-        largest = sorted(
-            (each for each in sizes if each[0] >= _WORTH_SHOWING), key=lambda each: (-each[0], each[3])
-        )
-        return (
-            f"{format_size(received)} at {format_size(speed)}/s" if received else "",
-            [
-                (name, format_part(saved, size), saved / size if size else None)
-                for _, saved, size, name in largest[:_MOST_SHOWN]
-            ],
-        )
-
-
-_REDRAW_EVERY = 0.2  # seconds between redraws on a terminal
-_PLAIN_EVERY = 2.0  # seconds between lines when the output is not a terminal
-_RATE_SPAN = 2.0  # seconds over which the rate is averaged
-_MOST_KEYS = 3
+        large = [each for each in running if (each.size or each.saved) >= _WORTH_SHOWING]
+        large.sort(key=lambda each: (-(each.size or each.saved), each.name))
+        text = f"{format_size(received)} at {format_size(speed)}/s" if received else ""
+        return text, [(each.name, each.saved, each.size) for each in large[:_MOST_DOWNLOADS]]
 
 
 class Counts(Protocol):
@@ -132,15 +115,14 @@ class Progress:
     def __enter__(self) -> Self:
         self._stop.clear()
         self._before = self._sched.metrics() if self._sched else None
-        self._transfers = Transfers()
+        self._transfers = _Transfers()
         self._unsubscribe = self._sched.on("sent", self._transfers.on_sent) if self._sched else lambda: None
         self._live = None
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             # Print standard output above the display only if it goes to a terminal. Output that goes to a
             # file or a pipe must not be redirected.
-            self._live = Live(
-                console=self._console, auto_refresh=False, redirect_stdout=Console().is_terminal
-            )
+            redirects = Console().is_terminal
+            self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=redirects)
             self._live.start()
         self._thread = threading.Thread(target=self._run, name="priosched-progress", daemon=True)
         self._thread.start()
@@ -157,19 +139,25 @@ class Progress:
 
     def _run(self) -> None:
         self._measure()
-        while True:
-            last = self._stop.wait(_REDRAW_EVERY if self._live else _PLAIN_EVERY)
-            share, figures, held_back = self._measure()
-            speed, largest = self._transfers.describe()
-            if self._live is None:
-                files = [f"{_printable(name)}: {amount}" for name, amount, _ in largest[:1]]
-                self._console.out(
-                    "; ".join(filter(None, (figures, speed, *files, held_back))), highlight=False
-                )
-            else:
-                self._live.update(self._render(share, figures, speed, largest, held_back), refresh=True)
-            if last:
-                return
+        while not self._stop.wait(_REDRAW_EVERY if self._live else _PLAIN_EVERY):
+            self._show()
+        self._show()
+
+    def _show(self) -> None:
+        share, figures, held_back = self._measure()
+        speed, largest = self._transfers.describe()
+        if self._live is None:
+            files = [f"{_printable(name)}: {format_part(saved, size)}" for name, saved, size in largest[:1]]
+            self._console.out("; ".join(filter(None, (figures, speed, *files, held_back))), highlight=False)
+            return
+        bars, width = Table.grid(padding=(0, 1)), max(4, min(40, self._console.width - 58))
+        bars.add_row(ProgressBar(1, share, width), _one_line(figures))
+        if speed:
+            bars.add_row("", _one_line(speed))
+        for name, saved, size in largest:
+            bar = ProgressBar(size, saved, width, complete_style="cyan") if size else ""
+            bars.add_row(bar, _one_line(f"{format_part(saved, size)}  {_printable(os.path.basename(name))}"))
+        self._live.update(Group(bars, _one_line(held_back, "yellow")) if held_back else bars, refresh=True)
 
     def _measure(self) -> tuple[float, str, str]:
         """Return the fraction finished, the counts as text, and the keys that wait as text."""
@@ -199,23 +187,6 @@ class Progress:
 
         return settled / max(total, 1), figures, _describe(waiting)
 
-    def _render(
-        self,
-        share: float,
-        figures: str,
-        speed: str,
-        largest: list[tuple[str, str, float | None]],
-        held_back: str,
-    ) -> RenderableType:
-        bars, width = Table.grid(padding=(0, 1)), max(4, min(40, self._console.width - 58))
-        bars.add_row(ProgressBar(1, share, width), _one_line(figures))
-        if speed:
-            bars.add_row("", _one_line(speed))
-        for name, amount, its_share in largest:
-            bar = "" if its_share is None else ProgressBar(1, its_share, width, complete_style="cyan")
-            bars.add_row(bar, _one_line(f"{amount}  {_printable(os.path.basename(name))}"))
-        return Group(bars, _one_line(held_back, "yellow")) if held_back else bars
-
 
 def _one_line(text: str, style: str = "") -> Text:
     return Text(text, style, no_wrap=True, overflow="ellipsis")
@@ -230,7 +201,6 @@ def _describe(states: dict[Hashable, str]) -> str:
     for state in reversed(KEY_STATES):
         if keys := [key for key, its_state in states.items() if its_state == state]:
             names = ", ".join(_printable(redact(str(key))) for key in keys[:_MOST_KEYS])
-            parts.append(
-                f"{state}: {names}" + f" and {len(keys) - _MOST_KEYS} more" * (len(keys) > _MOST_KEYS)
-            )
+            more = f" and {len(keys) - _MOST_KEYS} more" if len(keys) > _MOST_KEYS else ""
+            parts.append(f"{state}: {names}{more}")
     return "; ".join(parts)

@@ -20,6 +20,7 @@ _DURATIONS = {
     "run_time": ("run_duration_seconds", "Time that an attempt ran."),
     "total_time": ("task_duration_seconds", "Time from a call to its outcome."),
 }
+_KEY_STATE_HELP = "1 for the state that a key is in."
 _IDLE = KeyMetrics(0, 0, None)
 
 
@@ -51,10 +52,9 @@ class Collector(registry.Collector):
 
         def add(name: str, kind: str, help: str, value: float, suffix: str = "", **labels: str) -> None:
             name = f"priosched_{name}"
+            sample = name + ("_total" if kind == "counter" else suffix)
             family = families.setdefault(name, Metric(name, help, kind))
-            family.add_sample(
-                name + ("_total" if kind == "counter" else suffix), labels | scheduler_label, value
-            )
+            family.add_sample(sample, labels | scheduler_label, value)
 
         for scheduler, sched in self._schedulers.items():
             m, scheduler_label = sched.metrics(), {"scheduler": scheduler}
@@ -73,16 +73,9 @@ class Collector(registry.Collector):
                     add(family, kind, help, times.count, "_count")
                     add(family, kind, help, times.mean * times.count, "_sum")
             for key in self._keys:
-                state = m.keys.get(key, _IDLE)
-                add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", state.size, key=str(key))
-                add("key_tasks_running", "gauge", "Tasks of one key that run.", state.pending, key=str(key))
-                for name in KEY_STATES:
-                    add(
-                        "key_state",
-                        "gauge",
-                        "1 for the state that a key is in.",
-                        state.state == name,
-                        key=str(key),
-                        state=name,
-                    )
+                its, label = m.keys.get(key, _IDLE), str(key)
+                add("key_tasks_waiting", "gauge", "Tasks of one key that wait.", its.size, key=label)
+                add("key_tasks_running", "gauge", "Tasks of one key that run.", its.pending, key=label)
+                for state in KEY_STATES:
+                    add("key_state", "gauge", _KEY_STATE_HELP, its.state == state, key=label, state=state)
         yield from families.values()

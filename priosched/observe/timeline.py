@@ -78,15 +78,8 @@ class _Timeline:
         self._lock = threading.RLock()
         self._closed = False
         self._write_error: OSError | None = None
-        first = {
-            "ph": "M",
-            "name": "process_name",
-            "ts": 0,
-            "pid": 1,
-            "tid": 0,
-            "args": {"name": "priosched"},
-        }
-        file.write(f'{{"traceEvents": [\n{json.dumps(first)}'.encode())
+        file.write(b'{"traceEvents": [')
+        self._write("M", "process_name", 0, separator="", args={"name": "priosched"})
         self._make_valid()
 
     def _make_valid(self) -> None:
@@ -99,9 +92,11 @@ class _Timeline:
     def _microseconds(self, at: float) -> int:
         return max(0, round((at - self._started) * 1e6))
 
-    def _write(self, phase: str, name: str, at: int, track: int = 0, **more: object) -> None:
+    def _write(
+        self, phase: str, name: str, at: int, track: int = 0, separator: str = ",", **more: object
+    ) -> None:
         record = json.dumps({"ph": phase, "name": name, "ts": at, "pid": 1, "tid": track, **more})
-        self._file.write(f",\n{record}".encode())
+        self._file.write(f"{separator}\n{record}".encode())
 
     def record(self, event: Event) -> None:
         with self._lock:
@@ -135,9 +130,8 @@ class _Timeline:
 
     def _sample_queue(self) -> None:
         self._sampled = self._microseconds(clock.now())
-        self._write(
-            "C", "tasks", self._sampled, args={"waiting": self._sched.size, "running": self._sched.pending}
-        )
+        depth = {"waiting": self._sched.size, "running": self._sched.pending}
+        self._write("C", "tasks", self._sampled, args=depth)
 
     def _begin_wait(self, serial: int, task: _Task, why: str, at: int) -> None:
         task.waiting = why
@@ -154,11 +148,8 @@ class _Timeline:
         if track.latest is not None and track.latest.track is track:
             track.latest.next_task_began = task.began
         track.latest = task
-        task.details = {
-            "attempt": event.attempt,
-            "priority": str(event.priority),
-            "key": redact(str(event.key)),
-        }
+        key = redact(str(event.key))
+        task.details = {"attempt": event.attempt, "priority": str(event.priority), "key": key}
         if event.id is not None and not hasattr(event.task, "url"):  # a request's id is often its URL
             task.details["id"] = redact(str(event.id))
 
@@ -166,24 +157,16 @@ class _Timeline:
         """Write the end of the task's current wait or attempt, if it has one."""
         if task.waiting is not None:
             self._write("e", task.waiting, at, cat="wait", id=hex(serial))
-        if task.track is not None:
+        if (track := task.track) is not None:
             task.details["outcome"] = event.name if event else "unfinished"
             if event is not None and event.error is not None:
                 task.details["error"] = type(event.error).__name__
             if task.next_task_began is not None:
                 # An outcome, such as a timeout, can be reported after the worker has started another task.
                 at = min(at, task.next_task_began)
-            at = max(at, task.began)
-            task.track.free_from = max(task.track.free_from, at)
-            self._write(
-                "X",
-                task.name,
-                task.began,
-                task.track.number,
-                cat="task",
-                dur=at - task.began,
-                args=task.details,
-            )
+            began, at = task.began, max(at, task.began)
+            track.free_from = max(track.free_from, at)
+            self._write("X", task.name, began, track.number, cat="task", dur=at - began, args=task.details)
         task.waiting = task.track = None
 
     def close(self) -> None:

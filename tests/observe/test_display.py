@@ -1,5 +1,6 @@
 import io
 import re
+import threading
 
 import pytest
 from rich.console import Console
@@ -31,3 +32,17 @@ def test_elsewhere_it_prints_plain_lines_for_a_batch(tmp_path, capsys):
         run_batch(lambda job: 1, map(Job, range(3)), store=tmp_path / "db", name="n", on_progress=progress)
     out, err = capsys.readouterr()
     assert out == "" and re.fullmatch(r"3/3 done, 0 failed, [\d,.]+/s", err.splitlines()[-1])
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_large_download_is_shown_with_its_bytes(http, serve, tmp_path, monkeypatch, is_terminal):
+    monkeypatch.setenv("TERM", "xterm")
+    head, finish = b"HTTP/1.1 200 OK\r\nContent-Length: 3000000\r\n\r\n", threading.Event()
+    server = serve(rule=lambda arrival: {"raw": [head, bytes(1 << 20), finish.wait, None]})
+    screen, sent = io.StringIO(), []
+    with Progress(http, console=Console(file=screen, force_terminal=is_terminal, width=100)):
+        http.on("sent", sent.append)
+        http.get(server.url(), to=tmp_path / "big.bin", retry=0)
+        until(lambda: sent and sent[0].task.download.saved == 1 << 20)
+    finish.set()
+    assert ("1 of 3 MB  big.bin" if is_terminal else "big.bin: 1 of 3 MB") in screen.getvalue()
