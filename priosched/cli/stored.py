@@ -92,22 +92,17 @@ def reset(store: str, ids: tuple[str, ...], name: str, failed: bool) -> None:
         chosen: dict[JobId, None] = dict.fromkeys(ids)
         if failed:
             chosen |= {job.id: None for job in batch.failures()}
-        while (unknown := _try_to_reset(batch, list(chosen))) is not None:
+        while True:
+            try:
+                batch.reset(list(chosen))
+                break
+            except KeyError as error:
+                unknown = error.args[0]
             if not (isinstance(unknown, str) and re.fullmatch(r"-?[0-9]+", unknown)):
                 raise click.ClickException(f"the batch has no job {unknown!r}; nothing was reset")
             del chosen[unknown]
             chosen[int(unknown)] = None
     click.echo(f"Reset {len(chosen):,} job{'s' * (len(chosen) != 1)}.")
-
-
-def _try_to_reset(batch: StoredBatch, ids: list[JobId]) -> JobId | None:
-    """Returns an id that the batch does not have, if there is one."""
-    try:
-        batch.reset(ids)
-    except KeyError as error:
-        unknown: JobId = error.args[0]
-        return unknown
-    return None
 
 
 @click.command()

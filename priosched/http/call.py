@@ -122,8 +122,7 @@ class Call(ServiceCall):
         spec, earlier = self._spec, self._transfer
         if earlier is not None and earlier.response is not None and spec.stream:
             earlier.response.close()  # it was left unread in case no retry followed
-        # This is set before the task can be signalled, so that `retry_policy` aborts this attempt and no
-        # other.
+        # This is set before the task can be signalled, so that `retry_policy` aborts only this attempt.
         self._transfer = transfer = Transfer(self._route, spec, self._history, self.download)
         self._verdict = self.announcement = None
         task = current_task()
@@ -251,8 +250,7 @@ class Call(ServiceCall):
         transfer, request = self._transfer, self._spec.request
         if transfer is None or not transfer.may_have_been_sent:
             return True
-        # A 503 may come from a proxy whose server has carried the request out, so it is no proof of a
-        # refusal.
+        # A 503 proves no refusal, as it may come from a proxy whose server has carried the request out.
         is_503 = transfer.response is not None and transfer.response.status_code == 503
         is_401 = isinstance(error, BadStatus) and error.result.status_code == 401
         was_refused = _is_hooks_retry_after(error) or is_401 or (self._is_throttled and not is_503)

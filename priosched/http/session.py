@@ -27,7 +27,8 @@ _POSITIONAL = (
     "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
     "stream", "verify", "cert", "json",
 )  # fmt: skip
-_shared: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()  # by id
+# The sessions that workers use, by their ids, since a subclass may not be hashable.
+_shared: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
 
 
 def check_session(session: object) -> None:

@@ -204,10 +204,7 @@ def identity_of(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Ha
 
 
 def account_of(spec: RequestSpec) -> Account:
-    """Requests that were given the same credentials use the same quota.
-
-    The credentials themselves are not kept.
-    """
+    """Requests that were given the same credentials use the same quota. Only a hash of those is kept."""
     authorization = spec.request.headers.get("Authorization")
     given = spec.auth if isinstance(spec.auth, tuple) else spec.url_auth or authorization
     return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())

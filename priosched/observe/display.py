@@ -22,9 +22,9 @@ from ..sizes import format_part, format_size
 
 _REDRAW_EVERY = 0.2  # seconds between redraws on a terminal
 _PLAIN_EVERY = 2.0  # seconds between lines when the output is not a terminal
-_RATE_SPAN = 2.0  # seconds over which the rate is averaged
+_RATE_SPAN = 2.0  # seconds over which the rate of tasks is averaged
 _MOST_KEYS = 3
-_SPEED_SPAN = 3.0  # seconds over which the speed is averaged
+_SPEED_SPAN = 3.0  # seconds over which the speed of downloads is averaged
 _WORTH_SHOWING = 1_000_000  # bytes
 _MOST_DOWNLOADS = 4
 
