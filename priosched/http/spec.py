@@ -9,7 +9,6 @@ import hashlib
 import http.cookiejar
 import io
 import os
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,7 +25,10 @@ from requests.utils import get_auth_from_url, get_environ_proxies, get_netrc_aut
 
 from .. import checks
 from ..throttle.retry import Account
-from .domains import Origin
+from .domains import MOST_HOSTS, Origin
+
+_DEFAULT_TIMEOUT = (10, 60)
+_ANONYMOUS = Account(b"")
 
 
 class _NoCookies(RequestsCookieJar):
@@ -57,15 +59,6 @@ def cookies_for(jar: CookieJar, request: PreparedRequest) -> list[Cookie]:
         return [cookie for names in by_path for cookie in names.values()]
 
 
-def replace_lock(jar: CookieJar) -> None:
-    """Give a jar a new lock, in a forked child, where the thread that held the old one does not exist."""
-    vars(jar)["_cookies_lock"] = threading.RLock()
-
-
-DEFAULT_TIMEOUT = (10, 60)
-_ANONYMOUS = Account(b"")
-
-
 @dataclass(slots=True)
 class RequestSpec:
     """One hop. Each attempt sends a copy of `request`, with `auth` applied."""
@@ -88,9 +81,8 @@ class RequestSpec:
         if isinstance(body, (type(None), str, bytes)):
             return True
         seekable = getattr(body, "seekable", lambda: hasattr(body, "seek"))
-        return (
-            isinstance(self.request._body_position, int) and not getattr(body, "closed", False) and seekable()
-        )
+        is_closed = getattr(body, "closed", False)
+        return isinstance(self.request._body_position, int) and not is_closed and seekable()
 
 
 def method_name(method: str | bytes) -> str:
@@ -169,14 +161,14 @@ def adopt(
         origin = Origin.of(request.url or "")
     except ValueError as error:
         raise InvalidURL(str(error), request=request) from error
-    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
     stream = session.stream if stream is None else stream
     cert = session.cert if cert is None else cert
     cert = tuple(cert) if isinstance(cert, list) else cert
     return RequestSpec(request, origin, timeout, allow_redirects, stream, dict(proxies or ()), verify, cert)
 
 
-def identity(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hashable:
+def identity_of(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hashable:
     """A value that is equal for two requests only if they must get the same answer, or None if none is.
 
     The user's `dedupe_key`, if there is one, takes the place of the URL and the body.
@@ -212,27 +204,10 @@ def identity(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Hasha
 
 
 def account_of(spec: RequestSpec) -> Account:
-    """Requests that were given the same credentials use the same quota.
-
-    The credentials themselves are not kept.
-    """
-    given = (
-        spec.auth
-        if isinstance(spec.auth, tuple)
-        else spec.url_auth or spec.request.headers.get("Authorization")
-    )
+    """Requests that were given the same credentials use the same quota. Only a hash of those is kept."""
+    authorization = spec.request.headers.get("Authorization")
+    given = spec.auth if isinstance(spec.auth, tuple) else spec.url_auth or authorization
     return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())
-
-
-_MOST_HOSTS = 4096
-
-
-def _proxies(origin: Origin, no_proxy: str | None) -> dict[str, str]:
-    return get_environ_proxies(f"{origin.scheme}://{origin.with_port}", no_proxy)
-
-
-def _netrc(origin: Origin) -> tuple[str, str] | None:
-    return get_netrc_auth(f"{origin.scheme}://{origin.with_port}")
 
 
 class Environment:
@@ -240,14 +215,14 @@ class Environment:
 
     def __init__(self) -> None:
         self._bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-        self._proxies = lru_cache(_MOST_HOSTS)(_proxies)
-        self.netrc = lru_cache(_MOST_HOSTS)(_netrc)
+        self._proxies = lru_cache(MOST_HOSTS)(get_environ_proxies)
+        self.netrc = lru_cache(MOST_HOSTS)(get_netrc_auth)
 
     def settings(self, spec: RequestSpec, session: Session) -> dict[str, Any]:
         """The keywords for `send`. As in requests, the call beats the environment, and that the session."""
         proxies, verify = spec.proxies, spec.verify
         if session.trust_env and spec.origin.port:
-            proxies = self._proxies(spec.origin, proxies.get("no_proxy")) | proxies
+            proxies = self._proxies(spec.origin.url, proxies.get("no_proxy")) | proxies
             if verify is True or verify is None:
                 verify = self._bundle or verify
         return {
