@@ -21,20 +21,19 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
-from ..errors import LimitStoreFailed, Provisional, TaskTimeout
+from ..errors import LimitStoreFailed, Provisional, RetryAfter, TaskTimeout
 from ..keys import check_storable
 from ..limits.cost import ONE, Cost, check_cost_fits, negated
 from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
 from ..policy import Operation, Settings
-from ..throttle.feedback import Reaction, RefusedTooLong
+from ..throttle.feedback import Attempt, Notice, Reaction, RefusedTooLong, react
 from ..throttle.retry import CUT_SHORT, Action, Decision, ServiceCall, refusal
-from ..throttle.verdict import Kind
 from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines
 from .key_queue import KeyQueue
-from .reactions import Reactions
+from .probes import Probes
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .store_gate import StoreGate
@@ -59,6 +58,10 @@ from .task import (
 )
 
 GRACE = 1.0  # the seconds that a signalled attempt has to return
+_THROTTLED_WITH_NO_KEY = (
+    "a service has throttled a task that has no key, so only that task waits. "
+    "Give its tasks a key, and they will pause and slow down together."
+)
 
 
 class Dispatcher:
@@ -82,10 +85,10 @@ class Dispatcher:
         self.keys = self.ready.keys
         self.gate = StoreGate(settings, self.ready, sink) if settings.shares_rates else None
         self.slots = Slots(settings, self.ready, self.gate, sink)
-        self._reactions = Reactions(settings, sink, self.ready, self.slots, self._hold_back)
+        self._probes = Probes(self.ready)
         self._serial = 0
         self._is_stopped = False  # whether nothing is queued or retried any more
-        self._has_seen_key = self._has_seen_cost = False
+        self._has_seen_key = self._has_seen_cost = self._has_warned_of_no_key = False
 
     # Questions
 
@@ -271,12 +274,8 @@ class Dispatcher:
     ) -> None:
         self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
-        is_throttled = (
-            decision is not None and decision.verdict is not None and decision.verdict.kind is Kind.THROTTLED
-        )
-        reaction = self._reactions.on_attempt_end(
-            task, error, decision if was is RUNNING or is_throttled else CUT_SHORT, now
-        )
+        is_throttled = decision is not None and decision.is_throttled
+        reaction = self._react(task, error, decision if was is RUNNING or is_throttled else CUT_SHORT, now)
         decision = reaction.decision
         attempt = self._end_attempt(task, now)
         if was is ABANDONED:
@@ -363,7 +362,7 @@ class Dispatcher:
         """Say what follows an attempt that has timed out. Its function may have returned by now."""
         if task.state not in (TIMED_OUT, DELAYED):
             return
-        reaction = self._reactions.on_attempt_end(task, error, decision, now)
+        reaction = self._react(task, error, decision, now)
         self.keys.reindex(task.queue, now)
         if not self._retry_or_end(task, error, reaction, now):
             return
@@ -548,7 +547,53 @@ class Dispatcher:
             ):
                 self._fail_if_objected(task, now)
 
-    # A service asks for a pause
+    # What an attempt's end means for the other tasks of its key
+
+    def _react(
+        self, task: Task, error: BaseException | None, decision: Decision | None, now: float
+    ) -> Reaction:
+        """`error` and `decision` are None after a success. The task must still keep its key in use."""
+        throttled = self._throttled_queue(task, decision)
+        if throttled is not self.ready.keyless:
+            reaction = self._tell_services(task, throttled, decision, now)
+        else:
+            reaction = Reaction(decision)
+            is_throttled = decision is not None and decision.is_throttled
+            if is_throttled and not isinstance(error, RetryAfter) and not self._has_warned_of_no_key:
+                self._has_warned_of_no_key = True
+                self._sink.effects().warnings.append(_THROTTLED_WITH_NO_KEY)
+        if isinstance(task.fn, ServiceCall):
+            task.fn.reaction = reaction
+        return reaction
+
+    def _throttled_queue(self, task: Task, decision: Decision | None) -> KeyQueue:
+        if decision is None or decision.paused_key is None:
+            return task.queue
+        is_about_account = task.queue.is_account and decision.verdict and decision.verdict.is_about_account
+        return task.queue if is_about_account else self.keys.queue_of(decision.paused_key)
+
+    def _tell_services(
+        self, task: Task, throttled: KeyQueue, decision: Decision | None, now: float
+    ) -> Reaction:
+        path = [throttled] if task.queue is self.ready.keyless else task.queue.path()
+        services, outermost = [each.service for each in path], path[-1]
+        announcement = task.fn.announcement if isinstance(task.fn, ServiceCall) else None
+        failures = task.ensure_options().retry_counts.failures
+        attempt = Attempt(task.serial, task.scheduled_at, task.started_at, failures, announcement)
+        backlog = partial(self._count_backlog, outermost)
+        reaction = react(services, throttled.service, attempt, decision, self._settings, backlog, now)
+        for queue, warning in (throttled, reaction.pause_warning), (outermost, reaction.outage_warning):
+            if warning is not None:
+                self._sink.effects().warnings.append(Notice(warning, queue.public_key, queue.size))
+        if reaction.pause is not None or reaction.refused_for is not None:
+            self._hold_back(throttled, reaction, now)
+        for queue, probes in (outermost, reaction.probes_outermost), (throttled, reaction.probes_throttled):
+            if probes or (queue.probe is not None and not queue.service.needs_probes(now)):
+                self._probes.choose(queue, now)
+        return reaction
+
+    def _count_backlog(self, queue: KeyQueue) -> int:
+        return queue.size + sum(queue in task.queue.path() for task in self.slots.tasks)
 
     def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
         """A pause also holds back the key's tasks that were about to start."""
@@ -558,15 +603,11 @@ class Dispatcher:
                 self._fail_if_refused(task, now)
         self._unassign([task for task in self.slots.assigned if queue in task.queue.path()], now)
         if reaction.refused_for is not None:
-            key = (queue.outers[0] if queue.is_account else queue).key
+            key = queue.public_key
             for task in queue.waiting_tasks():
                 self._give_up(task, RefusedTooLong(reaction.refused_for, key=key), now)
         for subject in self._deadlines.subjects_until(queue.service.paused_until):
-            if (
-                isinstance(subject, Subscriber)
-                and subject._task is not None
-                and queue in subject._task.queue.path()
-            ):
+            if isinstance(subject, Subscriber) and subject._task and queue in subject._task.queue.path():
                 self._settle_if_hopeless(subject, None, now)
         self.keys.reindex(queue, now)
 

@@ -67,6 +67,11 @@ class KeyQueue(HeapItem):
         """Whether this is a hidden key, for those tasks of the key around it that use one account."""
         return type(self.key) is tuple and bool(self.outers) and type(self.key[-1]) is Account
 
+    @property
+    def public_key(self) -> Hashable:
+        """The key as the user knows it."""
+        return self.outers[0].key if self.is_account else self.key
+
     def open_at(self) -> float:
         """When its pauses and its service let a task through."""
         if self.is_paused_indefinitely:

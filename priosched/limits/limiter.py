@@ -1,7 +1,8 @@
 """When a key's limits let its next task start: each of its rates, and all its limits together.
 
-The bucket alone would let a key spend its burst on top of a whole period's refill, which is more than a
-service that counts per window allows. Time is always an argument, so the same code works on any clock.
+Each rate is a token bucket together with a sliding window. The bucket alone would let a key spend its burst
+on top of a whole period's refill, which is more than a service that counts per window allows. Time is always
+an argument, so the same code works on any clock.
 """
 
 import math
@@ -11,6 +12,18 @@ from .cost import Cost, most_in_window
 
 LONG_AGO = -math.inf  # a time that has always passed
 _SLICES = 100  # spending within `per / _SLICES` seconds is counted together, which bounds the memory
+# A bucket dates a start up to so many seconds early, so that the time that threads take to wake, or a store
+# takes to answer, does not lower the rate. It is only a little, so that starts cannot bunch.
+WAKE_UP_ALLOWANCE, SHARED_ALLOWANCE = 0.001, 0.01
+
+
+def cap_of(limits: Limits) -> float:
+    return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
+
+
+def time_to_look_again(seconds: float) -> float:
+    """How much of a long wait to sit out before looking again, since a refund may end it early."""
+    return min(seconds, max(1, seconds / 4))
 
 
 class Rate:
@@ -127,20 +140,6 @@ class Rate:
     def forgettable_at(self) -> float:
         """When a new `Rate` would behave just as this one does."""
         return max(self.full_at, self.slices[-1][0] + self.per) if self.slices else self.full_at
-
-
-# A bucket dates a start up to so many seconds early, so that the time that threads take to wake, or a store
-# takes to answer, does not lower the rate. It is only a little, so that starts cannot bunch.
-WAKE_UP_ALLOWANCE, SHARED_ALLOWANCE = 0.001, 0.01
-
-
-def cap_of(limits: Limits) -> float:
-    return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
-
-
-def time_to_look_again(seconds: float) -> float:
-    """How much of a long wait to sit out before looking again, since a refund may end it early."""
-    return min(seconds, max(1, seconds / 4))
 
 
 class Limiter:

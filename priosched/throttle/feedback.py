@@ -1,7 +1,6 @@
 """What the end of an attempt teaches us about its service, and what follows from that.
 
-The core of a scheduler and a batch on PostgreSQL both call `react` for every attempt that has a key, and then
-carry out the `Reaction` in their own ways.
+The dispatcher calls `react` for every attempt that has a key, and then carries out the `Reaction`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +11,7 @@ from ..errors import RetryAfter
 from ..limits.limiter import LONG_AGO
 from ..policy import Patience
 from .headers import Announcement
-from .retry import Action, Decision
+from .retry import Action, Decision, RetryCounts
 from .service import BACKLOG, BRIEF, Outage, Quota, Service
 from .verdict import Kind, Verdict
 
@@ -142,11 +141,11 @@ def _on_refusal(
 ) -> None:
     if (
         verdict.seconds is None
-        and decision.if_alone is not None
+        and decision.refusal_delay is not None
         and service.pace.takes_refusals_for_random(now)
     ):
         service.pace.note_refusal(attempt.started_at, decision.backoff.base, now)
-        reaction.decision = decision.if_alone
+        reaction.decision = decision._replace(delay=decision.refusal_delay)
         return
     seconds = service.pause_length(verdict.seconds, decision.backoff, attempt.started_at, now)
     if verdict.seconds is not None and seconds > patience.max_pause:
@@ -214,12 +213,14 @@ def _on_unavailable(
         outage.set_patience(seconds)
     if outage.has_given_up(now):
         reaction.decision, reaction.probes_outermost = decision._replace(action=Action.GIVE_UP), False
-    elif decision.if_alone is not None and not service.is_down:
-        # A task that fails twice is in danger, so from then on we find out whether slowing down helps.
+    elif verdict.may_be_throttling and not service.is_down:
+        # A second failure may mean throttling, so try a lower rate.
         if service.pace.is_slowed or (attempt.earlier_failures and count_unfinished() >= BACKLOG):
             service.pace.note_refusal(attempt.started_at, 0, now)
-        if service.pace.is_slowed and service.retries_succeed and decision.if_alone.action is Action.RETRY:
-            reaction.decision = decision.if_alone
+        if service.pace.is_slowed and service.retries_succeed and decision.refusal_delay is not None:
+            # The failure counts as a refusal instead, and so spends no retry.
+            counts = RetryCounts(decision.counts.failures - 1, decision.counts.refusals + 1)
+            reaction.decision = Decision(Action.RETRY, counts, decision.refusal_delay)
 
 
 def _patience_with(service: Service, outage: Outage, verdict: Verdict, max_outage: float) -> float:

@@ -18,59 +18,12 @@ from ..policy import Operation, Retry
 from .headers import Announcement
 from .verdict import UNKNOWN, Kind, Verdict, answer_in, causes, judge, judge_error, without_effect
 
-_MARK = "_priosched_final"
-_watcher: ContextVar["LatestRequest | None"] = ContextVar("latest_request", default=None)
-
-
-def mark_final(outcome: object) -> None:
-    """Note on an error or a response that the scheduler is not going to retry it."""
-    vars(outcome)[_MARK] = True
-
-
-def is_final_failure(error: BaseException) -> bool:
-    """Whether an error has that mark, has a response that has, or was raised while handling such an error."""
-    links = [
-        link
-        for cause in causes(error, implicit_too=True)
-        for link in (cause, getattr(cause, "response", None))
-    ]
-    return any(getattr(link, _MARK, False) is True for link in links)
-
-
-class LatestRequest:
-    """The latest request that one attempt of a job has scheduled.
-
-    An error need not point to the response that caused it: `response.json()` fails on an error page with no
-    word of the status. So an error that follows a failed request is put down to that request.
-    """
-
-    def __init__(self) -> None:
-        self._future: Future[Any] | None = None
-
-    def watch(self) -> None:
-        """Begin an attempt, in the calling context."""
-        self._future = None
-        _watcher.set(self)
-
-    def has_failed(self) -> bool:
-        future = self._future
-        if future is None or not future.done() or future.cancelled():
-            return False
-        if (error := future.exception()) is not None:
-            return is_final_failure(error)
-        return bool(future.result().status_code >= 500 or future.result().status_code in (408, 429))
-
-    @staticmethod
-    def note(future: Future[Any]) -> None:
-        """Tell whoever watches the calling context of a new request."""
-        if (watcher := _watcher.get()) is not None:
-            watcher._future = future
-
-
 MOST_REFUSALS = 10  # how often a task runs again after it was throttled
 _RETRIED_CLIENT_ERRORS = (408, 409, 425)
+_MARK = "_priosched_final"
 
 _random = random.SystemRandom()  # it neither disturbs a user's seeded generator nor repeats after a fork
+_watcher: ContextVar["LatestRequest | None"] = ContextVar("latest_request", default=None)
 
 
 class Action(Enum):
@@ -98,9 +51,14 @@ class Decision(NamedTuple):
     verdict: Verdict | None = None
     paused_key: Hashable = None  # the key that is throttled: the task's own, unless the error names another
     backoff: Retry = Retry()  # for the length of that key's pause, if the service has not said
-    # What to do instead, if the failure turns out to be throttling for which only this task need wait.
-    if_alone: "Decision | None" = None
+    # The task's `delay` if the failure turns out to be a refusal for which no other task need wait. It is
+    # None if the failure cannot be treated so.
+    refusal_delay: float | None = None
     is_last_retry: bool = False  # whether this decision spends the task's last retry
+
+    @property
+    def is_throttled(self) -> bool:
+        return self.verdict is not None and self.verdict.kind is Kind.THROTTLED
 
 
 # For an attempt that was signalled to stop.
@@ -194,30 +152,77 @@ def decide(
     if verdict and verdict.kind is Kind.THROTTLED:
         named = error.key if isinstance(error, RetryAfter) else None
         paused_key = canonical(key if named is None else named)
-        decision = _after_refusal(policy, counts, asked)._replace(
-            verdict=verdict, paused_key=paused_key, backoff=backoff
-        )
-        is_held_by_pause = paused_key is not None and paused_key in path_of(key)
-        return decision._replace(delay=0, if_alone=decision) if is_held_by_pause else decision
+        wait = _wait_after_refusal(policy, counts, asked)
+        action = Action.GIVE_UP if wait is None else Action.RETRY
+        counts = counts._replace(refusals=counts.refusals + 1)
+        decision = Decision(action, counts, verdict=verdict, paused_key=paused_key, backoff=backoff)
+        if paused_key is not None and paused_key in path_of(key):  # the key's pause holds the task back
+            return decision._replace(refusal_delay=wait or 0)
+        return decision._replace(delay=wait or 0)
     if is_free and policy is not None:
         return Decision(Action.RETRY, counts, policy.backoff(0, _random.random()), verdict=verdict)
-    if_alone = _after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
+    wait = _wait_after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
     spent, counts = counts.failures, counts._replace(failures=counts.failures + 1)
     if policy is None or spent >= policy.retries:
-        return Decision(Action.GIVE_UP, counts, verdict=verdict, if_alone=if_alone)
+        return Decision(Action.GIVE_UP, counts, verdict=verdict, refusal_delay=wait)
     delay = max(policy.backoff(spent, _random.random()), asked or 0)
     is_last = counts.failures == policy.retries
-    return Decision(Action.RETRY, counts, delay, verdict=verdict, if_alone=if_alone, is_last_retry=is_last)
+    return Decision(Action.RETRY, counts, delay, verdict=verdict, refusal_delay=wait, is_last_retry=is_last)
 
 
-def _after_refusal(policy: Retry | None, counts: RetryCounts, asked: float | None) -> Decision:
-    spent, counts = counts.refusals, counts._replace(refusals=counts.refusals + 1)
-    if policy is None or spent >= MOST_REFUSALS:
-        return Decision(Action.GIVE_UP, counts)
-    return Decision(Action.RETRY, counts, policy.backoff(spent, _random.random()) if asked is None else asked)
+def _wait_after_refusal(policy: Retry | None, counts: RetryCounts, asked: float | None) -> float | None:
+    """How long a task waits after a refusal, or None if it may not run again."""
+    if policy is None or counts.refusals >= MOST_REFUSALS:
+        return None
+    return policy.backoff(counts.refusals, _random.random()) if asked is None else asked
 
 
 def refusal(refused_until: float, now: float) -> RetryAfter:
     """The error of a task whose key is in a pause longer than `max_pause`."""
     # Rounded, as adding and then subtracting `now` can give a little more than the service asked for.
     return RetryAfter(round(refused_until - now, 6))
+
+
+def mark_final(outcome: object) -> None:
+    """Note on an error or a response that the scheduler is not going to retry it."""
+    vars(outcome)[_MARK] = True
+
+
+def is_final_failure(error: BaseException) -> bool:
+    """Whether an error has that mark, has a response that has, or was raised while handling such an error."""
+    links = [
+        link
+        for cause in causes(error, implicit_too=True)
+        for link in (cause, getattr(cause, "response", None))
+    ]
+    return any(getattr(link, _MARK, False) is True for link in links)
+
+
+class LatestRequest:
+    """The latest request that one attempt of a job has scheduled.
+
+    An error need not point to the response that caused it: `response.json()` fails on an error page with no
+    word of the status. So an error that follows a failed request is put down to that request.
+    """
+
+    def __init__(self) -> None:
+        self._future: Future[Any] | None = None
+
+    def watch(self) -> None:
+        """Begin an attempt, in the calling context."""
+        self._future = None
+        _watcher.set(self)
+
+    def has_failed(self) -> bool:
+        future = self._future
+        if future is None or not future.done() or future.cancelled():
+            return False
+        if (error := future.exception()) is not None:
+            return is_final_failure(error)
+        return bool(future.result().status_code >= 500 or future.result().status_code in (408, 429))
+
+    @staticmethod
+    def note(future: Future[Any]) -> None:
+        """Tell whoever watches the calling context of a new request."""
+        if (watcher := _watcher.get()) is not None:
+            watcher._future = future

@@ -16,6 +16,8 @@ BRIEF = 5.0  # an outage that ends within so many seconds may have been a false 
 _UNTRIED_PROBES = 5
 _SECOND_ATTEMPT_EVERY = 4  # after those, every fourth probe is a task that has failed once
 _STALE = 120.0  # an attempt that starts so many seconds after the last failure begins a new run
+# The seconds after a pause within which the next attempt starts, unless something else holds it back.
+_PROMPTLY = 10.0
 
 
 class Outage:
@@ -128,10 +130,6 @@ class Quota:
         if in_flight < self.remaining:
             return LONG_AGO
         return self.reset_at if in_flight < min(self._largest, self._after_reset) else math.inf
-
-
-# The seconds after a pause within which the next attempt starts, unless something else holds it back.
-_PROMPTLY = 10.0
 
 
 class Service:

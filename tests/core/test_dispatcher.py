@@ -368,7 +368,7 @@ def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
     # The model learns nothing from refusals. `test_reactions.py` covers that.
     monkeypatch.setattr("priosched.throttle.pace.Pace.note_refusal", lambda *_: None)
     monkeypatch.setattr("priosched.throttle.service.Service.needs_probes", lambda *_: False)
-    monkeypatch.setattr("priosched.core.reactions.Reactions._count_unfinished", lambda *_: 1)
+    monkeypatch.setattr("priosched.core.dispatcher.Dispatcher._count_backlog", lambda *_: 1)
     if first % 20:
         monkeypatch.setattr("priosched.core.heap._SMALLEST_HEAP_WITH_RUNS", 0)
     for seed in range(first, first + 10):
