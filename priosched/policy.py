@@ -12,13 +12,9 @@ Priority = float | Literal["critical", "high", "normal", "low"]
 TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
 TIER_NAMES: dict[float, str] = {number: name for name, number in TIERS.items()}
 
-
-def check_priority(name: str, priority: object) -> float:
-    if not isinstance(priority, str):
-        return checks.number(name, priority)
-    if priority not in TIERS:
-        raise ValueError(f"{name} must be a number or one of {', '.join(TIERS)}, not {priority!r}")
-    return TIERS[priority]
+GRACE = 1.0  # the seconds that a signalled attempt has to return
+MAX_PAUSE, MAX_OUTAGE = 7200.0, 300.0  # the defaults, in seconds
+OnFull = Literal["block", "raise"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -228,10 +224,6 @@ class LimitTable:
         return [Level(each, limits) for each in keys if (limits := self.limits_of(each))]
 
 
-MAX_PAUSE, MAX_OUTAGE = 7200.0, 300.0  # the defaults, in seconds
-OnFull = Literal["block", "raise"]
-
-
 @dataclass(kw_only=True)
 class Patience:
     """How long tasks wait for a service that refuses them or is down. `Scheduler` explains each field."""
@@ -282,6 +274,14 @@ class SettingChanges(ChangeableSettings, total=False):
     """The keywords of `Scheduler.configure`."""
 
     concurrency: int
+
+
+def check_priority(name: str, priority: object) -> float:
+    if not isinstance(priority, str):
+        return checks.number(name, priority)
+    if priority not in TIERS:
+        raise ValueError(f"{name} must be a number or one of {', '.join(TIERS)}, not {priority!r}")
+    return TIERS[priority]
 
 
 def check_retry(name: str, value: Retry | int | None) -> Retry | None:

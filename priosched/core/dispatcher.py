@@ -15,7 +15,6 @@ of the workers and the timer. In those calls a task is put in its new place befo
 one. So no task is lost, and `recover` can work out everything else again.
 """
 
-import math
 from collections.abc import Callable, Container, Hashable, Mapping
 from concurrent.futures import CancelledError
 from functools import partial
@@ -26,7 +25,7 @@ from ..keys import check_storable
 from ..limits.cost import ONE, Cost, check_cost_fits, negated
 from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
-from ..policy import Operation, Settings
+from ..policy import GRACE, Operation, Settings
 from ..throttle.feedback import Attempt, Notice, Reaction, RefusedTooLong, react
 from ..throttle.retry import CUT_SHORT, Action, Decision, ServiceCall, refusal
 from . import dedupe
@@ -57,7 +56,6 @@ from .task import (
     TaskOptions,
 )
 
-GRACE = 1.0  # the seconds that a signalled attempt has to return
 _THROTTLED_WITH_NO_KEY = (
     "a service has throttled a task that has no key, so only that task waits. "
     "Give its tasks a key, and they will pause and slow down together."
@@ -106,10 +104,9 @@ class Dispatcher:
 
     def is_stalled(self) -> bool:
         """Whether a pause with no end holds tasks back, and no task or callback is left to resume it."""
-        ready = self.ready
-        if self._is_stopped or not ready.has_indefinite_pause() or not ready.size:
+        if self._is_stopped or not self.ready.has_indefinite_pause():
             return False
-        return self.slots.are_all_waiting() and ready.indefinite_pause_blocks_tasks()
+        return self.slots.are_all_waiting() and self.ready.indefinite_pause_blocks_tasks()
 
     def can_share(self, dedupe_key: Hashable, now: float) -> bool:
         """Whether a task with this key would join a live one or get a kept result, and so need no room."""
@@ -137,9 +134,8 @@ class Dispatcher:
         return at
 
     def metrics(self, now: float) -> Metrics:
-        return self._counters.snapshot(
-            self.ready.size, self.slots.count_running(), self.keys.metrics(self.slots.counted_in_caps(), now)
-        )
+        keys = self.keys.metrics(self.slots.counted_in_caps(), now)
+        return self._counters.snapshot(self.ready.size, self.slots.count_running(), keys)
 
     # A task arrives
 
@@ -167,7 +163,7 @@ class Dispatcher:
         subscriber._options = None  # its id may be another task's
         self._counters.scheduled += 1
         task.serial, task.scheduled_at = 0, now
-        self.subscriptions.settle(task, subscriber, FAILED, self.subscriptions.failure(task, error), now)
+        self._give_up(task, error, now)
 
     def _subscribe(self, task: Task, options: TaskOptions, now: float) -> bool:
         """Open a new task's subscription. False if it has joined another task, or has its outcome already."""
@@ -184,7 +180,7 @@ class Dispatcher:
         subscriptions.emit("queued", task, now, subscriber, delay=options.delay or None)
         deadline = subscriber._options and subscriber._options.deadline
         if deadline and deadline.entry[0] <= now:  # the caller has waited that long for room
-            subscriptions.settle(task, subscriber, FAILED, self._total_timeout(task, subscriber), now)
+            self._fail_for_total_timeout(subscriber, now)
             return False
         if key is not None and self._dedupe.has_result(key, now):
             self._counters.deduped += 1
@@ -215,40 +211,6 @@ class Dispatcher:
         if self._hooked_events:
             self.subscriptions.emit("sent", task, now, worker=worker)
         return task
-
-    def _drop_late_starts(self, gate: StoreGate, now: float) -> bool:
-        """Queue again the first assigned tasks while their permits are too old. False if no task is left."""
-        while self.slots.assigned:
-            task = self.slots.assigned[0]
-            if not (task.options and task.options.paid and now > task.options.paid[1]):
-                return True
-            gate.note_late_start()
-            self._unassign([task], now)
-        return False
-
-    def on_store_replies(self, replies: list[Reply], now: float) -> None:
-        assert self.gate is not None
-        self.gate.on_replies(replies, partial(self.slots.assign_paid, now), now)
-
-    def adjust_cost(self, key: Hashable, charged_at: float, change: Cost, now: float) -> None:
-        """Correct what an attempt under `key` has been charged. A refund is negative."""
-        queue = self.keys.queue_of(key)
-        queue.adjust(change, charged_at, now)
-        if self.gate is not None:
-            self.gate.adjust(self._settings.levels(key), change, charged_at)
-            self.gate.look_again(queue)
-        self.keys.reindex(queue, now)
-
-    def _put_back_asks(self, now: float) -> None:
-        if self.gate is not None:
-            self.gate.put_back_all(now)
-
-    def attach_handle(self, task: Task, new_handle: Callable[[bool], Any]) -> Any:
-        """Return the handle that signals a running task. `new_handle` is told if it is signalled already."""
-        attempt = task.ensure_attempt()
-        if attempt.handle is None:
-            attempt.handle = new_handle(attempt.signalled_at is not None)
-        return attempt.handle
 
     # A task's function returns
 
@@ -283,9 +245,7 @@ class Dispatcher:
         elif was is TIMED_OUT:
             assert attempt is not None
             # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
-            self._enqueue_again(
-                task, math.inf if attempt.retry_at is None else max(attempt.retry_at, now), now
-            )
+            self._enqueue_again(task, max(attempt.retry_at, now), now)
         elif error is None or decision is None:
             self._succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
@@ -303,10 +263,9 @@ class Dispatcher:
         """Count a retry, or else end the task and return False."""
         decision = reaction.decision
         assert decision is not None
-        is_resumable = (
-            decision.action is Action.RETRY and isinstance(task.fn, Operation) and task.fn.is_resumable
-        )
-        if self._is_stopped and (decision.action is Action.MOVE or is_resumable):
+        is_resumable = isinstance(task.fn, Operation) and task.fn.is_resumable
+        is_unfinished = decision.action is Action.MOVE or (decision.action is Action.RETRY and is_resumable)
+        if self._is_stopped and is_unfinished:
             self._end(task, CANCELLED, None, now)
             return False
         if self._is_stopped or decision.action is Action.GIVE_UP:
@@ -336,9 +295,7 @@ class Dispatcher:
             subject = deadline.subject
             self._deadlines.cancel(deadline)
             if isinstance(subject, Subscriber):
-                task = subject._task
-                assert task is not None
-                self._unsubscribe(task, subject, FAILED, self._total_timeout(task, subject), now)
+                self._fail_for_total_timeout(subject, now)
             elif deadline is subject.attempt.grace_deadline:
                 self.slots.note_unresponsive(subject)
             elif subject.state is TIMED_OUT:  # its retry is due, and attempts must not overlap
@@ -350,9 +307,8 @@ class Dispatcher:
     def _time_out(self, task: Task, now: float) -> BaseException:
         kind = task.fn.timeout_error if isinstance(task.fn, Operation) else TaskTimeout
         error = kind.__new__(kind)  # a subclass's `__init__` would be user code
-        error.args = (
-            f"attempt {task.attempts} passed its limit of {task.ensure_options().attempt_timeout:g} s",
-        )
+        seconds = task.ensure_options().attempt_timeout
+        error.args = (f"attempt {task.attempts} passed its limit of {seconds:g} s",)
         task.ensure_attempt().timeout_error = error
         task.state = TIMED_OUT
         self._signal(task, now)
@@ -380,7 +336,7 @@ class Dispatcher:
         task = subscriber._task
         if task is None or (not running_too and task.state in (ASSIGNED, RUNNING)):
             return False
-        self._unsubscribe(task, subscriber, CANCELLED, None, now)
+        self._end(task, CANCELLED, None, now, only=subscriber)
         return True
 
     def reprioritize(self, subscriber: Subscriber, priority: float, now: float) -> bool:
@@ -389,6 +345,15 @@ class Dispatcher:
             return False
         self.ready.set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
         return True
+
+    def adjust_cost(self, key: Hashable, charged_at: float, change: Cost, now: float) -> None:
+        """Correct what an attempt under `key` has been charged. A refund is negative."""
+        queue = self.keys.queue_of(key)
+        queue.adjust(change, charged_at, now)
+        if self.gate is not None:
+            self.gate.adjust(self._settings.levels(key), change, charged_at)
+            self.gate.look_again(queue)
+        self.keys.reindex(queue, now)
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         self.ready.pause(key, seconds, now)
@@ -406,14 +371,12 @@ class Dispatcher:
 
     def cancel_indefinitely_paused(self, now: float) -> None:
         """Cancel the tasks that wait in a pause with no end."""
-        self._cancel_all(
-            [task for task in self._not_started() if self.ready.is_paused_indefinitely(task)], now
-        )
+        self._cancel_waiting(self.ready.is_paused_indefinitely, now)
 
     def stop(self, now: float) -> None:
         """Cancel the tasks that wait, and retry nothing from now on."""
         self._is_stopped = True
-        self._cancel_all(self._not_started(), now)
+        self._cancel_waiting(None, now)
 
     def interrupt(self, abandon: bool, now: float) -> None:
         """Start nothing more, and signal the running tasks. With `abandon`, cancel those too."""
@@ -438,13 +401,33 @@ class Dispatcher:
                 self._give_up(task, error, now)
             self.slots.fill(now)
 
-    def _not_started(self) -> list[Task]:
-        """The tasks whose next attempt has not been given a slot."""
-        return self.ready.tasks() + [task for task in self.slots.tasks if task.state is TIMED_OUT]
-
-    def _cancel_all(self, tasks: list[Task], now: float) -> None:
-        for task in reversed(tasks):  # the last entries of a heap are the cheapest to remove
+    def _cancel_waiting(self, selects: Callable[[Task], bool] | None, now: float) -> None:
+        """Cancel the tasks whose next attempt has not been given a slot, or those that `selects` picks."""
+        tasks = self.ready.tasks() + [task for task in self.slots.tasks if task.state is TIMED_OUT]
+        for task in filter(selects, reversed(tasks)):  # the last entries of a heap are the cheapest to remove
             self._end(task, CANCELLED, None, now)
+
+    # Rates that are shared through a `limit_store`
+
+    def on_store_replies(self, replies: list[Reply], now: float) -> None:
+        assert self.gate is not None
+        self.gate.on_replies(replies, partial(self.slots.assign_paid, now), now)
+
+    def _put_back_asks(self, now: float) -> None:
+        if self.gate is not None:
+            self.gate.put_back_all(now)
+
+    def _drop_late_starts(self, gate: StoreGate, now: float) -> bool:
+        """Queue again the first assigned tasks while their permits are too old. False if no task is left."""
+        while self.slots.assigned:
+            task = self.slots.assigned[0]
+            if not (task.options and task.options.paid and now > task.options.paid[1]):
+                return True
+            gate.note_late_start()
+            self._unassign([task], now)
+        return False
+
+    # Recovery
 
     def recover(self, now: float) -> None:
         """Rebuild every heap, table and count, after a call that was cut short.
@@ -462,7 +445,7 @@ class Dispatcher:
         waiting = [task for task in tasks if self._recover_task(task, now)]
         for task in sorted(waiting, key=lambda task: task.serial):
             self.ready.put(task, now)
-        self.keys.apply_all_limits(self.slots.counted_in_caps(), now)
+        self.keys.follow_limits(None, self.slots.counted_in_caps(), now)
         self._dedupe.trim(now)
         if self._is_stopped:
             self.stop(now)
@@ -533,18 +516,14 @@ class Dispatcher:
 
     def _follow_limits(self, changes: Mapping[str, Any], now: float) -> None:
         keys, is_default = changes.get("limits", {}), "default_limit" in changes
-        if is_default or not self.keys.apply_limits(keys, now):
-            self.keys.apply_all_limits(self.slots.counted_in_caps(), now)
+        self.keys.follow_limits(None if is_default else keys, self.slots.counted_in_caps(), now)
         # A cost of 1 passes any limit that has no unit, so most changes need no look at the waiting tasks.
         limits = [limit for key in keys for limit in self._settings.limits_of(key)]
         limits += self._settings.default_limit if is_default else ()
         if any(limit.rate and (limit.unit or self._has_seen_cost or self.gate) for limit in limits):
             queues = filter(None, map(self.keys.find, keys))
-            for task in (
-                self.ready.tasks()
-                if is_default
-                else {task: None for queue in queues for task in queue.waiting_tasks()}
-            ):
+            waiting = {task: None for queue in queues for task in queue.waiting_tasks()}
+            for task in self.ready.tasks() if is_default else waiting:
                 self._fail_if_objected(task, now)
 
     # What an attempt's end means for the other tasks of its key
@@ -620,49 +599,41 @@ class Dispatcher:
         if task is None or not deadline or task.state not in (QUEUED, DELAYED):
             return
         paused_until = max(queue.service.paused_until for queue in task.queue.path())
-        is_paused, ends_too_late = now < paused_until, paused_until >= deadline.entry[0]
-        if is_paused and ends_too_late:
-            if not isinstance(error, Provisional):
-                text = (
-                    f"the task's key pauses for {paused_until - now:,.1f} s, which is past its total_timeout"
-                )
-                cause, error = error, TaskTimeout(text)
-                error.__cause__ = cause
-            self._give_up_for(task, subscriber, error, now)
+        if paused_until <= now or paused_until < deadline.entry[0]:
+            return
+        if not isinstance(error, Provisional):
+            text = f"the task's key pauses for {paused_until - now:,.1f} s, which is past its total_timeout"
+            cause, error = error, TaskTimeout(text)
+            error.__cause__ = cause
+        self._give_up(task, error, now, only=subscriber)
 
     # A task ends
 
-    def _give_up(self, task: Task, error: BaseException, now: float) -> None:
+    def _give_up(self, task: Task, error: BaseException, now: float, only: Subscriber | None = None) -> None:
         if isinstance(error, Provisional):
-            self._end(task, DONE, error.result, now)
+            self._end(task, DONE, error.result, now, only)
         else:
-            self._end(task, FAILED, self.subscriptions.failure(task, error), now)
+            self._end(task, FAILED, self.subscriptions.failure(task, error), now, only)
 
-    def _give_up_for(self, task: Task, subscriber: Subscriber, error: BaseException, now: float) -> None:
-        """Like `give_up`, for one of the subscribers."""
-        if not isinstance(error, Provisional):
-            return self._unsubscribe(task, subscriber, FAILED, self.subscriptions.failure(task, error), now)
-        self.subscriptions.settle(task, subscriber, DONE, error.result, now, copy=len(task.subscribers()) > 1)
-        self._after_unsubscribing(task, subscriber, now)
-
-    def _end(self, task: Task, status: int, value: object, now: float, copy: bool = False) -> None:
-        """Give all of a task's subscribers the same outcome, and withdraw the task."""
-        subscribers = task.subscribers()
-        for subscriber in subscribers:
-            self.subscriptions.settle(task, subscriber, status, value, now, copy or len(subscribers) > 1)
-        self._sink.drop_after_unlock(subscribers)
-        self._withdraw(task, now)
-
-    def _unsubscribe(
-        self, task: Task, subscriber: Subscriber, status: int, value: object, now: float
+    def _end(
+        self,
+        task: Task,
+        status: int,
+        value: Any,
+        now: float,
+        only: Subscriber | None = None,
+        copy: bool = False,
     ) -> None:
-        """Give one subscriber its outcome. The task goes on if it has another."""
-        self.subscriptions.settle(task, subscriber, status, value, now)
-        self._after_unsubscribing(task, subscriber, now)
+        """Give an outcome to all of a task's subscribers, or `only` to one. The task ends with the last.
 
-    def _after_unsubscribing(self, task: Task, subscriber: Subscriber, now: float) -> None:
-        self._sink.drop_after_unlock(subscriber)
-        if not task.has_subscribers():
+        `copy` says that later callers may be given the same result.
+        """
+        subscribers = task.subscribers() if only is None else [only]
+        is_shared = copy or task.count_subscribers() > 1
+        for subscriber in subscribers:
+            self.subscriptions.settle(task, subscriber, status, value, now, is_shared)
+        self._sink.drop_after_unlock(subscribers)
+        if not task.count_subscribers():
             self._withdraw(task, now)
 
     def _withdraw(self, task: Task, now: float) -> None:
@@ -710,10 +681,10 @@ class Dispatcher:
             self._sink.drop_after_unlock(attempt)
         return attempt
 
-    def _total_timeout(self, task: Task, subscriber: Subscriber) -> Failure:
-        assert subscriber._options is not None
+    def _fail_for_total_timeout(self, subscriber: Subscriber, now: float) -> None:
+        assert subscriber._task is not None and subscriber._options is not None
         error = TaskTimeout(f"the task passed its total_timeout of {subscriber._options.total_timeout:g} s")
-        return self.subscriptions.failure(task, error)
+        self._give_up(subscriber._task, error, now, only=subscriber)
 
     def _succeed(self, task: Task, result: object, now: float) -> None:
         key = task.options and task.options.dedupe_key

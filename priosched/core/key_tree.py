@@ -25,45 +25,6 @@ from .key_queue import KeyQueue
 from .task import ASSIGNED, Task
 
 
-class Turns:
-    """Keeps, for each priority, the keys in a line. A key goes to the back when one of its tasks starts.
-
-    A key stands in the line of the key that it is inside. Its own tasks, taken together, stand in its own
-    line beside its inner keys, and their heap represents them there.
-    """
-
-    def __init__(self) -> None:
-        # For each key or heap, and each priority: its place in the line, and how many such tasks it has
-        # queued.
-        self._places: dict[tuple[object, float], list[int]] = {}
-        self._front = self._back = 0
-
-    def place(self, member: object, priority: float) -> int:
-        return self._places[member, priority][0]
-
-    def add(self, queue: KeyQueue, priority: float, at_front: bool) -> None:
-        """A task has been queued. `at_front` gives its keys back the turn that it had used."""
-        self._front, self._back = self._front - 1, self._back + 1
-        for member in (queue.queued, *queue.path()):
-            place = self._places.setdefault((member, priority), [self._back, 0])
-            place[1] += 1
-            if at_front:
-                place[0] = self._front
-
-    def remove(self, queue: KeyQueue, priority: float, uses_turn: bool) -> None:
-        self._back += 1
-        for member in (queue.queued, *queue.path()):
-            place = self._places[member, priority]
-            place[1] -= 1
-            if not place[1]:
-                discard(self._places, (member, priority))
-            elif uses_turn:
-                place[0] = self._back
-
-    def clear(self) -> None:
-        self._places.clear()
-
-
 class Hold(NamedTuple):
     """A key whose limits or pause keep a task from starting, and for at least how many seconds."""
 
@@ -84,7 +45,6 @@ class KeyTree:
         self.keyless = KeyQueue(None, self._new_limiter(settings.default_limit))
         self.keyless.bypasses_limiter = self._may_bypass()
         self._queues: dict[Hashable, KeyQueue] = {}
-        self.paused_indefinitely: dict[KeyQueue, None] = {}
 
     def _may_bypass(self) -> bool:
         return self.keyless.limiter.is_unlimited and self.turns is None
@@ -144,10 +104,8 @@ class KeyTree:
             # A limiter that applies only to the key's own tasks is passed here, before the comparison.
             if queue.covers_inner or (wake_at := queue.limiter.ready_at(task.cost)) <= now:
                 best, wake_at = task, math.inf
-                position = (
-                    rank,
-                    serial if self.turns is None else self.turns.place(queue.queued, task.priority),
-                )
+                turn = serial if self.turns is None else self.turns.place(queue.queued, task.priority)
+                position = (rank, turn)
         if (entries := queue.ready_inner.entries) and (best is None or entries[0][:2] < position):
             best, position = entries[0][2].best, entries[0][:2]
         queue.best = best
@@ -161,13 +119,8 @@ class KeyTree:
         return position, wake_at
 
     def _forgettable_at(self, queue: KeyQueue) -> float:
-        if (
-            queue is self.keyless
-            or queue.inner
-            or queue.evicted
-            or queue.is_paused_indefinitely
-            or queue.size
-        ):
+        is_in_use = queue.inner or queue.evicted or queue.is_paused_indefinitely or queue.size
+        if is_in_use or queue is self.keyless:
             return math.inf
         return max(queue.limiter.forgettable_at(), queue.paused_until, queue.service.forgettable_at())
 
@@ -219,10 +172,10 @@ class KeyTree:
             queue, hold = self.queue_of(key), None
             for each in queue.path():
                 at = max(each.open_at(), now) + starts[each.key] / each.service.pace.rate
-                if each.limiter.rates and (each is queue or each.covers_inner):
+                is_limiting = each is queue or each.covers_inner
+                if is_limiting and each.limiter.rates:
                     at = max(at, each.limiter.ready_after(cost, spent[each.key], now))
-                is_full = (each is queue or each.covers_inner) and each.limiter.running >= each.limiter.cap
-                if at > now + horizon or is_full:
+                if at > now + horizon or (is_limiting and each.limiter.running >= each.limiter.cap):
                     hold = Hold(each.key, at - now)
             for each in queue.path() if hold is None else ():
                 starts[each.key] += 1
@@ -234,33 +187,21 @@ class KeyTree:
             self.reindex(queue, now)
         return holds
 
-    # Limits
-
-    def apply_limits(self, keys: Iterable[Hashable], now: float) -> bool:
-        """Follow a change of these keys' limits. False if that needs `apply_all_limits` instead."""
-        queues = [self._queues[key] for key in keys if key in self._queues]
-        if any(
-            queue.inner and queue.covers_inner != self._settings.covers_inner_keys(queue.key)
-            for queue in queues
-        ):
-            return False
-        self._set_limits(queues, now)
-        return True
-
-    def apply_all_limits(self, counted_in_caps: Iterable[Task], now: float) -> None:
-        """Follow a change of any limit, and count again the tasks that have a place in a cap."""
-        queues = self.all_queues()
+    def follow_limits(self, keys: Iterable[Hashable] | None, in_caps: Iterable[Task], now: float) -> None:
+        """Follow a change of these keys' limits, or with None of any. `in_caps` have a place in a cap."""
+        covers_inner = self._settings.covers_inner_keys
+        queues = [self._queues[key] for key in keys or () if key in self._queues]
+        if keys is None or any(each.inner and each.covers_inner != covers_inner(each.key) for each in queues):
+            # Tasks may now have other limiters to pass, so they are all counted again.
+            queues = self.all_queues()
+            for queue in queues:
+                queue.covers_inner = covers_inner(queue.key)
+                queue.limiter.clear_usage()
+            for task in in_caps:
+                for queue in task.queue.limiting():
+                    queue.limiter.count(task.cost if task.state is ASSIGNED else None)
         for queue in queues:
-            queue.covers_inner = self._settings.covers_inner_keys(queue.key)
-            queue.limiter.clear_usage()
-        for task in counted_in_caps:
-            for queue in task.queue.limiting():
-                queue.limiter.count(task.cost if task.state is ASSIGNED else None)
-        self._set_limits(queues, now)
-
-    def _set_limits(self, queues: list[KeyQueue], now: float) -> None:
-        for queue in queues:
-            queue.covers_inner = self._settings.covers_inner_keys(queue.key)
+            queue.covers_inner = covers_inner(queue.key)
             queue.limiter.set_limits(self._settings.limits_of(queue.key), now)
         self.keyless.bypasses_limiter = self._may_bypass()
         for queue in queues:
@@ -271,41 +212,13 @@ class KeyTree:
         states = {queue: _state(queue, now) for queue in self._queues.values()}
         for queue, state in list(states.items()):
             if queue.is_account:
-                states[queue.outers[0]] = _worst(state, states[queue.outers[0]])
-        return {
-            key: KeyMetrics(
-                queue.size,
-                pending[queue],
-                queue.limiter.permits(now),
-                _worst(*map(states.__getitem__, queue.path())),
-            )
-            for key, queue in self._queues.items()
-            if not queue.is_account
-        }
-
-    # Pauses. One with no end is called indefinite.
-
-    def pause(self, queue: KeyQueue, seconds: float | None, now: float) -> None:
-        """A pause never shortens another."""
-        if seconds is None:
-            self.paused_indefinitely[queue] = None
-            queue.is_paused_indefinitely = True
-        else:
-            queue.paused_until = max(queue.paused_until, now + seconds)
-        self.reindex(queue, now)
-
-    def resume(self, queue: KeyQueue, now: float) -> None:
-        queue.paused_until = LONG_AGO
-        queue.service.forget()
-        for account in [inner for inner in queue.inner if inner.is_account]:
-            account.service.forget()
-            self._list(account, now)
-        self.end_indefinite_pause(queue, now)
-
-    def end_indefinite_pause(self, queue: KeyQueue, now: float) -> None:
-        queue.is_paused_indefinitely = False
-        discard(self.paused_indefinitely, queue)
-        self.reindex(queue, now)
+                states[queue.outers[0]] = max(state, states[queue.outers[0]], key=KEY_STATES.index)
+        metrics = {}
+        for key, queue in self._queues.items():
+            if not queue.is_account:
+                state = max((states[each] for each in queue.path()), key=KEY_STATES.index)
+                metrics[key] = KeyMetrics(queue.size, pending[queue], queue.limiter.permits(now), state)
+        return metrics
 
     def clear(self) -> None:
         """Begin a recovery: remove every task and listing, but keep the keys, their permits and pauses."""
@@ -315,28 +228,58 @@ class KeyTree:
         for queue in self.all_queues():
             queue.queued.rebuild([])
             queue.ready_inner.rebuild([])
-            for table in (queue.delayed, queue.inner):
-                table.clear()
+            queue.delayed.clear()
+            queue.inner.clear()
             queue.entry = queue.wakeup = queue.best = None
             queue.inner_size = 0
         for queue in self._queues.values():
             if queue.outers:
                 queue.outers[0].inner[queue] = None
-        self.paused_indefinitely = {
-            queue: None for queue in self._queues.values() if queue.is_paused_indefinitely
-        }
+
+
+class Turns:
+    """Keeps, for each priority, the keys in a line. A key goes to the back when one of its tasks starts.
+
+    A key stands in the line of the key that it is inside. Its own tasks, taken together, stand in its own
+    line beside its inner keys, and their heap represents them there.
+    """
+
+    def __init__(self) -> None:
+        # For each key or heap, and each priority: its place in the line, and how many tasks it has queued.
+        self._places: dict[tuple[object, float], list[int]] = {}
+        self._front = self._back = 0
+
+    def place(self, member: object, priority: float) -> int:
+        return self._places[member, priority][0]
+
+    def add(self, queue: KeyQueue, priority: float, at_front: bool) -> None:
+        """A task has been queued. `at_front` gives its keys back the turn that it had used."""
+        self._front, self._back = self._front - 1, self._back + 1
+        for member in (queue.queued, *queue.path()):
+            place = self._places.setdefault((member, priority), [self._back, 0])
+            place[1] += 1
+            if at_front:
+                place[0] = self._front
+
+    def remove(self, queue: KeyQueue, priority: float, uses_turn: bool) -> None:
+        self._back += 1
+        for member in (queue.queued, *queue.path()):
+            place = self._places[member, priority]
+            place[1] -= 1
+            if not place[1]:
+                discard(self._places, (member, priority))
+            elif uses_turn:
+                place[0] = self._back
+
+    def clear(self) -> None:
+        self._places.clear()
 
 
 def _state(queue: KeyQueue, now: float) -> KeyState:
     if queue.service.is_down:
         return "down"
-    if queue.is_paused_indefinitely or now < max(
-        queue.paused_until, queue.service.paused_until, queue.service.refused_until
-    ):
+    paused_until = max(queue.paused_until, queue.service.paused_until, queue.service.refused_until)
+    if queue.is_paused_indefinitely or now < paused_until:
         return "paused"
     has_candidate = queue.best is not None or bool(queue.queued.entries)
     return "limited" if has_candidate and queue.entry is None else "ready"
-
-
-def _worst(*states: KeyState) -> KeyState:
-    return max(states, key=KEY_STATES.index)

@@ -12,10 +12,10 @@ cheap.
 import math
 from collections.abc import Hashable
 
-from ..limits.limiter import LONG_AGO
+from ..limits.limiter import LONG_AGO, Limiter
 from ..policy import Settings
 from .effects import EffectSink
-from .heap import Deadline, Deadlines, discard
+from .heap import Deadlines, discard
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
 from .task import DELAYED, INACTIVE, QUEUED, Task
@@ -29,10 +29,10 @@ class ReadyQueue:
         self.wakeups = Deadlines()
         self.keys = KeyTree(settings, sink, self.wakeups)
         self.keyless = self.keys.keyless
-        self._all_paused_indefinitely = False
-        self._all_paused_until = LONG_AGO
-        self._end_of_pause: Deadline | None = None
-        self._all_paused = False  # by a pause of either kind
+        # This stands for all tasks in `pause` and `resume`. It holds none, and is not in the tree.
+        self._all = KeyQueue(None, Limiter(()))
+        self.is_paused = False  # whether `_all` is paused now
+        self._paused_indefinitely: dict[KeyQueue, None] = {}
         self.size = 0  # how many tasks wait
 
     # Tasks
@@ -102,23 +102,17 @@ class ReadyQueue:
         """The most urgent task that may start now."""
         if self.wakeups.entries:
             self.promote_due(now)
-        if self._all_paused:
+        if self.is_paused:
             return None
         keyless, keyed = self.keyless, self.keys.ready.entries
         plain = keyless.queued.entries if keyless.bypasses_limiter else None
-        task: Task | None
         if keyed and not (plain and plain[0] < keyed[0]):
-            task = keyed[0][2].best
-        else:
-            task = plain[0][2] if plain else None
-        return task
+            return keyed[0][2].best  # type: ignore[no-any-return]
+        return plain[0][2] if plain else None
 
     def can_be_bypassed(self) -> bool:
         """Whether a new task with no key would be the next to start, and has no limit to pass."""
-        return not self.size and self.keyless.bypasses_limiter and not self._all_paused
-
-    def may_start_any(self) -> bool:
-        return not self._all_paused
+        return not self.size and self.keyless.bypasses_limiter and not self.is_paused
 
     def reserve(self, task: Task, now: float) -> None:
         """Remove a QUEUED task, and set its permits and a place in its keys' caps aside for it."""
@@ -147,66 +141,70 @@ class ReadyQueue:
         heaps = (self.wakeups, *(queue.queued for queue in self.keys.all_queues()))
         return [item for heap in heaps for item in heap.items(removed_too) if isinstance(item, Task)]
 
-    # Time and pauses
+    # Time and pauses. A pause with no end is called indefinite.
 
     def promote_due(self, now: float) -> None:
         """Move on whatever has waited for the clock until now."""
         while (item := self.wakeups.due(now)) is not None:
             if isinstance(item, Task):
                 self.put(item, now)
-            elif item is self._end_of_pause:
-                self._reindex_pause(now)
             else:
-                self.keys.reindex(item.subject, now)
+                self._reindex(item.subject, now)
 
-    def _reindex_pause(self, now: float) -> None:
-        """Call this after any change to the pause of all tasks."""
-        until = self._all_paused_until
-        self._all_paused = self._all_paused_indefinitely or until > now
-        self.wakeups.cancel(self._end_of_pause)
-        self._end_of_pause = self.wakeups.add(self, until) if until > now else None
+    def _reindex(self, queue: KeyQueue, now: float) -> None:
+        """Like `KeyTree.reindex`, but `queue` may also be `_all`."""
+        if queue is not self._all:
+            return self.keys.reindex(queue, now)
+        self.is_paused = queue.open_at() > now
+        self.wakeups.cancel(queue.wakeup)
+        queue.wakeup = self.wakeups.add(queue, queue.paused_until) if queue.paused_until > now else None
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         """Pause one key, or with None all tasks. With no `seconds`, it lasts until `resume`."""
-        if key is not None:
-            return self.keys.pause(self.keys.queue_of(key), seconds, now)
+        queue = self._all if key is None else self.keys.queue_of(key)
         if seconds is None:
-            self._all_paused_indefinitely = True
+            self._paused_indefinitely[queue] = None
+            queue.is_paused_indefinitely = True
         else:
-            self._all_paused_until = max(self._all_paused_until, now + seconds)
-        self._reindex_pause(now)
+            queue.paused_until = max(queue.paused_until, now + seconds)
+        self._reindex(queue, now)
 
     def resume(self, key: Hashable, now: float) -> None:
-        if key is None:
-            self._all_paused_indefinitely, self._all_paused_until = False, LONG_AGO
-            self._reindex_pause(now)
-        elif (queue := self.keys.find(key)) is not None:
-            self.keys.resume(queue, now)
-
-    def has_indefinite_pause(self) -> bool:
-        return self._all_paused_indefinitely or bool(self.keys.paused_indefinitely)
-
-    def is_paused_indefinitely(self, task: Task) -> bool:
-        return self._all_paused_indefinitely or any(
-            queue.is_paused_indefinitely for queue in task.queue.path()
-        )
-
-    def indefinite_pause_blocks_tasks(self) -> bool:
-        return self._all_paused_indefinitely or any(queue.size for queue in self.keys.paused_indefinitely)
+        if (queue := self._all if key is None else self.keys.find(key)) is None:
+            return
+        queue.paused_until = LONG_AGO
+        queue.service.forget()
+        for account in [inner for inner in queue.inner if inner.is_account]:
+            account.service.forget()
+            self.keys.reindex(account, now)
+        self._end_indefinite_pause(queue, now)
 
     def end_indefinite_pauses(self, now: float) -> None:
-        """End the pauses that have no end of their own."""
-        self._all_paused_indefinitely = False
-        for queue in list(self.keys.paused_indefinitely):
-            self.keys.end_indefinite_pause(queue, now)
-        self._reindex_pause(now)
+        for queue in list(self._paused_indefinitely):
+            self._end_indefinite_pause(queue, now)
+
+    def _end_indefinite_pause(self, queue: KeyQueue, now: float) -> None:
+        queue.is_paused_indefinitely = False
+        discard(self._paused_indefinitely, queue)
+        self._reindex(queue, now)
+
+    def has_indefinite_pause(self) -> bool:
+        return bool(self._paused_indefinitely)
+
+    def is_paused_indefinitely(self, task: Task) -> bool:
+        return any(queue.is_paused_indefinitely for queue in (self._all, *task.queue.path()))
+
+    def indefinite_pause_blocks_tasks(self) -> bool:
+        return any(self.size if queue is self._all else queue.size for queue in self._paused_indefinitely)
 
     def clear(self, now: float) -> None:
         """Begin a recovery: remove every task, and keep the keys with their permits and pauses."""
         self.wakeups.rebuild([])
-        self.size, self._end_of_pause = 0, None
-        self._reindex_pause(now)
+        self.size, self._all.wakeup = 0, None
+        self._reindex(self._all, now)
         self.keys.clear()
+        queues = (self._all, *self.keys.all_queues())
+        self._paused_indefinitely = {queue: None for queue in queues if queue.is_paused_indefinitely}
 
 
 def _count_in_outer_keys(queue: KeyQueue, change: int) -> None:

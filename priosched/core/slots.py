@@ -17,6 +17,8 @@ from .ready_queue import ReadyQueue
 from .store_gate import StoreGate
 from .task import ABANDONED, ASSIGNED, DELAYED, INACTIVE, ON_A_THREAD, QUEUED, RUNNING, Subscriber, Task
 
+_MAX_NAMED = 5  # the most tasks that a warning names
+
 
 class NestedWait:
     """A worker that is blocked on a future, and offers its slot to that future's task."""
@@ -27,41 +29,6 @@ class NestedWait:
         self.latch = latch  # what the pool needs to wake the worker
         self.borrower: Task | None = None  # the awaited task, while it has the slot
         self.is_deadlocked = False
-
-
-def find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[NestedWait]:
-    """The waits that must fail so that the others can end. `waits` are oldest first, and the newest fail.
-
-    A waiter is stuck if it waits for a stuck waiter, or for a task of a key whose cap stuck waiters fill.
-    No task can wait for a callback, so callbacks cannot be part of a cycle.
-    """
-    stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
-    places_held = Counter(
-        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting()
-    )
-
-    def can_end(task: Task | None) -> bool:
-        if task is not None and task.state in (DELAYED, QUEUED):
-            return all(places_held[queue] < queue.limiter.cap for queue in task.queue.limiting())
-        return task not in stuck
-
-    def set_free(waiter: Task) -> NestedWait:
-        if waiter not in evicted:
-            places_held.subtract(waiter.queue.limiting())
-        return stuck.pop(waiter)
-
-    deadlocked = []
-    while stuck:
-        before = len(stuck)
-        for waiter, wait in list(stuck.items()):
-            if can_end(wait.awaited._task):
-                set_free(waiter)
-        if len(stuck) == before:
-            deadlocked.append(set_free(next(iter(stuck))))
-    return deadlocked
-
-
-_MAX_NAMED = 5
 
 
 class Slots:
@@ -143,30 +110,24 @@ class Slots:
     def vacate(self, task: Task) -> None:
         """Take back a task's slot and its place in its key's cap. The caller is to `reindex` the key."""
         del self.tasks[task]
-        queue, was_evicted = task.queue, False
+        queue, is_in_cap = task.queue, not task.queue.bypasses_limiter
         # A task that has borrowed a slot or been signalled always has an attempt state.
-        if task.attempt is None:
+        if task.attempt is None or self._holds_own_slot(task):
             self._in_use -= 1
+        elif task in self._lent:
+            self._lent.pop(task).borrower = None
         else:
-            was_evicted = task in self._evicted
-            self._vacate_borrowed_or_evicted(task)
+            del self._evicted[task]
+            queue.evicted, is_in_cap = queue.evicted - 1, False
+        if self._unresponsive:
+            self._unresponsive.pop(task, None)
         if task.state is ASSIGNED:
             self.assigned.remove(task)
-            if not queue.bypasses_limiter:
+            if is_in_cap:
                 queue.unreserve(task.cost)
-        elif not queue.bypasses_limiter and not was_evicted:
+        elif is_in_cap:
             queue.release()
         task.state = INACTIVE
-
-    def _vacate_borrowed_or_evicted(self, task: Task) -> None:
-        if self._holds_own_slot(task):
-            self._in_use -= 1
-        if (wait := self._lent.pop(task, None)) is not None:
-            wait.borrower = None
-        self._unresponsive.pop(task, None)
-        if task in self._evicted:
-            del self._evicted[task]
-            task.queue.evicted -= 1
 
     def _holds_own_slot(self, task: Task) -> bool:
         return task not in self._lent and task not in self._evicted
@@ -199,9 +160,8 @@ class Slots:
         return self._in_use + (self._gate.kept_slots if self._gate else 0) < self._settings.concurrency
 
     def running_subscribers(self) -> list[Subscriber]:
-        return [
-            each for task in self.tasks if task.state in (ASSIGNED, RUNNING) for each in task.subscribers()
-        ]
+        running = (task for task in self.tasks if task.state in (ASSIGNED, RUNNING))
+        return [subscriber for task in running for subscriber in task.subscribers()]
 
     def counted_in_caps(self) -> list[Task]:
         """The tasks that count against their keys' caps."""
@@ -253,9 +213,9 @@ class Slots:
         at_work = self._in_use - len(offers)
         for wait in offers:
             task, gate = wait.awaited._task, self._gate
-            if at_work >= self._settings.concurrency or task is None:
+            if at_work >= self._settings.concurrency or task is None or task.state is not QUEUED:
                 continue
-            if (at := self._start_time(task)) > now:
+            if (at := math.inf if self._ready.is_paused else self._ready.keys.start_time(task)) > now:
                 self.next_loan_at = min(self.next_loan_at, at)
             elif not outranked_too and self._ready.keys.is_outranked(task):
                 continue
@@ -265,16 +225,12 @@ class Slots:
                 self._assign(task, now, wait)
                 at_work += 1
 
-    def _start_time(self, task: Task) -> float:
-        is_queued = task.state is QUEUED and self._ready.may_start_any()
-        return self._ready.keys.start_time(task) if is_queued else math.inf
-
     def _offers_a_slot(self, wait: NestedWait) -> bool:
         is_over = wait.is_deadlocked or wait.awaited._task is None
         return not is_over and wait.borrower is None and wait.waiter not in self._evicted
 
     def _break_deadlocks(self) -> None:
-        for wait in find_deadlocks(list(self._waits), self._evicted):
+        for wait in _find_deadlocks(list(self._waits), self._evicted):
             self._sink.effects().deadlocked.append(wait)
             wait.is_deadlocked = True
         self._may_be_deadlocked = False
@@ -296,12 +252,11 @@ class Slots:
             if not task.queue.bypasses_limiter:
                 task.queue.release()
                 self._ready.keys.reindex(task.queue, now)
-        if not self._has_warned and len(self._unresponsive) >= self._settings.concurrency:
-            self._warn_if_blocking()
+        is_blocked = self._ready.size and len(self._unresponsive) >= self._settings.concurrency
+        if is_blocked and not self._has_warned:
+            self._warn_of_blocked_slots()
 
-    def _warn_if_blocking(self) -> None:
-        if not self._ready.size:
-            return
+    def _warn_of_blocked_slots(self) -> None:
         names = list(dict.fromkeys(task_name(task.fn) for task in self._unresponsive))
         self._sink.effects().warnings.append(
             f"every slot is held by a task that has ignored its cancel or time limit "
@@ -323,3 +278,35 @@ class Slots:
             queue.evicted = count
         self._in_use = self._held_for_callbacks + sum(map(self._holds_own_slot, self.tasks))
         self.request_deadlock_check()
+
+
+def _find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[NestedWait]:
+    """The waits that must fail so that the others can end. `waits` are oldest first, and the newest fail.
+
+    A waiter is stuck if it waits for a stuck waiter, or for a task of a key whose cap stuck waiters fill.
+    No task can wait for a callback, so callbacks cannot be part of a cycle.
+    """
+    stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
+    places_held = Counter(
+        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting()
+    )
+
+    def can_end(task: Task | None) -> bool:
+        if task is not None and task.state in (DELAYED, QUEUED):
+            return all(places_held[queue] < queue.limiter.cap for queue in task.queue.limiting())
+        return task not in stuck
+
+    def set_free(waiter: Task) -> NestedWait:
+        if waiter not in evicted:
+            places_held.subtract(waiter.queue.limiting())
+        return stuck.pop(waiter)
+
+    deadlocked = []
+    while stuck:
+        before = len(stuck)
+        for waiter, wait in list(stuck.items()):
+            if can_end(wait.awaited._task):
+                set_free(waiter)
+        if len(stuck) == before:
+            deadlocked.append(set_free(next(iter(stuck))))
+    return deadlocked

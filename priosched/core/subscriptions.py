@@ -14,7 +14,10 @@ from .effects import EffectSink
 from .heap import Deadlines, discard
 from .task import DONE, FAILED, OPEN, Failure, Subscriber, Task
 
-_BATCH = 1024
+_BATCH = 1024  # how many durations are collected before they are sorted into a histogram
+_EVENT_OF_STATUS = ("", "done", "error", "cancelled")
+
+NewFailure = Callable[[BaseException, object], Failure]
 
 
 class Counters:
@@ -23,14 +26,10 @@ class Counters:
     def __init__(self) -> None:
         self.scheduled = self.retried = self.deduped = 0
         self._outcomes = [0, 0, 0, 0]  # by the subscriber's status
-        self._recorders = self._queue_time, self._run_time, self._total_time = (
-            Recorder(),
-            Recorder(),
-            Recorder(),
-        )
-        self.add_queue_time = self._queue_time.samples.append
-        self.add_run_time = self._run_time.samples.append
-        self._total_times = self._total_time.samples
+        self._recorders = queue_time, run_time, total_time = Recorder(), Recorder(), Recorder()
+        self.add_queue_time = queue_time.samples.append
+        self.add_run_time = run_time.samples.append
+        self._run_time, self._total_times = run_time, total_time.samples
 
     def add_outcome(self, status: int, total_time: float) -> None:
         self._outcomes[status] += 1
@@ -57,6 +56,7 @@ class Counters:
 
     def snapshot(self, size: int, pending: int, keys: Mapping[Hashable, KeyMetrics]) -> Metrics:
         _, completed, failed, cancelled = self._outcomes
+        queue_time, run_time, total_time = map(Recorder.snapshot, self._recorders)
         return Metrics(
             size=size,
             pending=pending,
@@ -66,16 +66,11 @@ class Counters:
             cancelled=cancelled,
             retried=self.retried,
             deduped=self.deduped,
-            queue_time=self._queue_time.snapshot(),
-            run_time=self._run_time.snapshot(),
-            total_time=self._total_time.snapshot(),
+            queue_time=queue_time,
+            run_time=run_time,
+            total_time=total_time,
             keys=MappingProxyType(keys),
         )
-
-
-_EVENT_OF_STATUS = ("", "done", "error", "cancelled")
-
-NewFailure = Callable[[BaseException, object], Failure]
 
 
 class Subscriptions:
@@ -124,9 +119,8 @@ class Subscriptions:
         else's. Copying it is user code, so the future is then settled after the lock is released.
         """
         if self._hooked_events:
-            self.emit(
-                _EVENT_OF_STATUS[status], task, now, subscriber, value.error if status == FAILED else None
-            )
+            error = value.error if status == FAILED else None
+            self.emit(_EVENT_OF_STATUS[status], task, now, subscriber, error)
         if copy and status == DONE and isinstance(task.fn, Operation):
             self._sink.effects().copies.append((subscriber, task.fn, value))
         else:
@@ -169,8 +163,7 @@ class Subscriptions:
         if name not in self._hooked_events:
             return
         options = task.ensure_options()
-        has_own_id = subscriber is not None and subscriber._options is not None
-        id = subscriber._options.id if has_own_id else options.id  # type: ignore[union-attr]
+        id = ((subscriber and subscriber._options) or options).id
         if options.outbox is None:
             # A deque is large, so only a task that may have very many subscribers gets one.
             options.outbox = deque() if options.dedupe_key is not None else []

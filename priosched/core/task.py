@@ -4,6 +4,7 @@ Every waiting task pays for each slot of `Task` and `Subscriber`. So whatever a 
 separate records, which are made on first use.
 """
 
+import math
 from collections.abc import Callable, Hashable, MutableSequence
 from contextvars import Context
 from enum import Enum, auto
@@ -129,7 +130,7 @@ class AttemptState:
     def __init__(self) -> None:
         self.deadline: Deadline | None = None  # its `attempt_timeout`; after that, when its retry is given up
         self.timeout_error: BaseException | None = None
-        self.retry_at: float | None = None  # when a TIMED_OUT task is to run again, once that is decided
+        self.retry_at = math.inf  # when a TIMED_OUT task is to run again, once that is decided
         self.signalled_at: float | None = None
         self.grace_deadline: Deadline | None = None  # when it counts as ignoring the signal
         self.handle: Any = None  # what `current_task()` has given out
@@ -213,5 +214,7 @@ class Task(HeapItem):
             return [self.subscriber]
         return list(self.options.subscribers or ()) if self.options else []
 
-    def has_subscribers(self) -> bool:
-        return self.subscriber is not None or bool(self.options and self.options.subscribers)
+    def count_subscribers(self) -> int:
+        if self.subscriber is not None:
+            return 1
+        return len(self.options.subscribers or ()) if self.options else 0

@@ -241,18 +241,19 @@ class Worker(SchedulerThread):
         if task is None or self.monitor is None:
             return None
 
-        def new_handle(is_signalled: bool) -> CurrentTask:
-            options = task.ensure_options()
+        def attach_handle() -> CurrentTask:
+            options, attempt = task.ensure_options(), task.ensure_attempt()
             earlier = task.fn.earlier_attempts if isinstance(task.fn, Operation) else 0
             adjust = partial(pool.dispatcher.adjust_cost, options.key, task.charged_at)
             recharge = partial(pool.monitor.transact_or_defer, adjust)
             handle = CurrentTask(options.id, options.key, earlier + task.attempts, options.cost, recharge)
-            if is_signalled:
+            if attempt.signalled_at is not None:
                 handle._signal()
+            attempt.handle = handle
             return handle
 
         handle: CurrentTask | None = task.attempt.handle if task.attempt else None
-        return handle or pool.monitor.read_locked(lambda: pool.dispatcher.attach_handle(task, new_handle))
+        return handle or pool.monitor.read_locked(attach_handle)
 
     def wait_for(self, future: Subscriber, latch: LockType) -> None:
         """Wait for a future, and meanwhile offer this worker's slot to that future's task."""

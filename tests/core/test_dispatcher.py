@@ -162,7 +162,7 @@ class Run:
 
     def do_pass_time(self, seconds=None):
         late = self.model.pass_time(self.rng.choice([0.25, 0.25, 1, 2]) if seconds is None else seconds)
-        theirs = {task: error for task, error in self.core.expire(self.now) if task.has_subscribers()}
+        theirs = {task: error for task, error in self.core.expire(self.now) if task.count_subscribers()}
         assert set(theirs) == {self.tasks[job] for job in late}
         self.unresolved += [(job, theirs[self.tasks[job]]) for job in late]
 
