@@ -9,7 +9,9 @@ import numbers
 import operator
 from collections.abc import Hashable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def wrong_type(name: str, wanted: str, value: object) -> TypeError:
@@ -66,6 +68,12 @@ def hashable(name: str, value: Hashable) -> Hashable:
         hash(value)
     except TypeError:
         raise wrong_type(name, "hashable", value) from None
+    return value
+
+
+def function(name: str, value: T) -> T:
+    if not callable(value):
+        raise not_callable(name, value)
     return value
 
 

@@ -5,10 +5,33 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, get_args
 
 KeyState = Literal["ready", "limited", "paused", "down"]
-KEY_STATES: tuple[KeyState, ...] = ("ready", "limited", "paused", "down")  # from the best to the worst
+KEY_STATES: tuple[KeyState, ...] = get_args(KeyState)  # from the best to the worst
+
+_GROWTH = 1.08  # the ratio of neighbouring edges; it keeps a bucket's middle within 4% of both its edges
+_REPORTED_EDGES = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    300,
+    1800,
+    math.inf,
+)
+# The upper edge of each bucket, from 1 ns to 30 years.
+_EDGES = sorted([*(1e-9 * _GROWTH**n for n in range(540)), *_REPORTED_EDGES])
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,30 +114,6 @@ class Metrics:
     run_time: Histogram
     total_time: Histogram
     keys: Mapping[Hashable, KeyMetrics]
-
-
-_GROWTH = 1.08  # the ratio of neighbouring edges; it keeps a bucket's middle within 4% of both its edges
-_REPORTED_EDGES = (
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    60,
-    300,
-    1800,
-    math.inf,
-)
-# The upper edge of each bucket, from 1 ns to 30 years.
-_EDGES = sorted([*(1e-9 * _GROWTH**n for n in range(540)), *_REPORTED_EDGES])
 
 
 class Recorder:

@@ -18,6 +18,18 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 P = ParamSpec("P")
 
+_MAY_BE_FUNCTIONS = ("priority", "key", "cost", "dedupe_key")
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "priority": check_priority,
+    "key": check_key,
+    "cost": lambda name, cost: check_cost(cost),
+    "dedupe_key": checks.hashable,
+    "retry": check_retry,
+    "delay": checks.non_negative,
+    "attempt_timeout": checks.time_limit,
+    "total_timeout": checks.time_limit,
+}
+
 
 class PresetOptions(TypedDict, total=False):
     """The keywords of `with_options`."""
@@ -30,19 +42,6 @@ class PresetOptions(TypedDict, total=False):
     delay: float
     attempt_timeout: float | None
     total_timeout: float | None
-
-
-_MAY_BE_FUNCTIONS = ("priority", "key", "cost", "dedupe_key")
-_CHECKS: dict[str, Callable[[str, Any], object]] = {
-    "priority": check_priority,
-    "key": check_key,
-    "cost": lambda name, cost: check_cost(cost),
-    "dedupe_key": checks.hashable,
-    "retry": check_retry,
-    "delay": checks.non_negative,
-    "attempt_timeout": checks.time_limit,
-    "total_timeout": checks.time_limit,
-}
 
 
 class PresetExecutor(Executor):
@@ -177,8 +176,7 @@ class PresetExecutor(Executor):
             items: The inputs.
             buffersize: How many items may be read ahead of the outcomes that have been yielded.
         """
-        if not callable(fn):
-            raise checks.not_callable("fn", fn)
+        checks.function("fn", fn)
         return mapping.map_as_completed(self._pool, functools.partial(self._submit, fn), items, buffersize)
 
     @overload
@@ -193,8 +191,7 @@ class PresetExecutor(Executor):
         Args:
             fn: The function to wrap.
         """
-        if not callable(fn):
-            raise checks.not_callable("fn", fn)
+        checks.function("fn", fn)
 
         @functools.wraps(fn)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -218,19 +215,15 @@ class PresetExecutor(Executor):
         self._is_shut_down = True
         if cancel_futures:
             self._cancel_waiting()
+        settled: set[Future[Any]] = set()
         try:
-            if wait:
-                self._wait()
+            while wait and (futures := self._unsettled.copy()) - settled:  # running tasks may add more
+                for future in futures:
+                    wait_until_settled(future)
+                settled = futures
         except KeyboardInterrupt:
             self._cancel_waiting()
             raise
-
-    def _wait(self) -> None:
-        settled: set[Future[Any]] = set()
-        while (futures := self._unsettled.copy()) - settled:  # running tasks may have added more
-            for future in futures:
-                wait_until_settled(future)
-            settled = futures
 
     def _cancel_waiting(self) -> None:
         self._has_cancelled = True

@@ -39,6 +39,8 @@ _WORD = re.compile(r'[^\s"<>]+')
 _BARE_LOGIN = re.compile(r"\A([('`]*)[\w.%-]+:[^/@]+@(?=\w)")
 _QUERY = re.compile(r"\?.|[&#][^&#=]+=")
 _CLOSING = "'`)]}.,;:"
+# An error that came through these may quote a URL or a header, and so a secret.
+_SENSITIVE = ("requests.", "urllib3.", "http.", "urllib.", "priosched.http.")
 
 
 def _host_only(start: str, host: str, rest: str) -> str:
@@ -81,10 +83,6 @@ def _redact_record(record: logging.LogRecord) -> bool:
 # All of the package logs through this, so no message needs to be redacted where it is written.
 logger = logging.getLogger("priosched")
 logger.addFilter(_redact_record)
-
-
-# An error that came through these may quote a URL or a header, and so a secret.
-_SENSITIVE = ("requests.", "urllib3.", "http.", "urllib.", "priosched.http.")
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -161,9 +161,8 @@ class Scheduler(ThreadPoolExecutor):
         )
         name = thread_name_prefix or f"priosched-{next(_serials)}"
         initialize = None if initializer is None else partial(initializer, *initargs)
-        self._pool = Pool(
-            settings, name, initialize, None if limit_store is None else _prepare_limit_store(limit_store)
-        )
+        new_limit_store = None if limit_store is None else _prepare_limit_store(limit_store)
+        self._pool = Pool(settings, name, initialize, new_limit_store)
         process.register(self._pool)
         weakref.finalize(self, self._pool.close).atexit = False
 
@@ -339,9 +338,8 @@ class Scheduler(ThreadPoolExecutor):
         """
         return mapping.map_as_completed(self._pool, self._submitter(fn, 0), items, buffersize)
 
-    def _submitter(self, fn: Callable[..., T], priority: float) -> Callable[[tuple[Any, ...]], Future[T]]:
-        if not callable(fn):
-            raise checks.not_callable("fn", fn)
+    def _submitter(self, fn: Callable[..., T], priority: float) -> mapping.Submit[T]:
+        checks.function("fn", fn)
 
         def submit(args: tuple[Any, ...]) -> Future[T]:
             work = Task(fn, args, None, copy_context() or None, priority, False, None)
@@ -518,10 +516,8 @@ class Scheduler(ThreadPoolExecutor):
         """
         if event not in EVENTS:
             raise ValueError(f"unknown event {event!r}: choose from {', '.join(EVENTS)}")
-        if not callable(callback):
-            raise checks.not_callable("callback", callback)
         token = object()
-        self._pool.set_hook(event, token, callback)
+        self._pool.set_hook(event, token, checks.function("callback", callback))
         return partial(self._pool.set_hook, event, token, None)
 
 
@@ -542,10 +538,8 @@ def _prepare_limit_store(location: Location | Callable[[], LimitStore]) -> Calla
     if callable(location):  # a batch has opened its store already
         return location
     text = checked_location("limit_store", location)
-    new_store: Callable[[], LimitStore] = module_for(
-        text, "stores.sqlite.limits", "stores.postgres.limits"
-    ).prepare(text)
-    return new_store
+    module = module_for(text, "stores.sqlite.limits", "stores.postgres.limits")
+    return module.prepare(text)  # type: ignore[no-any-return]
 
 
 def _check_id(id: Hashable) -> Hashable:

@@ -108,9 +108,10 @@ class Dispatcher:
             return False
         return self.slots.are_all_waiting() and self.ready.indefinite_pause_blocks_tasks()
 
-    def can_share(self, dedupe_key: Hashable, now: float) -> bool:
-        """Whether a task with this key would join a live one or get a kept result, and so need no room."""
-        return self._dedupe.live_task(dedupe_key) is not None or self._dedupe.has_result(dedupe_key, now)
+    def needs_room(self, task: Task, now: float) -> bool:
+        """Whether a new task would wait, and not join a live one or get a kept result."""
+        key = task.options and task.options.dedupe_key
+        return key is None or not (self._dedupe.live_task(key) or self._dedupe.has_result(key, now))
 
     def has_accepted(self, subscriber: Subscriber) -> bool:
         """Whether `add` has taken effect for this subscriber. It may have, even if it was cut short."""

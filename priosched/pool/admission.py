@@ -1,7 +1,7 @@
 """Which new tasks are refused, as during a shutdown, and which callers wait for room in a full queue."""
 
 from concurrent.futures.thread import BrokenThreadPool
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from ..core.dispatcher import Dispatcher
 from ..core.heap import Heap, HeapItem
@@ -14,7 +14,7 @@ from .monitor import REENTERED, Monitor
 from .thread import own_thread
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     """A scheduler goes through these in order, and may skip some."""
 
     OPEN = auto()
@@ -23,35 +23,27 @@ class Phase(Enum):
     FINISHED = auto()  # nothing is left to do, so its threads end
 
 
-class PausedTaskPolicy(Enum):
-    """What becomes of the tasks that wait in a pause with no end."""
+class PausedTaskPolicy(IntEnum):
+    """What becomes of the tasks that wait in a pause with no end. A later member outranks an earlier one."""
 
     KEEP = auto()  # somebody may still call `resume`
     RUN = auto()  # the program has ended normally, so the pause is lifted
     CANCEL = auto()  # the program has failed
 
 
+OPEN, KEEP = Phase.OPEN, PausedTaskPolicy.KEEP  # looking a member up on its enum is slow on Python 3.11
+
+
 class Lifecycle:
     """One scheduler's phase. It changes only under the lock, and only forwards."""
 
     def __init__(self) -> None:
-        self.phase = Phase.OPEN
-        self.paused_tasks = PausedTaskPolicy.KEEP
+        self.phase = OPEN
+        self.paused_tasks = KEEP
         self.broken_by: BaseException | None = None  # the error of the `initializer`
 
     def advance(self, phase: Phase) -> None:
-        if phase.value > self.phase.value:
-            self.phase = phase
-
-    def set_paused_task_policy(self, paused_tasks: PausedTaskPolicy) -> bool:
-        """Say that nobody is going to call `resume`. False if that was known already."""
-        if paused_tasks.value <= self.paused_tasks.value:
-            return False
-        self.paused_tasks = paused_tasks
-        return True
-
-
-OPEN = Phase.OPEN
+        self.phase = max(self.phase, phase)
 
 
 def broken_pool(cause: BaseException) -> BrokenThreadPool:
@@ -91,12 +83,11 @@ class Admission:
         if answer is REENTERED:
             self._monitor.transact_or_defer(self._add_deferred, task)
             return
-        refusal = (
-            self._wait_for_room(answer, total_timeout) if isinstance(answer, BlockedProducer) else answer
-        )
-        if refusal is not None:
+        if isinstance(answer, BlockedProducer):
+            answer = self._wait_for_room(answer, total_timeout)
+        if answer is not None:
             task.subscriber = None
-            raise refusal
+            raise answer
 
     def _wait_for_room(self, producer: BlockedProducer, total_timeout: float | None) -> Exception | None:
         try:
@@ -111,12 +102,10 @@ class Admission:
     # The rest is called under the lock.
 
     def _try_to_add(self, task: Task, now: float) -> Exception | BlockedProducer | None:
-        may_be_refused = (
-            self._lifecycle.phase is not OPEN or task.options is not None or self._settings.default_limit
-        )
+        may_be_refused = self._lifecycle.phase is not OPEN or task.options or self._settings.default_limit
         if may_be_refused and (refusal := self._refusal(task, is_blocked=False)):
             return refusal
-        if self._settings.max_size is not None and self._is_full() and not self._needs_no_room(task, now):
+        if self._settings.max_size is not None and self._is_full() and self._dispatcher.needs_room(task, now):
             if self._settings.on_full == "raise":
                 waiting = self._dispatcher.ready.size
                 return QueueFull(f"{waiting} tasks wait, and max_size is {self._settings.max_size}")
@@ -137,10 +126,6 @@ class Admission:
 
     def _is_full(self) -> bool:
         return self._settings.max_size is not None and self._dispatcher.ready.size >= self._settings.max_size
-
-    def _needs_no_room(self, task: Task, now: float) -> bool:
-        key = task.options and task.options.dedupe_key
-        return key is not None and self._dispatcher.can_share(key, now)
 
     def _refusal(self, task: Task, is_blocked: bool) -> Exception | None:
         phase = self._lifecycle.phase

@@ -18,6 +18,8 @@ from . import parking
 from .log import call_and_log
 from .thread import calling_thread
 
+_DEFAULT_RULES = ServiceCall()  # for a task that has none of its own
+
 
 class CurrentTask:
     """One attempt of a task, as `current_task()` gives it to the task's own code.
@@ -113,9 +115,7 @@ class CurrentTask:
             callback: It is called once, with no arguments, on any thread. If the attempt has been signalled
                 already, it is called at once. An exception from it is logged.
         """
-        if not callable(callback):
-            raise checks.not_callable("callback", callback)
-        self._callbacks.append(callback)
+        self._callbacks.append(checks.function("callback", callback))
         if self._cancelled:
             self._run_callbacks()
 
@@ -140,11 +140,7 @@ def current_task() -> CurrentTask | Any:
     The annotation has `Any` in place of None, so that a task's code need not test for None to type-check.
     """
     thread = calling_thread()
-    handle: CurrentTask | None = thread.attempt_handle() if thread is not None else None
-    return handle
-
-
-_DEFAULT_RULES = ServiceCall()
+    return None if thread is None else thread.attempt_handle()
 
 
 def execute(task: Task, base: Context | None) -> Any:
@@ -170,7 +166,6 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
     import asyncio  # it is slow to import, and few programs need it
 
     attempt = current_task()
-    assert attempt is not None
 
     async def cancellable() -> Any:
         loop, inner = asyncio.get_running_loop(), asyncio.ensure_future(coroutine)
@@ -191,8 +186,7 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _retry_of(task: Task, settings: Settings) -> Retry | None:
-    options = task.options
-    return (options and options.retry) or settings.retry
+    return (task.options and task.options.retry) or settings.retry
 
 
 def needs_user_code(task: Task, settings: Settings) -> bool:

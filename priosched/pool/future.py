@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, _base
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ..core.task import ASSIGNED, CANCELLED, DONE, FAILED, OPEN, RUNNING, Subscriber, SubscriberOptions, Task
@@ -26,6 +25,12 @@ Field = TypeVar("Field")
 # These are indexed by a subscriber's status.
 _STATES = (_base.PENDING, _base.FINISHED, _base.FINISHED, _base.CANCELLED_AND_NOTIFIED)
 _WAITER_METHODS = ("", "add_result", "add_exception", "add_cancelled")
+
+# A future creates `_latches` and `_listeners` on first need, and several threads may do so at once. While
+# `_create` runs, these tables map the future to the one value that all of them are to use, which `setdefault`
+# picks atomically. The future's `__dict__` cannot serve: Python 3.11 crashes if two threads create it at
+# once.
+_chosen: dict[str, dict[object, Any]] = {"_latches": {}, "_listeners": {}}
 
 
 class Owner(Protocol):
@@ -94,13 +99,6 @@ class _Listeners:
     def __init__(self) -> None:
         self.callbacks: list[Callable[[Any], object]] = []  # whoever removes a callback calls it
         self.wait_states: list[_WaitState] = []  # only the first counts, if two threads each add one
-
-
-# A future creates `_latches` and `_listeners` on first need, and several threads may do so at once. While
-# `_create` runs, these tables map the future to the one value that all of them are to use, which `setdefault`
-# picks atomically. The future's `__dict__` cannot serve: Python 3.11 crashes if two threads create it at
-# once.
-_chosen: dict[str, dict[object, Any]] = {"_latches": {}, "_listeners": {}}
 
 
 class TaskFuture(Subscriber, Future[T]):
@@ -199,8 +197,10 @@ class TaskFuture(Subscriber, Future[T]):
 
     def _wait(self, timeout: float | None) -> None:
         task = self._task
-        if parking.POLLS and timeout is None and task is not None and task.state is ASSIGNED and self._poll():
-            return
+        if parking.POLLS and timeout is None and task is not None and task.state is ASSIGNED:
+            for _ in range(parking.POLLS):  # a quick task ends within these tens of microseconds
+                if self._status:
+                    return
         latches = self._add_latch(latch := parking.new_latch())
         try:
             if self._status:
@@ -219,13 +219,6 @@ class TaskFuture(Subscriber, Future[T]):
         latches = self._create("_latches", []) if self._latches is None else self._latches
         latches.append(latch)
         return latches
-
-    def _poll(self) -> bool:
-        """Watch for the outcome for some tens of microseconds, in which a quick task ends. True if it has."""
-        for _ in range(parking.POLLS):
-            if self._status:
-                break
-        return bool(self._status)
 
     # The pool calls these.
 
@@ -300,37 +293,12 @@ def wait_until_settled(future: Future[Any]) -> None:
     future._wait(None)
 
 
-class SettledQueue:
-    """Gives the number of each watched future once that has settled, and perhaps again later.
+def watch(future: Future[Any], latch: parking.Latch) -> None:
+    """Have a latch opened when the future settles, or at once if it has. That may happen more than once.
 
     A done callback could do this too, but would cost the worker another turn at the scheduler's lock.
     """
-
-    def __init__(self) -> None:
-        self._numbers: SimpleQueue[int] = SimpleQueue()
-        self.is_empty = self._numbers.empty
-
-    def watch(self, future: Future[Any], number: int) -> None:
-        assert isinstance(future, TaskFuture)
-        future._add_latch(latch := _Announcement(self._numbers, number))
-        if future._status:
-            latch.release()
-
-    def take(self) -> int | None:
-        """Wait for the next number, but only briefly, so that Ctrl-C works on every platform."""
-        try:
-            return self._numbers.get(True, parking.SLICE)
-        except Empty:
-            return None
-
-
-class _Announcement:
-    """A latch that puts a future's number into a queue."""
-
-    __slots__ = ("_number", "_numbers")
-
-    def __init__(self, numbers: SimpleQueue[int], number: int) -> None:
-        self._numbers, self._number = numbers, number
-
-    def release(self) -> None:
-        self._numbers.put(self._number)
+    assert isinstance(future, TaskFuture)
+    future._add_latch(latch)
+    if future._status:
+        latch.release()

@@ -8,6 +8,8 @@ from ..events import task_name
 from ..redaction import log_error
 from .parking import on_main_thread
 
+_unread: "weakref.WeakValueDictionary[int, LoggedFailure]" = weakref.WeakValueDictionary()
+
 
 def raise_if_from_signal(error: BaseException) -> None:
     """Raise an error again if it may have come from a signal handler instead of the running code."""
@@ -39,9 +41,6 @@ class LoggedFailure(Failure):
 
     __del__ = log
     unlogged_fn: object = None  # for a `__del__` after Ctrl-C in `__init__`
-
-
-_unread: weakref.WeakValueDictionary[int, LoggedFailure] = weakref.WeakValueDictionary()
 
 
 def unread_failures() -> list[LoggedFailure]:

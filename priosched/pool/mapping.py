@@ -4,25 +4,25 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from .. import checks
-from .future import SettledQueue, wait_until_settled
+from . import parking
+from .future import wait_until_settled, watch
 from .pool import Pool
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Submit = Callable[[tuple[Any, ...]], Future[T]]  # it schedules one call with these arguments
 
 _LEAST_BUFFER, _BUFFER_PER_SLOT = 1000, 4
 _SLOW_READ = 0.01  # seconds
 
 
 def map_in_order(
-    submit: Callable[[tuple[Any, ...]], Future[T]],
-    iterables: Iterable[Iterable[Any]],
-    timeout: float | None,
-    buffersize: int | None,
+    submit: Submit[T], iterables: Iterable[Iterable[Any]], timeout: float | None, buffersize: int | None
 ) -> Iterator[T]:
     """The first calls are scheduled at once, before anybody iterates, as they are by `Executor.map`."""
     ahead = None if buffersize is None else checks.count("buffersize", buffersize)
@@ -49,7 +49,7 @@ def _results_in_order(
 
 
 def map_as_completed(
-    pool: Pool, submit: Callable[[tuple[Any, ...]], Future[T]], items: Iterable[Item], buffersize: int | None
+    pool: Pool, submit: Submit[T], items: Iterable[Item], buffersize: int | None
 ) -> Generator[tuple[Item, Future[T]], None, None]:
     if buffersize is None:
         buffersize = max(_LEAST_BUFFER, _BUFFER_PER_SLOT * pool.concurrency)
@@ -59,15 +59,12 @@ def map_as_completed(
 class _Window(Generic[Item, T]):
     """The items of a `map_as_completed` that have been read and not yet yielded."""
 
-    def __init__(
-        self, pool: Pool, submit: Callable[[tuple[Any, ...]], Future[T]], items: Iterator[Item], size: int
-    ) -> None:
+    def __init__(self, pool: Pool, submit: Submit[T], items: Iterator[Item], size: int) -> None:
         self._pool, self._submit, self._size = pool, submit, size
-        self._items = enumerate(items)
-        # By the item's number. A plain dict takes ever longer to find its first entry as others are removed.
+        self._items = items
+        # By the future's `id`. A plain dict takes ever longer to find its first entry as others are removed.
         self._open: OrderedDict[int, tuple[Item, Future[T]]] = OrderedDict()
-        self._open_futures: set[Future[T]] = set()
-        self._settled = SettledQueue()
+        self._settled: SimpleQueue[int] = SimpleQueue()  # an `id` may come twice, and be another's by then
         self._has_input_ended = False
         self._error: Exception | None = None  # it is raised last, so that no outcome is lost
         self._unscheduled: list[Item] = []  # the item that could not be scheduled, if that was the error
@@ -77,11 +74,8 @@ class _Window(Generic[Item, T]):
         try:
             self._fill()
             while self._open:
-                if self._settled.is_empty() and self._pool.is_own_thread():
-                    self._lend_slot_if_stuck()
-                if (number := self._settled.take()) is not None and number in self._open:
-                    self._open_futures.remove(self._open[number][1])
-                    yield self._open.pop(number)
+                if (key := self._wait_briefly()) in self._open and self._open[key][1].done():
+                    yield self._open.pop(key)
                 self._fill()
             if self._error is not None:
                 refused: Future[T] = Future()
@@ -101,7 +95,7 @@ class _Window(Generic[Item, T]):
         """
         added = 0
         while not self._has_input_ended and len(self._open) < self._size:
-            if self._open and (added >= 2 or self._is_input_slow) and not self._settled.is_empty():
+            if self._open and (added >= 2 or self._is_input_slow) and not self._settled.empty():
                 return
             self._schedule_next()
             added += 1
@@ -109,27 +103,40 @@ class _Window(Generic[Item, T]):
     def _schedule_next(self) -> None:
         began = monotonic()
         try:
-            number, item = next(self._items)
-        except StopIteration:
-            self._has_input_ended = True
+            item = next(self._items)
         except Exception as error:
-            self._has_input_ended, self._error = True, error
-        else:
-            self._schedule(number, item)
-            self._is_input_slow = monotonic() - began > _SLOW_READ
-
-    def _schedule(self, number: int, item: Item) -> None:
+            self._has_input_ended, self._error = True, None if isinstance(error, StopIteration) else error
+            return
         try:
             future = self._submit((item,))
         except Exception as error:
             self._has_input_ended, self._error, self._unscheduled = True, error, [item]
-        else:
-            self._open[number] = item, future
-            self._open_futures.add(future)
-            self._settled.watch(future, number)
+            return
+        self._open[id(future)] = item, future
+        watch(future, _Announcement(self._settled, id(future)))
+        self._is_input_slow = monotonic() - began > _SLOW_READ
 
-    def _lend_slot_if_stuck(self) -> None:
-        """A task that iterates may hold the only slot, and can lend it only by waiting for one call."""
-        if self._open_futures.isdisjoint(self._pool.running_futures()) and self._settled.is_empty():
-            _, oldest = next(iter(self._open.values()))
-            wait_until_settled(oldest)
+    def _wait_briefly(self) -> int:
+        """Return the `id` of a settled future, or 0. The wait is brief, so that Ctrl-C always works."""
+        if self._settled.empty() and self._pool.is_own_thread():
+            # A task that iterates may hold the only slot, and can lend it only by waiting for one call.
+            is_stuck = not any(id(future) in self._open for future in self._pool.running_futures())
+            if is_stuck and self._settled.empty():
+                _, oldest = next(iter(self._open.values()))
+                wait_until_settled(oldest)
+        try:
+            return self._settled.get(True, parking.SLICE)
+        except Empty:
+            return 0
+
+
+class _Announcement:
+    """A latch that puts a future's `id` into a queue. The future itself would make a reference cycle."""
+
+    __slots__ = ("_key", "_queue")
+
+    def __init__(self, queue: SimpleQueue[int], key: int) -> None:
+        self._queue, self._key = queue, key
+
+    def release(self) -> None:
+        self._queue.put(self._key)

@@ -17,7 +17,7 @@ from ..metrics import Metrics
 from ..policy import Settings
 from ..redaction import logger
 from . import parking
-from .admission import Admission, Lifecycle, PausedTaskPolicy, Phase
+from .admission import KEEP, OPEN, Admission, Lifecycle, PausedTaskPolicy, Phase
 from .future import TaskFuture
 from .helpers import Helpers
 from .log import LoggedFailure
@@ -25,8 +25,6 @@ from .monitor import REENTERED, Job, Monitor
 from .perform import Hook, Hooks, notify_waiters, perform, runs_user_code
 from .thread import own_thread
 from .workers import WorkerPool
-
-_OPEN, _KEEP = Phase.OPEN, PausedTaskPolicy.KEEP  # looking a member up on its enum is slow on Python 3.11
 
 
 class Pool:
@@ -64,8 +62,7 @@ class Pool:
         The child must keep that state alive, because only the parent may run its finalizers.
         """
         inherited: list[object] = [vars(self).copy()]
-        # A worker may have been in the middle of settling its task, which the dispatcher then no longer
-        # lists.
+        # A worker may have been settling its task, which the dispatcher then no longer lists.
         half_settled = [each for task in self._workers.tasks() for each in task.subscribers()]
         for future in {*self._dispatcher.open_subscribers(), *half_settled}:
             assert isinstance(future, TaskFuture)
@@ -81,7 +78,7 @@ class Pool:
         dispatcher, lifecycle, helpers, sink = self._dispatcher, self._lifecycle, self._helpers, self._sink
         # Fill the free slots, and find a worker for each.
         assigned = dispatcher.slots.fill(now)
-        if self._admission.blocked.entries or lifecycle.paused_tasks is not _KEEP:
+        if self._admission.blocked.entries or lifecycle.paused_tasks is not KEEP:
             assigned = self._admit_and_unpause(now)
         if helpers.timer is None and self._needs_timer():
             helpers.start()
@@ -94,7 +91,7 @@ class Pool:
             helpers.wake_at(wakeup)
         job = None if sink.pending is None else self._job_for(sink.pending)
         # Wake the threads that wait in `join`, `shutdown` or `result`.
-        if lifecycle.phase is not _OPEN or self.monitor.predicates:
+        if lifecycle.phase is not OPEN or self.monitor.predicates:
             job = self._check_if_idle(job)
         if to_wake := sink.to_wake:
             for future in to_wake:
@@ -107,9 +104,8 @@ class Pool:
         """Admit blocked callers, and end indefinite pauses. Returns how many tasks wait for a worker."""
         dispatcher = self._dispatcher
         self._admission.admit_blocked(now)
-        # A task may pause the scheduler during shutdown. Keep that pause while something could still call
-        # `resume`.
-        if self._lifecycle.paused_tasks is not _KEEP and dispatcher.is_stalled() and self._helpers.are_idle():
+        # A pause that a task begins during shutdown is kept while something could still call `resume`.
+        if self._lifecycle.paused_tasks is not KEEP and dispatcher.is_stalled() and self._helpers.are_idle():
             self._apply_paused_task_policy(now)
         return dispatcher.slots.fill(now)
 
@@ -188,10 +184,8 @@ class Pool:
         return self.monitor.read_locked(self._dispatcher.slots.has_idle_slot)
 
     def forecast(self, tasks: list[tuple[Hashable, Cost]], horizon: float) -> list[Hold | None]:
-        holds: list[Hold | None] = self.monitor.transact(
-            partial(self._dispatcher.keys.forecast, tasks), horizon
-        )
-        return holds
+        forecast = partial(self._dispatcher.keys.forecast, tasks)
+        return self.monitor.transact(forecast, horizon)  # type: ignore[no-any-return]
 
     def count_unfinished(self) -> int:
         """How many tasks a shutdown would wait for."""
@@ -204,35 +198,28 @@ class Pool:
         return own_thread(self.monitor) is not None
 
     def metrics(self) -> Metrics:
-        metrics: Metrics = self.monitor.transact(self._read_metrics)
+        metrics: Metrics = self.monitor.transact(lambda _, now: self._dispatcher.metrics(now))
         return self._dispatcher.metrics(clock.now()) if metrics is REENTERED else metrics
 
-    def _read_metrics(self, _: None, now: float) -> Metrics:
-        return self._dispatcher.metrics(now)
+    # Commands. One from a signal handler in the middle of a transaction takes effect just after that.
 
-    # Commands. One that comes from a signal handler in the middle of a transaction takes effect just after
-    # it.
+    def _change_task(self, id_or_future: Any, change: Callable[..., bool], to: object) -> bool:
+        """Call `change(subscriber, to, now)`. False if this scheduler has no such task."""
 
-    def _find(self, id_or_future: Any) -> Subscriber | None:
-        if not isinstance(id_or_future, Future):
-            return self._dispatcher.subscriptions.find(id_or_future)
-        return (
-            id_or_future if isinstance(id_or_future, TaskFuture) and id_or_future._scheduler is self else None
-        )
+        def find_and_change(_: None, now: float) -> bool:
+            if isinstance(id_or_future, Future):
+                is_own = isinstance(id_or_future, TaskFuture) and id_or_future._scheduler is self
+                return is_own and change(id_or_future, to, now)
+            subscriber = self._dispatcher.subscriptions.find(id_or_future)
+            return subscriber is not None and change(subscriber, to, now)
+
+        return bool(self.monitor.transact_or_defer(find_and_change))
 
     def cancel(self, id_or_future: Any, running_too: bool) -> bool:
-        def cancel(_: None, now: float) -> bool:
-            subscriber = self._find(id_or_future)
-            return subscriber is not None and self._dispatcher.cancel(subscriber, running_too, now)
-
-        return bool(self.monitor.transact_or_defer(cancel))
+        return self._change_task(id_or_future, self._dispatcher.cancel, running_too)
 
     def reprioritize(self, id_or_future: Any, priority: float) -> bool:
-        def reprioritize(_: None, now: float) -> bool:
-            subscriber = self._find(id_or_future)
-            return subscriber is not None and self._dispatcher.reprioritize(subscriber, priority, now)
-
-        return bool(self.monitor.transact_or_defer(reprioritize))
+        return self._change_task(id_or_future, self._dispatcher.reprioritize, priority)
 
     def pause(self, key: Hashable, seconds: float | None) -> None:
         self.monitor.transact_or_defer(lambda _, now: self._dispatcher.pause(key, seconds, now))
@@ -260,7 +247,8 @@ class Pool:
         self.monitor.transact_or_defer(self._set_paused_task_policy, paused_tasks)
 
     def _set_paused_task_policy(self, paused_tasks: PausedTaskPolicy, now: float) -> None:
-        if self._lifecycle.set_paused_task_policy(paused_tasks):
+        if paused_tasks > self._lifecycle.paused_tasks:
+            self._lifecycle.paused_tasks = paused_tasks
             self._apply_paused_task_policy(now)
 
     def close(self, paused_tasks: PausedTaskPolicy = PausedTaskPolicy.RUN, cancel: bool = False) -> None:

@@ -21,35 +21,6 @@ from .log import unread_failures
 from .pool import Pool
 from .thread import calling_thread
 
-
-class _ExitWhenFreed:
-    """Ends the process from its finalizer. The modules are empty by then, so it keeps all that it needs."""
-
-    def __init__(self, error: KeyboardInterrupt | SystemExit) -> None:
-        self._pid, self._getpid, self._harmless = os.getpid(), os.getpid, (OSError, ValueError)
-        self._steps: list[Callable[[], object]] = [gc.collect]  # that flushes files which were never closed
-        self._steps += [stream.flush for stream in (sys.stdout, sys.stderr) if stream is not None]
-        if isinstance(error, SystemExit):
-            status = error.code if isinstance(error.code, int) else int(error.code is not None)
-        else:
-            self._steps.append(partial(signal.raise_signal, int(signal.SIGINT)))
-            status = 128 + signal.SIGINT  # for the first process of a container, which that signal cannot end
-        self._steps.append(partial(os._exit, status))
-
-    def __del__(self) -> None:
-        for step in self._steps if self._getpid() == self._pid else ():
-            try:  # noqa: SIM105 (contextlib is gone by now)
-                step()
-            except self._harmless:
-                pass
-
-
-def exit_as_if_raised(error: KeyboardInterrupt | SystemExit) -> None:
-    """Have the process end as if `error` had ended the script, after every exit handler and finalizer."""
-    if "priosched_exit_status" not in vars(sys):
-        vars(sys)["priosched_exit_status"] = _ExitWhenFreed(error)  # `sys` is the last module to be cleared
-
-
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # in a forked child, the parent's tasks, whose finalizers must not run here
 _SECOND_CTRL_C = "_priosched_second_ctrl_c"  # it marks the exception, for the `with` blocks further out
@@ -64,6 +35,9 @@ def register(pool: Pool) -> None:
 
 def _live_pools() -> list[Pool]:
     return [pool for ref in _pools.valuerefs() if (pool := ref()) is not None and not pool.is_finished]
+
+
+# Ctrl-C and shutdown
 
 
 def _as_ctrl_c(error: BaseException | None) -> BaseException | None:
@@ -129,11 +103,13 @@ def close_after_error(pool: Pool, error: BaseException) -> None:
         is_failure = _policy_after(error) is PausedTaskPolicy.CANCEL and not isinstance(error, GeneratorExit)
         if is_failure and (count := pool.count_unfinished()):
             tasks = "1 task is" if count == 1 else f"{count:,} tasks are"
-            log_error(
-                f"an exception is leaving a scheduler's with block, but first {tasks} still to run", error
-            )
+            message = f"an exception is leaving a scheduler's with block, but first {tasks} still to run"
+            log_error(message, error)
 
     _drain_or_interrupt([pool], error, close)
+
+
+# The end of the program
 
 
 def _drain_all(error: BaseException | None, other_threads_run: bool) -> None:
@@ -156,6 +132,34 @@ def _drain_briefly(pool: Pool, error: BaseException | None, other_threads_run: b
         return pool.join(0.1) or pool.has_indefinite_pause()
     pool.set_paused_task_policy(_policy_after(error))
     return pool.join(0.1)
+
+
+class _ExitWhenFreed:
+    """Ends the process from its finalizer. The modules are empty by then, so it keeps all that it needs."""
+
+    def __init__(self, error: KeyboardInterrupt | SystemExit) -> None:
+        self._pid, self._getpid, self._harmless = os.getpid(), os.getpid, (OSError, ValueError)
+        self._steps: list[Callable[[], object]] = [gc.collect]  # that flushes files which were never closed
+        self._steps += [stream.flush for stream in (sys.stdout, sys.stderr) if stream is not None]
+        if isinstance(error, SystemExit):
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        else:
+            self._steps.append(partial(signal.raise_signal, int(signal.SIGINT)))
+            status = 128 + signal.SIGINT  # for the first process of a container, which that signal cannot end
+        self._steps.append(partial(os._exit, status))
+
+    def __del__(self) -> None:
+        for step in self._steps if self._getpid() == self._pid else ():
+            try:  # noqa: SIM105 (contextlib is gone by now)
+                step()
+            except self._harmless:
+                pass
+
+
+def exit_as_if_raised(error: KeyboardInterrupt | SystemExit) -> None:
+    """Have the process end as if `error` had ended the script, after every exit handler and finalizer."""
+    if "priosched_exit_status" not in vars(sys):
+        vars(sys)["priosched_exit_status"] = _ExitWhenFreed(error)  # `sys` is the last module to be cleared
 
 
 def _at_exit(is_last: bool) -> None:
@@ -191,6 +195,9 @@ def _at_exit(is_last: bool) -> None:
         if is_last or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()):
             for failure in unread_failures():
                 failure.log()
+
+
+# A fork
 
 
 def _after_fork() -> None:

@@ -56,36 +56,33 @@ class WorkerPool:
         self.monitor, self.lifecycle, self.dispatcher = helpers.monitor, helpers.lifecycle, helpers.dispatcher
         self._helpers, self.sink, self.settings, self.initializer = helpers, sink, settings, initializer
         self.work_available = self.monitor.new_wait_queue()
-        self._workers: dict[Worker, None] = {}
-        self._available = 0
-        self._last_saturated_at = -math.inf  # the last time at which no worker was available
-        self._no_growth_until = -math.inf
+        self.workers: dict[Worker, None] = {}
+        self.available = 0  # how many of them are AVAILABLE
+        self.last_saturated_at = -math.inf  # the last time at which no worker was available
+        self.no_growth_until = -math.inf
         self._started = 0
-
-    def __len__(self) -> int:
-        return len(self._workers)
 
     def ensure_threads(self, assigned: int, now: float) -> None:
         """See that a worker comes for each assigned task."""
         self.work_available.wake_one()
-        while assigned > self._available:
-            may_wait = now < self._no_growth_until and self._workers
-            if may_wait and not self.dispatcher.slots.awaited_beyond(self._available):
-                return self._helpers.wake_at(self._no_growth_until)
+        while assigned > self.available:
+            may_wait = now < self.no_growth_until and self.workers
+            if may_wait and not self.dispatcher.slots.awaited_beyond(self.available):
+                return self._helpers.wake_at(self.no_growth_until)
             self._helpers.starter.request(worker := Worker(self, f"{self._helpers.name}_{self._started}"))
             self._started += 1
-            self._workers[worker] = None
-            self._available += 1
+            self.workers[worker] = None
+            self.available += 1
 
     def forget(self, worker: "Worker", refusal: RuntimeError | None, now: float) -> None:
         """If the system has refused the thread, go on with those that there are, and try again later."""
-        self._workers.pop(worker, None)
+        self.workers.pop(worker, None)
         self.recover()
-        if refusal is not None and not self._workers:
+        if refusal is not None and not self.workers:
             fail_for_want_of_threads(self.dispatcher, refusal, now)
         elif refusal is not None:
-            self._no_growth_until = max(self._no_growth_until, now + _RETRY_START_AFTER)
-            self.dispatcher.fail_awaited(refusal, self._available, now)
+            self.no_growth_until = max(self.no_growth_until, now + _RETRY_START_AFTER)
+            self.dispatcher.fail_awaited(refusal, self.available, now)
 
     def break_down(self, cause: BaseException, now: float) -> None:
         """A worker's `initializer` has raised."""
@@ -94,40 +91,25 @@ class WorkerPool:
         self.dispatcher.fail_waiting(broken_pool(cause), now)
         self.dispatcher.stop(now)
 
-    def mark_busy(self) -> None:
-        self._available -= 1
-
-    def mark_available(self, has_worked: bool, now: float) -> None:
-        if has_worked and not self._available:
-            self._last_saturated_at = now
-        self._available += 1
-
-    def is_surplus(self, now: float) -> bool:
-        """Whether a worker that has found no task is to end."""
-        return len(self._workers) > self.settings.concurrency and now >= self._last_saturated_at + KEEP_ALIVE
-
-    def retire(self, worker: "Worker", replace_after: float = -math.inf) -> None:
-        del self._workers[worker]
-        self._no_growth_until = max(self._no_growth_until, replace_after)
-
     def time_to_sleep(self) -> float:
         """How long an available worker may sleep before it has to look again."""
         if self.dispatcher.slots.assigned or self.lifecycle.phase is Phase.FINISHED:
             return 0
-        if len(self._workers) > self.settings.concurrency:
-            return self._last_saturated_at + KEEP_ALIVE - clock.now()
-        return math.inf
+        return self.surplus_at() - clock.now()
+
+    def surplus_at(self) -> float:
+        """From when a worker that finds no task is to end."""
+        has_spare_workers = len(self.workers) > self.settings.concurrency
+        return self.last_saturated_at + KEEP_ALIVE if has_spare_workers else math.inf
 
     def tasks(self) -> list[Task]:
-        return [worker.task for worker in self._workers if worker.task is not None]
+        return [worker.task for worker in self.workers if worker.task is not None]
 
     def joinable(self) -> "list[Worker]":
-        return [
-            worker for worker in self._workers if worker.task is None or worker.task.state is not ABANDONED
-        ]
+        return [each for each in self.workers if each.task is None or each.task.state is not ABANDONED]
 
     def recover(self) -> None:
-        self._available = sum(worker.activity is AVAILABLE for worker in self._workers)
+        self.available = sum(worker.activity is AVAILABLE for worker in self.workers)
 
 
 class Worker(SchedulerThread):
@@ -201,7 +183,7 @@ class Worker(SchedulerThread):
 
     def _take_after_idle(self, _: None, now: float) -> Task | None:
         if self.activity is AVAILABLE:
-            self._pool.mark_busy()
+            self._pool.available -= 1
         else:
             self._pool.dispatcher.slots.release_from_callbacks()
         return self._take(now)
@@ -212,19 +194,22 @@ class Worker(SchedulerThread):
             # The next task is chosen only after the callbacks, which may add a more urgent one or cancel it.
             self.activity = IN_CALLBACKS
             pool.dispatcher.slots.hold_for_callbacks()
-        elif self._exits_when_idle and len(pool) > 1:
+        elif self._exits_when_idle and len(pool.workers) > 1:
             self.activity = LEAVING
-            pool.retire(self, replace_after=now + KEEP_ALIVE)
+            del pool.workers[self]
+            pool.no_growth_until = max(pool.no_growth_until, now + KEEP_ALIVE)
         elif (task := pool.dispatcher.take(now, self.name)) is not None:
             self.activity, self.task = IN_TASK, task
             return task
         elif pool.lifecycle.phase is Phase.FINISHED:
             self.activity = LEAVING  # it stays in the pool, so that `shutdown` can join it
-        elif self.activity is AVAILABLE and pool.is_surplus(now):
+        elif self.activity is AVAILABLE and now >= pool.surplus_at():
             self.activity = LEAVING
-            pool.retire(self)
+            del pool.workers[self]
         else:
-            pool.mark_available(self.activity is not AVAILABLE, now)
+            if self.activity is not AVAILABLE and not pool.available:
+                pool.last_saturated_at = now
+            pool.available += 1
             self.activity = AVAILABLE
         return None
 
@@ -234,7 +219,7 @@ class Worker(SchedulerThread):
         return self.activity is IN_TASK or self.activity is IN_CALLBACKS
 
     def exit_when_idle(self) -> None:
-        self._exits_when_idle = len(self._pool) > 1
+        self._exits_when_idle = len(self._pool.workers) > 1
 
     def attempt_handle(self) -> CurrentTask | None:
         task, pool = self.task, self._pool
@@ -263,10 +248,8 @@ class Worker(SchedulerThread):
         if not self._is_initialized or self.activity is LEAVING:
             return super().wait_for(future, latch)
         # Each wait takes a thread, so without a bound an endless recursion would use up the system's.
-        if (
-            pool.dispatcher.slots.count_waits()
-            >= sys.getrecursionlimit() + _WAITS_PER_SLOT * pool.settings.concurrency
-        ):
+        most_waits = sys.getrecursionlimit() + _WAITS_PER_SLOT * pool.settings.concurrency
+        if pool.dispatcher.slots.count_waits() >= most_waits:
             raise RecursionError("tasks that wait for other tasks are nested too deeply")
         wait = NestedWait(task, future, latch)
         pool.monitor.transact(self._begin_wait, wait)
@@ -280,6 +263,6 @@ class Worker(SchedulerThread):
     def _begin_wait(self, wait: NestedWait, now: float) -> None:
         if self.activity is AVAILABLE:  # a finalizer, or a callback that was added late, is about to block
             self.activity = IN_CALLBACKS
-            self._pool.mark_busy()
+            self._pool.available -= 1
             self._pool.dispatcher.slots.hold_for_callbacks()
         self._pool.dispatcher.slots.begin_wait(wait)
