@@ -27,7 +27,7 @@ from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
 from ..policy import GRACE, Operation, Settings
 from ..throttle.feedback import Attempt, Notice, Reaction, RefusedTooLong, react
-from ..throttle.retry import CUT_SHORT, Action, Decision, ServiceCall, refusal
+from ..throttle.retry import CUT_SHORT, Action, Decision, ServiceCall, mark_final, refusal
 from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines
@@ -36,7 +36,7 @@ from .probes import Probes
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .store_gate import StoreGate
-from .subscriptions import Counters, NewFailure, Subscriptions
+from .subscriptions import Subscriptions
 from .task import (
     ABANDONED,
     ASSIGNED,
@@ -70,14 +70,15 @@ class Dispatcher:
         settings: Settings,
         sink: EffectSink,
         hooked_events: Container[str] = (),
-        new_failure: NewFailure = Failure,
+        new_failure: type[Failure] = Failure,
     ) -> None:
         self._settings = settings
         self._sink = sink
         self._hooked_events = hooked_events
-        self._counters = Counters()
+        self._new_failure = new_failure
         self._deadlines = Deadlines()
-        self.subscriptions = Subscriptions(sink, self._deadlines, self._counters, hooked_events, new_failure)
+        self.subscriptions = Subscriptions(sink, self._deadlines, hooked_events)
+        self._counters = self.subscriptions.counters
         self._dedupe = dedupe.Dedupe(settings, sink)
         self.ready = ReadyQueue(settings, sink)
         self.keys = self.ready.keys
@@ -377,7 +378,7 @@ class Dispatcher:
     def stop(self, now: float) -> None:
         """Cancel the tasks that wait, and retry nothing from now on."""
         self._is_stopped = True
-        self._cancel_waiting(None, now)
+        self._cancel_waiting(lambda task: True, now)
 
     def interrupt(self, abandon: bool, now: float) -> None:
         """Start nothing more, and signal the running tasks. With `abandon`, cancel those too."""
@@ -402,8 +403,8 @@ class Dispatcher:
                 self._give_up(task, error, now)
             self.slots.fill(now)
 
-    def _cancel_waiting(self, selects: Callable[[Task], bool] | None, now: float) -> None:
-        """Cancel the tasks whose next attempt has not been given a slot, or those that `selects` picks."""
+    def _cancel_waiting(self, selects: Callable[[Task], bool], now: float) -> None:
+        """Cancel those that `selects` picks of the tasks whose next attempt has not been given a slot."""
         tasks = self.ready.tasks() + [task for task in self.slots.tasks if task.state is TIMED_OUT]
         for task in filter(selects, reversed(tasks)):  # the last entries of a heap are the cheapest to remove
             self._end(task, CANCELLED, None, now)
@@ -610,11 +611,20 @@ class Dispatcher:
 
     # A task ends
 
+    def _succeed(self, task: Task, result: object, now: float) -> None:
+        key = task.options and task.options.dedupe_key
+        may_be_kept = key is not None and self._settings.dedupe_ttl > 0
+        if may_be_kept and (not isinstance(task.fn, Operation) or task.fn.cacheable):
+            self._dedupe.keep(key, result, now)
+        self._end(task, DONE, result, now, copy=may_be_kept)
+
     def _give_up(self, task: Task, error: BaseException, now: float, only: Subscriber | None = None) -> None:
         if isinstance(error, Provisional):
-            self._end(task, DONE, error.result, now, only)
-        else:
-            self._end(task, FAILED, self.subscriptions.failure(task, error), now, only)
+            return self._end(task, DONE, error.result, now, only)
+        if isinstance(task.fn, Operation) and task.fn.failure_is_final and task.attempts:
+            mark_final(error)
+        unlogged_fn = None if "error" in self._hooked_events else task.fn  # a hook counts as reading it
+        self._end(task, FAILED, self._new_failure(error, unlogged_fn), now, only)
 
     def _end(
         self,
@@ -630,11 +640,11 @@ class Dispatcher:
         `copy` says that later callers may be given the same result.
         """
         subscribers = task.subscribers() if only is None else [only]
-        is_shared = copy or task.count_subscribers() > 1
+        count = len(subscribers) if only is None else task.count_subscribers()
         for subscriber in subscribers:
-            self.subscriptions.settle(task, subscriber, status, value, now, is_shared)
+            self.subscriptions.settle(task, subscriber, status, value, now, copy or count > 1)
         self._sink.drop_after_unlock(subscribers)
-        if not task.count_subscribers():
+        if count == len(subscribers):
             self._withdraw(task, now)
 
     def _withdraw(self, task: Task, now: float) -> None:
@@ -686,10 +696,3 @@ class Dispatcher:
         assert subscriber._task is not None and subscriber._options is not None
         error = TaskTimeout(f"the task passed its total_timeout of {subscriber._options.total_timeout:g} s")
         self._give_up(subscriber._task, error, now, only=subscriber)
-
-    def _succeed(self, task: Task, result: object, now: float) -> None:
-        key = task.options and task.options.dedupe_key
-        may_be_kept = key is not None and self._settings.dedupe_ttl > 0
-        if may_be_kept and (not isinstance(task.fn, Operation) or task.fn.cacheable):
-            self._dedupe.keep(key, result, now)
-        self._end(task, DONE, result, now, copy=may_be_kept)

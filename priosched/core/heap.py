@@ -154,13 +154,6 @@ class TaskHeap(Heap):
         return entries
 
 
-def discard(table: dict[Any, Any], key: object) -> None:
-    """Delete a key if it is there. An emptied dict is cleared, so that its memory is freed."""
-    table.pop(key, None)
-    if not table:
-        table.clear()
-
-
 class Deadline(HeapItem):
     """A time at which something is to happen to `subject`, such as a task, a subscriber or a key."""
 
@@ -194,3 +187,10 @@ class Deadlines(Heap):
                 subjects.append(entries[place][2].subject)
                 places += (2 * place + 1, 2 * place + 2)
         return subjects
+
+
+def discard(table: dict[Any, Any], key: object) -> None:
+    """Delete a key if it is there. An emptied dict is cleared, so that its memory is freed."""
+    table.pop(key, None)
+    if not table:
+        table.clear()

@@ -32,7 +32,7 @@ class KeyQueue(HeapItem):
         "ready_inner",
         "service",
         "wakeup",
-    )  # fmt: skip
+    )
 
     def __init__(self, key: Hashable, limiter: Limiter, outers: "tuple[KeyQueue, ...]" = ()) -> None:
         self.key = key

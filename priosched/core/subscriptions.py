@@ -1,23 +1,20 @@
-"""The callers' side of the core: their ids, time limits and outcomes, and the events for hooks."""
+"""The callers' side of the core: their ids, time limits and outcomes, the counts, and the hooks' events."""
 
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from ..events import Event
 from ..metrics import KeyMetrics, Metrics, Recorder
 from ..policy import Operation
-from ..throttle.retry import mark_final
 from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines, discard
-from .task import DONE, FAILED, OPEN, Failure, Subscriber, Task
+from .task import DONE, FAILED, OPEN, Subscriber, Task
 
 _BATCH = 1024  # how many durations are collected before they are sorted into a histogram
 _EVENT_OF_STATUS = ("", "done", "error", "cancelled")
-
-NewFailure = Callable[[BaseException, object], Failure]
 
 
 class Counters:
@@ -25,14 +22,14 @@ class Counters:
 
     def __init__(self) -> None:
         self.scheduled = self.retried = self.deduped = 0
-        self._outcomes = [0, 0, 0, 0]  # by the subscriber's status
+        self.outcomes = [0, 0, 0, 0]  # by the subscriber's status
         self._recorders = queue_time, run_time, total_time = Recorder(), Recorder(), Recorder()
         self.add_queue_time = queue_time.samples.append
         self.add_run_time = run_time.samples.append
         self._run_time, self._total_times = run_time, total_time.samples
 
     def add_outcome(self, status: int, total_time: float) -> None:
-        self._outcomes[status] += 1
+        self.outcomes[status] += 1
         samples = self._total_times
         samples.append(total_time)
         if len(samples) >= _BATCH:
@@ -46,16 +43,13 @@ class Counters:
     def has_run_tasks(self) -> bool:
         return self._run_time.snapshot().count > 0
 
-    def count_outcomes(self) -> int:
-        return sum(self._outcomes)
-
     def _flush(self) -> None:
         """Every attempt leads to an outcome or a retry, so flushing at those bounds all three lists."""
         for recorder in self._recorders:
             recorder.flush()
 
     def snapshot(self, size: int, pending: int, keys: Mapping[Hashable, KeyMetrics]) -> Metrics:
-        _, completed, failed, cancelled = self._outcomes
+        _, completed, failed, cancelled = self.outcomes
         queue_time, run_time, total_time = map(Recorder.snapshot, self._recorders)
         return Metrics(
             size=size,
@@ -76,19 +70,11 @@ class Counters:
 class Subscriptions:
     """Keeps track of the open subscribers, and gives each its outcome exactly once."""
 
-    def __init__(
-        self,
-        sink: EffectSink,
-        deadlines: Deadlines,
-        counters: Counters,
-        hooked_events: Container[str],
-        new_failure: NewFailure,
-    ) -> None:
+    def __init__(self, sink: EffectSink, deadlines: Deadlines, hooked_events: Container[str]) -> None:
         self._sink = sink
         self._deadlines = deadlines
-        self._counters = counters
+        self.counters = Counters()
         self._hooked_events = hooked_events
-        self._new_failure = new_failure
         self._by_id: dict[Hashable, Subscriber] = {}
 
     def find(self, id: Hashable) -> Subscriber | None:
@@ -103,12 +89,6 @@ class Subscriptions:
             if options.total_timeout is not None:
                 at = options.scheduled_at + options.total_timeout
                 options.deadline = self._deadlines.add(subscriber, at)
-
-    def failure(self, task: Task, error: BaseException) -> Failure:
-        """Wrap an error for `settle`. An `error` hook counts as reading it."""
-        if isinstance(task.fn, Operation) and task.fn.failure_is_final and task.attempts:
-            mark_final(error)
-        return self._new_failure(error, None if "error" in self._hooked_events else task.fn)
 
     def settle(
         self, task: Task, subscriber: Subscriber, status: int, value: Any, now: float, copy: bool = False
@@ -141,7 +121,7 @@ class Subscriptions:
             discard(self._by_id, options.id)
             self._deadlines.cancel(options.deadline)
             self._sink.drop_after_unlock(options)
-        self._counters.add_outcome(status, now - scheduled_at)
+        self.counters.add_outcome(status, now - scheduled_at)
 
     def _announce(self, subscriber: Subscriber) -> None:
         if subscriber._latches:
@@ -187,7 +167,7 @@ class Subscriptions:
     def forget_all(self) -> None:
         """Begin a recovery: `recover` is to be called next for every task."""
         self._by_id.clear()
-        self._counters.scheduled = self._counters.count_outcomes()
+        self.counters.scheduled = sum(self.counters.outcomes)
 
     def recover(self, task: Task) -> list[Subscriber]:
         """Record a task's open subscribers again, and return them. Finish settling the others."""
@@ -196,7 +176,7 @@ class Subscriptions:
             if subscriber._status == OPEN:
                 still_open.append(subscriber)
                 subscriber._task = task
-                self._counters.scheduled += 1
+                self.counters.scheduled += 1
                 self.open(subscriber)
             else:
                 subscriber._task = None

@@ -156,7 +156,7 @@ class Task(HeapItem):
         "started_at",
         "state",
         "subscriber",
-    )  # fmt: skip
+    )
     # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
     serial: int  # the order of arrival
     scheduled_at: float

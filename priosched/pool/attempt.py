@@ -34,18 +34,6 @@ class CurrentTask:
         recharge: The function with which `set_cost` tells the scheduler how the cost has changed.
     """
 
-    __slots__ = (
-        "_callbacks",
-        "_cancelled",
-        "_cost",
-        "_latch",
-        "_recharge",
-        "_saw_cancel",
-        "attempt",
-        "id",
-        "key",
-    )
-
     def __init__(
         self, id: Hashable, key: Hashable, attempt: int, cost: Cost, recharge: Callable[[Cost], object]
     ) -> None:

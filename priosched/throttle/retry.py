@@ -2,6 +2,8 @@
 
 It depends on the task alone, and is made outside the scheduler's lock. `feedback.py` then applies it to the
 task's key, and may amend it by what is known of the service.
+
+A failure that has had its retries is marked as final, so that a job which fails with it is not retried too.
 """
 
 import random

@@ -138,21 +138,6 @@ class Service:
     `feedback.py` tells it how the attempts have ended.
     """
 
-    __slots__ = (
-        "_paused_at",
-        "_pauses_in_a_row",
-        "_refused_since",
-        "answered_at",
-        "false_alarms",
-        "outage",
-        "pace",
-        "paused_until",
-        "quota",
-        "refused_for",
-        "refused_until",
-        "retries_succeed",
-    )  # fmt: skip
-
     def __init__(self) -> None:
         self.answered_at = LONG_AGO  # the latest outcome other than "unavailable"
         self.forget()

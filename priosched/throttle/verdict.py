@@ -157,8 +157,5 @@ def judge_error(error: BaseException, also_retried: Container[int], wall_time: f
 
 
 def without_effect(verdict: Verdict | None) -> Verdict | None:
-    """What is left of a verdict when retries are off.
-
-    It pauses nothing, and neither begins nor ends an outage.
-    """
+    """What is left of a verdict when retries are off. It pauses nothing, and begins or ends no outage."""
     return UNKNOWN if verdict is not None and verdict.kind in (Kind.UNAVAILABLE, Kind.UNKNOWN) else None
