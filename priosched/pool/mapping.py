@@ -61,10 +61,11 @@ class _Window(Generic[Item, T]):
 
     def __init__(self, pool: Pool, submit: Submit[T], items: Iterator[Item], size: int) -> None:
         self._pool, self._submit, self._size = pool, submit, size
-        self._items = items
-        # By the future's `id`. A plain dict takes ever longer to find its first entry as others are removed.
+        self._items = enumerate(items)
+        # By the item's number. A plain dict takes ever longer to find its first entry as others are removed.
         self._open: OrderedDict[int, tuple[Item, Future[T]]] = OrderedDict()
-        self._settled: SimpleQueue[int] = SimpleQueue()  # an `id` may come twice, and be another's by then
+        self._open_futures: set[Future[T]] = set()
+        self._settled: SimpleQueue[int] = SimpleQueue()  # a number may come more than once
         self._has_input_ended = False
         self._error: Exception | None = None  # it is raised last, so that no outcome is lost
         self._unscheduled: list[Item] = []  # the item that could not be scheduled, if that was the error
@@ -74,8 +75,9 @@ class _Window(Generic[Item, T]):
         try:
             self._fill()
             while self._open:
-                if (key := self._wait_briefly()) in self._open and self._open[key][1].done():
-                    yield self._open.pop(key)
+                if (number := self._wait_briefly()) in self._open:
+                    self._open_futures.remove(self._open[number][1])
+                    yield self._open.pop(number)
                 self._fill()
             if self._error is not None:
                 refused: Future[T] = Future()
@@ -103,7 +105,7 @@ class _Window(Generic[Item, T]):
     def _schedule_next(self) -> None:
         began = monotonic()
         try:
-            item = next(self._items)
+            number, item = next(self._items)
         except Exception as error:
             self._has_input_ended, self._error = True, None if isinstance(error, StopIteration) else error
             return
@@ -112,31 +114,32 @@ class _Window(Generic[Item, T]):
         except Exception as error:
             self._has_input_ended, self._error, self._unscheduled = True, error, [item]
             return
-        self._open[id(future)] = item, future
-        watch(future, _Announcement(self._settled, id(future)))
+        self._open[number] = item, future
+        self._open_futures.add(future)
+        watch(future, _Announcement(self._settled, number))
         self._is_input_slow = monotonic() - began > _SLOW_READ
 
     def _wait_briefly(self) -> int:
-        """Return the `id` of a settled future, or 0. The wait is brief, so that Ctrl-C always works."""
+        """Return the number of a settled item, or -1. The wait is brief, so that Ctrl-C always works."""
         if self._settled.empty() and self._pool.is_own_thread():
             # A task that iterates may hold the only slot, and can lend it only by waiting for one call.
-            is_stuck = not any(id(future) in self._open for future in self._pool.running_futures())
+            is_stuck = self._open_futures.isdisjoint(self._pool.running_futures())
             if is_stuck and self._settled.empty():
                 _, oldest = next(iter(self._open.values()))
                 wait_until_settled(oldest)
         try:
             return self._settled.get(True, parking.SLICE)
         except Empty:
-            return 0
+            return -1
 
 
 class _Announcement:
-    """A latch that puts a future's `id` into a queue. The future itself would make a reference cycle."""
+    """A latch that puts an item's number into a queue. The future itself would make a reference cycle."""
 
-    __slots__ = ("_key", "_queue")
+    __slots__ = ("_number", "_queue")
 
-    def __init__(self, queue: SimpleQueue[int], key: int) -> None:
-        self._queue, self._key = queue, key
+    def __init__(self, queue: SimpleQueue[int], number: int) -> None:
+        self._queue, self._number = queue, number
 
     def release(self) -> None:
-        self._queue.put(self._key)
+        self._queue.put(self._number)
