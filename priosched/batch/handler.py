@@ -21,7 +21,7 @@ from ..events import task_name
 from ..jobs import Job
 from ..keys import check_storable
 from ..limits.cost import check_cost
-from ..policy import Retry
+from ..policy import GRACE, Retry
 from ..pool.attempt import current_task
 from ..redaction import log_error
 from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
@@ -44,7 +44,6 @@ from .runner import Runner, failed_future
 Handler = Callable[[Job], object]
 
 MOST_HANGING = 100  # so many jobs that ignore their time limit are left behind, each on its thread
-_GRACE = 1.0  # the seconds in which a job that has passed its time limit must return, if it is to be retried
 
 _additions: ContextVar["Additions"] = ContextVar("additions")
 
@@ -312,7 +311,7 @@ class _Call(ServiceCall):
         claim, attempt = self._claim, self._attempt
         outcome = failure_of(timeout, attempt.frames() if attempt else None)
         # If the attempt has taken the decision first, it is only recording its result, so it is waited for.
-        if attempt and attempt.running.acquire(timeout=_GRACE if attempt.deciding.acquire(False) else -1):
+        if attempt and attempt.running.acquire(timeout=GRACE if attempt.deciding.acquire(False) else -1):
             attempt.running.release()
             attempt = None
         self._runner.end_attempt(claim)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ..limits.cost import Cost, negated
 from ..limits.limiter import LONG_AGO, SharedLimiter, time_to_look_again
-from ..limits.shared import GRACE, Adjustment, Refusal, Reply, Request, Spend, with_rates
+from ..limits.shared import MOST_LATENESS, Adjustment, Refusal, Reply, Request, Spend, with_rates
 from ..policy import Level, Settings
 from .effects import EffectSink
 from .key_queue import KeyQueue
@@ -91,7 +91,7 @@ class StoreGate:
         spend = Spend(levels, task.cost, task.ready_at, min(each.refused_since for each in limiters))
         self._asks[ask := _Ask(task, spend, keeps_slot, now)] = None
         self.kept_slots += keeps_slot
-        if any(each.refused_since < math.inf and now > each.held_until + GRACE for each in limiters):
+        if any(each.refused_since < math.inf and now > each.held_until + MOST_LATENESS for each in limiters):
             ask.waits_until = now + _LONGEST_WAIT_IN_A_SLOT
         self._ready.set_aside(task, now)
 

@@ -1,7 +1,8 @@
 """When a key's limits let its next task start: each of its rates, and all its limits together.
 
-The bucket alone would let a key spend its burst on top of a whole period's refill, which is more than a
-service that counts per window allows. Time is always an argument, so the same code works on any clock.
+Each rate is a token bucket together with a sliding window. The bucket alone would let a key spend its burst
+on top of a whole period's refill, which is more than a service that counts per window allows. Time is always
+an argument, so the same code works on any clock.
 """
 
 import math
@@ -11,6 +12,18 @@ from .cost import Cost, most_in_window
 
 LONG_AGO = -math.inf  # a time that has always passed
 _SLICES = 100  # spending within `per / _SLICES` seconds is counted together, which bounds the memory
+# A bucket dates a start up to so many seconds early, so that the time that threads take to wake, or a store
+# takes to answer, does not lower the rate. It is only a little, so that starts cannot bunch.
+WAKE_UP_ALLOWANCE, SHARED_ALLOWANCE = 0.001, 0.01
+
+
+def cap_of(limits: Limits) -> float:
+    return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
+
+
+def time_to_look_again(seconds: float) -> float:
+    """How much of a long wait to sit out before looking again, since a refund may end it early."""
+    return min(seconds, max(0.25, seconds / 4))
 
 
 class Rate:
@@ -129,20 +142,6 @@ class Rate:
         return max(self.full_at, self.slices[-1][0] + self.per) if self.slices else self.full_at
 
 
-# A bucket dates a start up to so many seconds early, so that the time that threads take to wake, or a store
-# takes to answer, does not lower the rate. It is only a little, so that starts cannot bunch.
-WAKE_UP_ALLOWANCE, SHARED_ALLOWANCE = 0.001, 0.01
-
-
-def cap_of(limits: Limits) -> float:
-    return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
-
-
-def time_to_look_again(seconds: float) -> float:
-    """How much of a long wait to sit out before looking again, since a refund may end it early."""
-    return min(seconds, max(0.25, seconds / 4))
-
-
 class Limiter:
     """One key's rate limits and concurrency cap. A task spends from all the rates together, or from none.
 
@@ -150,7 +149,7 @@ class Limiter:
     function returns. If it never starts, it calls `unreserve` in place of the last two.
     """
 
-    __slots__ = ("_reserved", "_reserving", "cap", "rates", "running")
+    __slots__ = ("_reserved", "cap", "rates", "reserving", "running")
 
     def __init__(self, limits: Limits) -> None:
         self.rates: tuple[Rate, ...] = ()
@@ -162,14 +161,14 @@ class Limiter:
     def clear_usage(self) -> None:
         """Forget the tasks, which the caller is going to count afresh with `count`."""
         self.running = 0  # tasks that have a place in the cap, the reserving ones included
-        self._reserving = 0  # tasks that have permits set aside and have not started
+        self.reserving = 0  # tasks that have permits set aside and have not started
         self._reserved: dict[str | None, float] = {}  # those permits, by unit
 
     def count(self, reserved: Cost | None) -> None:
         """Count a task that has a place in the cap, and the permits that are set aside for it, if any are."""
         self.running += 1
         if reserved is not None:
-            self._reserving += 1
+            self.reserving += 1
             for unit, amount in reserved.items():
                 self._reserved[unit] = self._reserved.get(unit, 0) + amount
 
@@ -183,7 +182,7 @@ class Limiter:
                 rate = Rate(limit)
                 rate.since = now
             else:
-                rate.change(limit, self._reserving > 0, now)
+                rate.change(limit, self.reserving > 0, now)
             rates.append(rate)
         self.rates, self.cap = tuple(rates), cap_of(limits)
 
@@ -243,8 +242,8 @@ class Limiter:
         self.running -= 1
 
     def _end_reservation(self, cost: Cost) -> None:
-        self._reserving -= 1
-        if not self._reserving:
+        self.reserving -= 1
+        if not self.reserving:
             return self._reserved.clear()
         for unit, amount in cost.items():
             self._reserved[unit] -= amount

@@ -18,7 +18,7 @@ from ..policy import Level
 from .cost import Cost
 from .limiter import LONG_AGO, SHARED_ALLOWANCE, Rate
 
-GRACE = 0.1  # how many seconds late a process may come back, before its turn goes to the next
+MOST_LATENESS = 0.1  # the seconds by which a process may be late, before its turn goes to the next
 # A refused process asks again within so many seconds, to keep its turn and to see refunds.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.002, 0.25
 
@@ -106,7 +106,7 @@ class _Record:
         self.line = {
             asker: _Note(rate, since + written_at, due_at + written_at)
             for asker, (rate, since, due_at) in stored.get("line", {}).items()
-            if due_at + written_at + GRACE > now
+            if due_at + written_at + MOST_LATENESS > now
         }
 
     def rates(self, level: Level) -> dict[str, Rate]:
@@ -135,7 +135,7 @@ class _Record:
         line = {
             asker: (rate, since - now, due_at - now) for asker, (rate, since, due_at) in self.line.items()
         }
-        ends = [state[0] for state in rates.values()] + [note[2] + GRACE for note in line.values()]
+        ends = [state[0] for state in rates.values()] + [note[2] + MOST_LATENESS for note in line.values()]
         return json.dumps({"rates": rates, "line": line}, separators=(",", ":")), max(ends, default=0)
 
 
@@ -201,7 +201,7 @@ class Ledger:
             for asker, note in record.line.items()
             if note.rate == name and note.since < since and asker != self._asker
         ]
-        gap = min(max(amount * rate.interval, _SHORTEST_WAIT), GRACE)
+        gap = min(max(amount * rate.interval, _SHORTEST_WAIT), MOST_LATENESS)
         return max(rate.ready_at(amount), max(self._now, *ahead) + gap if ahead else -math.inf)
 
     def _spend(self, spend: Spend, margin: float) -> float:

@@ -18,6 +18,8 @@ from . import parking
 from .log import call_and_log
 from .thread import calling_thread
 
+_DEFAULT_RULES = ServiceCall()  # for a task that has none of its own
+
 
 class CurrentTask:
     """One attempt of a task, as `current_task()` gives it to the task's own code.
@@ -31,18 +33,6 @@ class CurrentTask:
         cost: What the attempt has been charged. Only the scheduler makes these objects.
         recharge: The function with which `set_cost` tells the scheduler how the cost has changed.
     """
-
-    __slots__ = (
-        "_callbacks",
-        "_cancelled",
-        "_cost",
-        "_latch",
-        "_recharge",
-        "_saw_cancel",
-        "attempt",
-        "id",
-        "key",
-    )
 
     def __init__(
         self, id: Hashable, key: Hashable, attempt: int, cost: Cost, recharge: Callable[[Cost], object]
@@ -113,9 +103,7 @@ class CurrentTask:
             callback: It is called once, with no arguments, on any thread. If the attempt has been signalled
                 already, it is called at once. An exception from it is logged.
         """
-        if not callable(callback):
-            raise checks.not_callable("callback", callback)
-        self._callbacks.append(callback)
+        self._callbacks.append(checks.function("callback", callback))
         if self._cancelled:
             self._run_callbacks()
 
@@ -140,11 +128,7 @@ def current_task() -> CurrentTask | Any:
     The annotation has `Any` in place of None, so that a task's code need not test for None to type-check.
     """
     thread = calling_thread()
-    handle: CurrentTask | None = thread.attempt_handle() if thread is not None else None
-    return handle
-
-
-_DEFAULT_RULES = ServiceCall()
+    return None if thread is None else thread.attempt_handle()
 
 
 def execute(task: Task, base: Context | None) -> Any:
@@ -170,7 +154,6 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
     import asyncio  # it is slow to import, and few programs need it
 
     attempt = current_task()
-    assert attempt is not None
 
     async def cancellable() -> Any:
         loop, inner = asyncio.get_running_loop(), asyncio.ensure_future(coroutine)
@@ -191,8 +174,7 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _retry_of(task: Task, settings: Settings) -> Retry | None:
-    options = task.options
-    return (options and options.retry) or settings.retry
+    return (task.options and task.options.retry) or settings.retry
 
 
 def needs_user_code(task: Task, settings: Settings) -> bool:
@@ -216,7 +198,7 @@ def decide_after(task: Task, error: BaseException, settings: Settings, may_retry
             log_error("an error's HTTP status could not be read", fault)
     counts = rules.earlier_counts if options is None or rules.is_retried_by_owner else options.retry_counts
     decision = decide(error, verdict, policy, counts, task.key, settings.max_pause, rules.is_retry_free())
-    if may_retry and decision.action is Action.GIVE_UP and decision.if_alone is None:
+    if may_retry and decision.action is Action.GIVE_UP and decision.refusal_delay is None:
         rules.on_giving_up()
     return decision
 
