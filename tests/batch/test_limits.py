@@ -102,3 +102,22 @@ def test_a_limit_that_matches_no_job_is_warned_of(run, caplog):
     assert caplog.messages == [
         "batch 'test': no job has the key 'gihub', so its limit applies to none of them"
     ]
+
+
+def test_a_costly_job_is_not_overtaken_by_another_keys_cheap_ones_during_a_long_wait(run, monkeypatch):
+    monkeypatch.setattr("priosched.batch.choice._LONG_WAIT", 0.1)
+    costly = [Job(id, key=("api", "large"), cost=50, priority=1) for id in ("first", "second")]
+    limits = {"api": Limit(rate=500, per=10, burst=50)}
+    result = run(now, [*costly, *jobs(*range(20), key=("api", "small"))], limits=limits, strict=False)
+    assert result.order[:2] == ["first", "second"]
+
+
+def test_a_batch_gets_turns_at_a_slow_rate_that_a_scheduler_also_wants(run, store, make):
+    limits, order = {"k": Limit(rate=1, per=1.5)}, []
+    sched = make(1, limits=limits, limit_store=store)
+    for _ in range(20):
+        sched.schedule(lambda: order.append("task"), key="k")
+    until(lambda: order)
+    run(lambda job: order.append("job"), jobs(1, 2, 3, key="k"), limits=limits)
+    assert order.count("task") <= 6  # it is 3 if the batch is never late for a turn
+    sched.shutdown(cancel_futures=True)

@@ -20,6 +20,7 @@ from priosched import (
     Job,
     Limit,
     Retry,
+    RetryAfter,
     StoreError,
     batch_status,
     open_batch,
@@ -363,6 +364,36 @@ def test_jobs_that_are_taken_over_together_keep_to_their_rate(cluster):
     until(lambda: cluster.done() == 3)
     again = [at for at, _, _ in cluster.events("start")[3:]]
     assert len(again) == 3 and again[2] - began >= 2 / 3
+
+
+def test_a_dead_processs_jobs_on_a_paused_key_hold_up_no_other_key(cluster, run):
+    cluster.orphan(orphans := jobs("a", "b", key="paused", data=cluster.waiting), starts=2, concurrency=2)
+    ran = []
+
+    def handler(job):
+        ran.append(job.id)
+        if ran == ["refused"]:
+            raise RetryAfter(4)
+        if job.id == 0:
+            cluster.age_heartbeats()
+
+    run(handler, [*orphans, Job("refused", key="paused"), *jobs(0, 1, 2, key="healthy")], concurrency=1)
+    assert ran == ["refused", 0, 1, 2, "a", "b", "refused"]
+
+
+def test_a_takeover_keeps_to_a_cap(cluster):
+    options = {"limits": {"k": Limit(concurrency=2)}, "strict": False}
+    orphans, others = jobs("a", "b", key="k", data=cluster.waiting), jobs(*range(5), data=cluster.waiting)
+    cluster.orphan(orphans, starts=2, concurrency=2, **options)
+    cluster.age_heartbeats()
+    urgent = Job("urgent", cluster.waiting, key="k", priority=1)
+    script = cluster.submit([urgent, *orphans, *others], concurrency=1, **options)
+    until(lambda: len(cluster.events("start")) == 3)
+    cluster.worker("-j", 4)
+    until(lambda: len(cluster.events("start")) == 7)
+    assert {id for _, _, id in cluster.events("start")[2:]} == {"urgent", "a", 0, 1, 2}
+    cluster.go.touch()
+    assert len(cluster.result(script)) == 8
 
 
 def test_a_job_that_was_running_at_a_crash_may_be_given_other_data(cluster, run):

@@ -104,3 +104,14 @@ def test_a_batch_leaves_sigterm_as_it_found_it(store):
         say(run_batch(is_kept, [Job(1)], store=sys.argv[1], name=name).results[1], is_kept())
     """
     assert run_script(script, store) == ["False True", "True True", "True True"]
+
+
+def test_a_forked_child_of_a_job_dies_of_sigterm_as_usual(path):
+    script = """
+    def handler(job):
+        if not os.fork():
+            os._exit(signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL)
+        return os.wait()[1]
+    say(run_batch(handler, [Job(1)], store=sys.argv[1], name="test").results)
+    """
+    assert run_script(script, path) == ["{1: 0}"]

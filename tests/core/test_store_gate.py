@@ -222,3 +222,12 @@ def test_a_shutdown_waits_for_a_slow_store_to_record_a_debt_but_not_for_ever(lat
     process.settle_down()
     world.run(until=0.5 + 0.9 * latency)
     assert process.core.is_idle() == is_idle
+
+
+def test_one_hiccup_that_makes_many_tasks_late_does_not_stall_the_rate():
+    process = Process(world := World(), 16, a=[Limit(rate=50, burst=50)])
+    process.add(150)
+    world.run(0.0015)  # the store has granted the first permits, and its answer is on the way
+    world.now += 0.1
+    world.run()
+    assert len(world.starts) == 150 and world.starts[-1][0] < 3.5
