@@ -262,6 +262,7 @@ class Scheduler(ThreadPoolExecutor):
             if not (None is id is dedupe_key is total_timeout):
                 total_timeout = checks.time_limit("total_timeout", total_timeout)
                 subscriber_options = SubscriberOptions(id, priority, total_timeout, clock.now())
+        # An empty context is stored as None. True says that a coroutine which the task returns is to be run.
         work = Task(task, args, kwargs, copy_context() or None, priority, True, options)
         future: Future[Any] = TaskFuture(self._pool, work, subscriber_options)
         self._pool.add(work, total_timeout)

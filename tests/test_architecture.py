@@ -14,8 +14,8 @@ import priosched
 from .support import ROOT, run_script
 
 LAYERS = [
-    "checks clock errors events keys metrics policy priorities redaction sizes",
-    "rules limits",
+    "checks clock errors events keys metrics policy redaction sizes",
+    "limits",
     "throttle jobs",
     "core stores",
     "pool",

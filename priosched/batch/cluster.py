@@ -77,7 +77,8 @@ class _ClusterRunner(Runner):
         self._suspects: list[ClusterClaim] = []  # each starts when all other jobs here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
         self._new_pauses: list[tuple[str, float, bool]] = []  # likewise
-        self._refused_until: dict[Hashable, float] = {}  # for each key that was paused in this call
+        # This has each key that was paused in this call. If it was not also refused, its time has passed.
+        self._refused_until: dict[Hashable, float] = {}
         self._pauses_read = self._slots = 0
         self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
 
@@ -114,10 +115,10 @@ class _ClusterRunner(Runner):
         self._thread.call(give_back_all)
         self._thread.wait(_TIME_TO_RECORD)
 
-    def is_jobs_failure(self, error: BaseException) -> bool:
+    def handle_waiting_failure(self, error: BaseException) -> bool:
         """While the database is away, jobs wait for as long as that takes."""
         is_waited_out = isinstance(error, LimitStoreFailed) and clock.now() < self._lost_at + _RECENTLY
-        return not is_waited_out and super().is_jobs_failure(error)
+        return not is_waited_out and super().handle_waiting_failure(error)
 
     def note_reaction(self, claim: Claim, reaction: Reaction, is_retried: bool) -> None:
         assert isinstance(claim, ClusterClaim)
@@ -126,6 +127,7 @@ class _ClusterRunner(Runner):
         if is_retried:
             claim.retry_counts, claim.delay = decision.counts, decision.delay
             claim.new_key = encode(decision.new_key) if decision.action is Action.MOVE else None
+        # After `max_pause` of refusals, an endless one is recorded, so all processes fail the key's jobs.
         if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
             pause = (encode(decision.paused_key), seconds, reaction.is_refusing or seconds == math.inf)
             self._thread.call(self._new_pauses.append, pause)
@@ -257,7 +259,7 @@ class _ClusterRunner(Runner):
         elif free := self._free_slots(batch, busy):
             stale_after = batch.takeover if clock.now() > self._no_takeover_until else None
             waiting = [claim for claim, (future, _) in self._scheduled.items() if _is_waiting(claim, future)]
-            picked = await transaction.take_over(stale_after, own=self._claims())
+            picked = await transaction.requeue_stale(stale_after, own=self._claims())
             claims = await self._chooser.claim(transaction, free, picked, waiting)
         if batch != before:
             await batch.write(db)

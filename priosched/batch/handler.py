@@ -23,7 +23,6 @@ from ..keys import check_storable
 from ..limits.cost import check_cost
 from ..policy import GRACE, Retry
 from ..pool.attempt import current_task
-from ..redaction import log_error
 from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
 from ..stores.rows import Claim, Outcome, Row
 from ..throttle.feedback import Reaction
@@ -48,32 +47,13 @@ MOST_HANGING = 100  # so many jobs that ignore their time limit are left behind,
 _additions: ContextVar["Additions"] = ContextVar("additions")
 
 
-def policy_for(error: BaseException, retry: Retry, latest_request: LatestRequest) -> Retry | None:
-    """The batch's `retry` if it applies to this error, and otherwise None."""
-    try:
-        if isinstance(error, Requeue):
-            return None
-        if retry.on is None:
-            return retry if _is_retried_by_default(error, retry, latest_request) else None
-        is_selected = isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
-        return retry if is_selected else None
-    except BaseException as fault:
-        log_error("a retry predicate raised", fault)
-        return None
-
-
-def _is_retried_by_default(error: BaseException, retry: Retry, latest_request: LatestRequest) -> bool:
+def _is_retried(error: BaseException, retry: Retry, latest_request: LatestRequest) -> bool:
+    """Whether the batch's `retry` applies to an error."""
+    if retry.on is not None:
+        return isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
     if isinstance(error, (RetryAfter, Provisional)):  # the handler itself asks for another attempt
         return not is_final_failure(error)
     return not latest_request.has_failed() and is_worth_retrying(error, retry)
-
-
-def verdict_on(error: BaseException, retry: Retry, policy: Retry | None) -> Verdict | None:
-    """A request that its own scheduler has given up is not retried, but still shows that a host is down."""
-    verdict = judge_error(error, retry.statuses, time.time())
-    is_down = verdict is not None and verdict.kind is Kind.UNAVAILABLE and retry.on is None
-    has_effect = (isinstance(error, RetryAfter) and policy) or (retry.retries and (policy or is_down))
-    return verdict if has_effect else without_effect(verdict)
 
 
 class Additions:
@@ -153,16 +133,18 @@ class HandlerExecutor:
         call, error = claim.task or _Call(self, claim), future.exception()
         if claim.outcome is not None:
             return
+        # On PostgreSQL, an attempt that is to be retried ends its task with a `Reaction` as the result.
         if error is None and isinstance(future.result(), Reaction):
             return self.runner.note_reaction(claim, future.result(), is_retried=True)
         decision = call.reaction and call.reaction.decision
+        # The last attempt has failed. If it raised `Provisional`, the future has a result and no error.
         if call.if_given_up is not None and (error is None or decision.action is Action.GIVE_UP):
             self.runner.note_reaction(claim, call.reaction, is_retried=False)
             self.record(claim, call.if_given_up)
         elif isinstance(error, RuntimeError) and not claim.attempts:
             raise error  # no thread could be started, which is not the job's failure and stops the batch
         # The scheduler also fails jobs that wait: for too long a pause, or for a cost that cannot fit.
-        elif error is not None and self.runner.is_jobs_failure(error):
+        elif error is not None and self.runner.handle_waiting_failure(error):
             self.record(claim, failure_of(error))
 
     def note_start(self, claim: Claim) -> None:
@@ -217,7 +199,7 @@ class _Attempt:
 
 
 class _Call(ServiceCall):
-    """One claim as a task. It records its own result, so that this is on disk before the slot is free."""
+    """One claim as a task. It passes its result to the runner before it gives up its slot."""
 
     is_resumable = True
 
@@ -268,6 +250,7 @@ class _Call(ServiceCall):
     def _end(
         self, attempt: _Attempt, additions: Additions, result: object, error: BaseException | None
     ) -> None:
+        """Record the attempt's result, or raise its error so that the scheduler decides on a retry."""
         executor, claim, added, task = self._executor, self._claim, additions.close(), current_task()
         if not attempt.deciding.acquire(False):
             return attempt.running.release()
@@ -297,21 +280,36 @@ class _Call(ServiceCall):
         raise error
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
-        return verdict_on(error, self._runner.config.retry, policy)
+        """An error acts on its key if it is retried, or if it shows an outage and retries are on.
+
+        So a request that its own scheduler has given up is not retried, but still shows that a host is down.
+        """
+        retry = self._runner.config.retry
+        verdict = judge_error(error, retry.statuses, time.time())
+        is_down = verdict is not None and verdict.kind is Kind.UNAVAILABLE and retry.on is None
+        has_effect = (isinstance(error, RetryAfter) and policy) or (retry.retries and (policy or is_down))
+        return verdict if has_effect else without_effect(verdict)
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
-        is_timeout, self._raised = isinstance(error, TaskTimeout) and error is not self._raised, None
+        # A TaskTimeout that the handler has raised is an ordinary error, and not this job's time limit.
+        is_timeout = isinstance(error, TaskTimeout) and error is not self._raised
+        self._raised = None
         if is_timeout and not self._has_returned_after(error):
             return None
-        latest_request = LatestRequest() if is_timeout else self._latest_request
-        return policy_for(error, self._runner.config.retry, latest_request)
+        retry = self._runner.config.retry
+        return (
+            retry
+            if _is_retried(error, retry, LatestRequest() if is_timeout else self._latest_request)
+            else None
+        )
 
     def _has_returned_after(self, timeout: BaseException) -> bool:
         """The attempt has passed its time limit. This runs on a thread of its own, and may wait for it."""
         claim, attempt = self._claim, self._attempt
         outcome = failure_of(timeout, attempt.frames() if attempt else None)
         # If the attempt has taken the decision first, it is only recording its result, so it is waited for.
-        if attempt and attempt.running.acquire(timeout=GRACE if attempt.deciding.acquire(False) else -1):
+        patience = GRACE if attempt and attempt.deciding.acquire(False) else -1
+        if attempt and attempt.running.acquire(timeout=patience):
             attempt.running.release()
             attempt = None
         self._runner.end_attempt(claim)

@@ -106,7 +106,7 @@ class _LocalExecutor:
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         del self._claims[claim.id]
-        if (error := future.exception()) is not None and not self._runner.is_jobs_failure(error):
+        if (error := future.exception()) is not None and not self._runner.handle_waiting_failure(error):
             return
         failure = self._work.finish(
             claim.id, future, lambda result: self._runner.record(claim, Outcome(DONE, encode(result)))

@@ -233,8 +233,8 @@ class Runner(ABC):
             return True
         return False
 
-    def is_jobs_failure(self, error: BaseException) -> bool:
-        """The scheduler has failed a job while it waited. Act on that, and say whether to record it."""
+    def handle_waiting_failure(self, error: BaseException) -> bool:
+        """Act on an error that a job got while it waited, and return whether it is to be recorded."""
         if isinstance(error, RefusedTooLong):
             self._refusals[error.key] = error
         if isinstance(error, LimitStoreFailed):

@@ -20,7 +20,7 @@ from .config import BatchConfig
 from .runner import ProgressReporter, Runner
 from .window import Window
 
-WINDOW = 10_000  # about half as many jobs as the scheduler has at once
+WINDOW = 10_000  # the scheduler holds up to about twice this many jobs at once
 _LARGEST_SHARE = 500  # a key's larger share of the window is no faster, and makes garbage collection slower
 _LOOK_EVERY = 0.1  # the seconds between two looks for idle slots
 
@@ -100,7 +100,7 @@ class SingleRunner(Runner):
         equal = max(total, _LARGEST_SHARE) if total <= size else min(size // self._key_count, _LARGEST_SHARE)
 
         def share(level: str) -> int:
-            if level.endswith(","):
+            if level.endswith(","):  # it stands for all the keys inside an outer key
                 return max(4 * slots, size // 2)
             limits = [limit for each in self.config.limits.levels(decode_key(level)) for limit in each.limits]
             bursts = [limit.burst for limit in limits if limit.rate and limit.unit is None]

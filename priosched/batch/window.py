@@ -94,7 +94,7 @@ class Window:
             return has_made_room
 
     def fill(self) -> None:
-        """`hand_over` may itself lead to a call of this."""
+        """Hand over jobs until the window is full. A call from within `hand_over` leaves that to this one."""
         with self._lock:
             if self._is_filling:
                 return

@@ -1,4 +1,4 @@
-"""The dispatcher: every change of a task's state begins here.
+"""The dispatcher: it adds, starts, retries and ends tasks. `Slots.fill` assigns them.
 
     add -> DELAYED -> QUEUED -> ASSIGNED -> RUNNING -> (ended)
               ^          ^                   |  |  |
@@ -239,6 +239,7 @@ class Dispatcher:
         self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
         is_throttled = decision is not None and decision.is_throttled
+        # An attempt that has timed out or been abandoned tells us nothing, unless it was refused.
         reaction = self._react(task, error, decision if was is RUNNING or is_throttled else CUT_SHORT, now)
         decision = reaction.decision
         attempt = self._end_attempt(task, now)
@@ -274,12 +275,14 @@ class Dispatcher:
             self._give_up(task, error, now)
             return False
         if isinstance(task.fn, ServiceCall) and task.fn.is_retried_by_owner:
-            self._end(task, DONE, reaction, now)
+            self._end(task, DONE, reaction, now)  # the owner reads from this result how to retry
             return False
         options = task.ensure_options()
         options.retry_counts, options.is_on_last_retry = decision.counts, decision.is_last_retry
         self._counters.add_retry()
-        self.subscriptions.emit("retry", task, now, error=error, delay=reaction.pause or decision.delay)
+        self.subscriptions.emit(
+            "retry", task, now, error=error, delay=max(reaction.pause or 0, decision.delay)
+        )
         return True
 
     # Time passes
@@ -324,6 +327,7 @@ class Dispatcher:
         self.keys.reindex(task.queue, now)
         if not self._retry_or_end(task, error, reaction, now):
             return
+        decision = reaction.decision or decision
         if task.state is DELAYED:
             self._enqueue(task, now + decision.delay, now)
         else:
@@ -423,9 +427,9 @@ class Dispatcher:
         """Queue again the first assigned tasks while their permits are too old. False if no task is left."""
         while self.slots.assigned:
             task = self.slots.assigned[0]
-            if not (task.options and task.options.paid and now > task.options.paid[1]):
+            if not (task.options and task.options.paid and now > task.options.paid.start_by):
                 return True
-            gate.note_late_start(now - task.options.paid[0])
+            gate.note_late_start(now - task.options.paid.asked_at)
             self._unassign([task], now)
         return False
 
@@ -684,7 +688,7 @@ class Dispatcher:
         if paid:
             task.ensure_options().paid = None
             if was is ASSIGNED:
-                self.adjust_cost(task.key, paid[0], negated(task.cost), now)
+                self.adjust_cost(task.key, paid.asked_at, negated(task.cost), now)
         attempt, task.attempt = task.attempt, None
         if attempt is not None:
             self._deadlines.cancel(attempt.deadline)

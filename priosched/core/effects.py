@@ -8,7 +8,7 @@ from ..policy import Operation
 
 
 class Effects:
-    """What one transition has left to be done."""
+    """What one transaction has left to be done."""
 
     __slots__ = ("copies", "deadlocked", "garbage", "outboxes", "settled", "signalled", "warnings")
 
@@ -23,12 +23,12 @@ class Effects:
 
 
 class EffectSink:
-    """Collects the effects of the transition that is under way. The pool empties it at the end of each."""
+    """Collects the effects of the transaction that is under way. The pool empties it at the end of each."""
 
     __slots__ = ("pending", "to_wake")
 
     def __init__(self) -> None:
-        self.pending: Effects | None = None  # most transitions have none
+        self.pending: Effects | None = None  # most transactions have none
         # Settled subscribers that a thread is blocked on. This is the commonest effect, so it needs no
         # `Effects`.
         self.to_wake: list[Any] = []

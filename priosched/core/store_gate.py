@@ -17,7 +17,7 @@ from ..policy import Level, Settings
 from .effects import EffectSink
 from .key_queue import KeyQueue
 from .ready_queue import ReadyQueue
-from .task import DELAYED, Task
+from .task import DELAYED, Payment, Task
 
 LONGEST_FAILURE = 60.0  # the seconds for which tasks wait for a store that has failed
 _NOTABLE_FAILURE = 3.0  # after so many seconds, a failure is logged and a shutdown stops waiting for it
@@ -38,7 +38,7 @@ class _Ask:
         self.task, self.queue, self.spend = task, task.queue, spend
         self.keeps_slot = keeps_slot  # an awaited task needs none, as it borrows its waiter's
         self.asked_at = self.due_at = now
-        self.waits_until = LONG_AGO
+        self.keeps_slot_until = LONG_AGO
 
 
 class StoreGate:
@@ -92,7 +92,7 @@ class StoreGate:
         self._asks[ask := _Ask(task, spend, keeps_slot, now)] = None
         self.kept_slots += keeps_slot
         if any(each.refused_since < math.inf and now > each.held_until + MOST_LATENESS for each in limiters):
-            ask.waits_until = now + _LONGEST_WAIT_IN_A_SLOT
+            ask.keeps_slot_until = now + _LONGEST_WAIT_IN_A_SLOT
         self._ready.set_aside(task, now)
 
     def put_back_all(self, now: float) -> None:
@@ -151,11 +151,12 @@ class StoreGate:
 
     def on_replies(self, replies: list[Reply], start: Callable[[Task, bool], bool], now: float) -> None:
         """`start` gives a task its kept or a borrowed slot, and returns False if there is none after all."""
+        # The margin moves towards three times this request's duration. It may double, or fall by a tenth.
         needed = max(3 * (now - self._requested_at), 0.9 * self._margin, _LEAST_MARGIN)
         self._margin = min(needed, 2 * self._margin, _MOST_MARGIN)
         self._request, self._requested_at = None, math.inf
         self._end_failure()
-        refusing_keys, given_up = set(), set()
+        refusing_keys, to_put_back = set(), set()
         for ask, reply in zip(self._asked, replies, strict=True):
             if isinstance(reply, Refusal):
                 if ask in self._asks:
@@ -166,17 +167,17 @@ class StoreGate:
                     refusing_keys.add(reply.key)
             elif ask in self._asks and ask.task.state is DELAYED and start(ask.task, ask.keeps_slot):
                 self._close(ask)
-                ask.task.ensure_options().paid = (ask.asked_at, reply)
+                ask.task.ensure_options().paid = Payment(ask.asked_at, reply)
                 for level in ask.spend.levels:
                     self._limiter(level.key).refused_since = math.inf
             else:
                 self.adjust(ask.spend.levels, negated(ask.spend.cost), ask.asked_at)
-                given_up.add(ask)
+                to_put_back.add(ask)
         self._asked = []
         # Tasks that were chosen meanwhile go back too, or they would overtake a refused one.
         refused = {ask for ask in self._asks if any(each.key in refusing_keys for each in ask.spend.levels)}
-        given_up |= {ask for ask in refused if ask.due_at > ask.waits_until}
-        self._put_back([ask for ask in self._asks if ask in given_up], now)
+        to_put_back |= {ask for ask in refused if ask.due_at > ask.keeps_slot_until}
+        self._put_back([ask for ask in self._asks if ask in to_put_back], now)
 
     def on_error(self, error: BaseException, now: float) -> None:
         """The request may have been carried out although it failed, so only its debts are repeated."""

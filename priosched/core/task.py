@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, MutableSequence
 from contextvars import Context
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..events import Event
 from ..limits.cost import ONE, Cost
@@ -21,7 +21,7 @@ from .key_queue import KeyQueue
 class State(Enum):
     """Where a task is. From ASSIGNED on, it holds a slot and a place in its key's cap."""
 
-    INACTIVE = auto()  # it is new or has ended; also, within one transition, its function has just returned
+    INACTIVE = auto()  # it is new or has ended; also, within one transaction, its function has just returned
     DELAYED = auto()  # it waits for its `delay`, its backoff, or an answer from the `limit_store`
     QUEUED = auto()  # it waits for a slot, or for its key's limits
     ASSIGNED = auto()  # it has a slot, and no thread has taken it yet
@@ -87,6 +87,13 @@ class Subscriber:
     _listeners: Any  # None until it is given a callback, or is passed to `wait()`
 
 
+class Payment(NamedTuple):
+    """The permits that a `limit_store` has granted for one attempt."""
+
+    asked_at: float
+    start_by: float
+
+
 class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
@@ -114,8 +121,7 @@ class TaskOptions:
         self.cost = cost
         self.retry_counts = _NO_RETRIES
         self.is_on_last_retry = False
-        # When the `limit_store` was asked for this attempt's permits, and by when the attempt must start.
-        self.paid: tuple[float, float] | None = None
+        self.paid: Payment | None = None
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
         self.subscribers: dict[Subscriber, HeapItem | None] | None = None
@@ -197,7 +203,7 @@ class Task(HeapItem):
     @property
     def charged_at(self) -> float:
         """When the permits of the running attempt were spent."""
-        return self.options.paid[0] if self.options and self.options.paid else self.started_at
+        return self.options.paid.asked_at if self.options and self.options.paid else self.started_at
 
     def ensure_options(self) -> TaskOptions:
         if self.options is None:

@@ -102,6 +102,7 @@ class Call(ServiceCall):
         session = self._route.settings_from
         if (request := identity_of(self._spec, session, dedupe_key)) is None:
             return None
+        # Each of these three parts is False if it does not apply to the request.
         last_write = self.method in _READS and self._hosts.last_write(
             self._spec.origin.host, path_of(key)[-1]
         )
@@ -128,6 +129,7 @@ class Call(ServiceCall):
         task = current_task()
         assert task is not None
         self._has_waited_for_port |= task.key == with_scope(spec.origin.with_port, self._scope)
+        # The hop's key may have changed while it waited, because its port was paused or given limits.
         if task.key != (key := self.key()):
             raise Requeue(key)
         try:
@@ -174,18 +176,19 @@ class Call(ServiceCall):
         mark_final(response)  # for the error that the caller's `raise_for_status()` makes of it
         if self._history:
             response.history = list(self._history)
+        # If a signed link may have expired, the request that gave the link is sent again.
         if source is not None and spec is not source.spec and not self._is_throttled:
             assert transfer.sent_at is not None
             if source.needs_renewal(response, transfer.sent_at, spec.origin.host):
                 del self._history[source.earlier_hops :]
-                self._go_on_with(source.spec)
+                self._requeue_with(source.spec)
         if response.is_redirect and response.headers["location"]:
             if not spec.allow_redirects:
                 response._next = next_hop(spec, response.request, response, self._route.cookies).request
             else:
                 hop = self._hop_after(response)
                 if source is None or source.refusal is None or source.refusal.url != hop.request.url:
-                    self._follow(response, hop)
+                    self._requeue_for_redirect(response, hop)
                 response = source.refusal  # the link has not changed, so it had not expired
         self.cacheable = self._may_be_kept(response)
         if (verdict := self._verdict) is not None and self._is_throttled:
@@ -203,16 +206,16 @@ class Call(ServiceCall):
             raise UnrewindableBodyError("a redirect asks for the body again, and it cannot be rewound")
         return hop
 
-    def _follow(self, redirect: Response, hop: RequestSpec) -> NoReturn:
+    def _requeue_for_redirect(self, redirect: Response, hop: RequestSpec) -> NoReturn:
         spec = self._spec
         if self._link_source is None and spec.request.method in _READS and spec.can_rewind:
             self._link_source = LinkSource(spec, len(self._history), self._hosts)
         if self._link_source is not None and self._link_source.spec is spec:
             self._link_source.issued_at = clock.now()
         self._history.append(redirect)
-        self._go_on_with(hop)
+        self._requeue_with(hop)
 
-    def _go_on_with(self, hop: RequestSpec) -> NoReturn:
+    def _requeue_with(self, hop: RequestSpec) -> NoReturn:
         self._spec, self._has_waited_for_port, self.account = hop, False, account_of(hop)
         raise Requeue(self.key())
 

@@ -198,6 +198,7 @@ def decide_after(task: Task, error: BaseException, settings: Settings, may_retry
             log_error("an error's HTTP status could not be read", fault)
     counts = rules.earlier_counts if options is None or rules.is_retried_by_owner else options.retry_counts
     decision = decide(error, verdict, policy, counts, task.key, settings.max_pause, rules.is_retry_free())
+    # With a `refusal_delay`, `react` may still turn this decision into a retry.
     if may_retry and decision.action is Action.GIVE_UP and decision.refusal_delay is None:
         rules.on_giving_up()
     return decision

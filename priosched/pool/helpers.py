@@ -21,7 +21,7 @@ from ..limits.shared import LimitStore
 from ..policy import Settings
 from .admission import Lifecycle, Phase
 from .attempt import decide_after, needs_user_code
-from .monitor import Job, Monitor
+from .monitor import AfterUnlock, Monitor
 from .perform import Hooks, copy_results, run_hooks_and_callbacks, wake
 from .thread import SchedulerThread, Starter, calling_thread
 
@@ -56,7 +56,7 @@ class Helpers:
         self.timer: _Timer | None = None
         self.wakes_at = math.inf  # when the timer is to run its next transaction
         self.timer_wakeup = monitor.new_wait_queue()
-        self.timer_jobs: deque[Job] = deque()  # those for which no callback thread could be started
+        self.timer_jobs: deque[AfterUnlock] = deque()  # those for which no callback thread could be started
         self.was_timer_refused = False
         # It is a field, so that a forked child keeps it alive and does not close the parent's connection.
         self.limit_store = limit_store
@@ -98,10 +98,10 @@ class Helpers:
             else:
                 self.dispatcher.resolve_timeout(task, error, decide_after(task, error, self._settings), now)
 
-    def run_urgently(self, job: Job) -> None:
+    def run_urgently(self, job: AfterUnlock) -> None:
         self._urgent.submit(job)
 
-    def delegate_effects(self, effects: Effects) -> Job:
+    def delegate_effects(self, effects: Effects) -> AfterUnlock:
         """Return a job that only wakes the blocked threads, and leaves all the user code to the helpers."""
         self._handoffs += 1
         return partial(self._wake_and_queue, effects)
@@ -234,11 +234,11 @@ class _CallbackQueue:
     def __init__(self, helpers: Helpers, name: str, most_threads: float, keep_alive: float) -> None:
         self.helpers, self.name, self._most_threads = helpers, name, most_threads
         self.keep_alive = keep_alive  # the seconds after which an idle thread ends
-        self.jobs: deque[Job] = deque()
+        self.jobs: deque[AfterUnlock] = deque()
         self.wakeup = helpers.monitor.new_wait_queue()
         self.threads: dict[_CallbackThread, None] = {}
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: AfterUnlock) -> None:
         self.jobs.append(job)
         self.ensure_thread()
 
@@ -271,7 +271,7 @@ class _CallbackThread(SchedulerThread):
             elif self in self._queue.threads:
                 self._queue.wakeup.sleep(lambda: self._time_to_sleep(clock.now()))
 
-    def _take(self, _: None, now: float) -> Job | None:
+    def _take(self, _: None, now: float) -> AfterUnlock | None:
         queue = self._queue
         if self.is_busy:
             self._idle_since = now

@@ -25,7 +25,7 @@ from . import parking
 
 T = TypeVar("T")
 Transaction = Callable[[Any, float], Any]  # it runs under the lock, and is given its argument and the time
-Job = Callable[[], object]  # it runs outside the lock
+AfterUnlock = Callable[[], object]  # it runs outside the lock
 
 REENTERED: Any = object()  # what `transact` returns if the calling thread is in a transaction already
 
@@ -35,7 +35,7 @@ _NAPS = (1e-5, 1e-5, 1e-4, 1e-4, 2e-4, 4e-4, 1e-3, 2e-3)  # seconds
 class MonitoredState(Protocol):
     """What a monitor guards. All but `has_backlog` are called under the lock."""
 
-    def after_action(self, now: float) -> Job | None:
+    def after_action(self, now: float) -> AfterUnlock | None:
         """Work out what follows from an action, and return what is to be done after the lock is released."""
 
     def recover(self, now: float) -> None:
@@ -44,7 +44,7 @@ class MonitoredState(Protocol):
     def has_backlog(self) -> bool:
         """Whether tasks are waiting. It is read without the lock, to choose between polling and napping."""
 
-    def rerun_on_helper(self, job: Job, now: float) -> None:
+    def rerun_on_helper(self, job: AfterUnlock, now: float) -> None:
         """Have another thread repeat a job from `after_action` that was cut short."""
 
 

@@ -21,7 +21,7 @@ from .admission import KEEP, OPEN, Admission, Lifecycle, PausedTaskPolicy, Phase
 from .future import TaskFuture
 from .helpers import Helpers
 from .log import LoggedFailure
-from .monitor import REENTERED, Job, Monitor
+from .monitor import REENTERED, AfterUnlock, Monitor
 from .perform import Hook, Hooks, notify_waiters, perform, runs_user_code
 from .thread import own_thread
 from .workers import WorkerPool
@@ -74,7 +74,7 @@ class Pool:
 
     # What follows from a transaction. The monitor calls these under the lock.
 
-    def after_action(self, now: float) -> Job | None:
+    def after_action(self, now: float) -> AfterUnlock | None:
         dispatcher, lifecycle, helpers, sink = self._dispatcher, self._lifecycle, self._helpers, self._sink
         # Fill the free slots, and find a worker for each.
         assigned = dispatcher.slots.fill(now)
@@ -114,7 +114,7 @@ class Pool:
         slots, was_refused = self._dispatcher.slots, self._helpers.was_timer_refused
         return bool(self._dispatcher.ready.size or slots.assigned or (slots.tasks and not was_refused))
 
-    def _job_for(self, effects: Effects) -> Job:
+    def _job_for(self, effects: Effects) -> AfterUnlock:
         """Choose who carries out a transaction's effects. Usually the calling thread does."""
         if (thread := own_thread(self.monitor)) is not None:
             if not thread.may_run_callbacks() and (thread is self._helpers.timer or runs_user_code(effects)):
@@ -125,7 +125,7 @@ class Pool:
             return partial(perform, effects, self._hooks, waiters_too=False)
         return partial(perform, effects, self._hooks)
 
-    def _check_if_idle(self, job: Job | None) -> Job | None:
+    def _check_if_idle(self, job: AfterUnlock | None) -> AfterUnlock | None:
         """Finish the shutdown if nothing is left to do. Returns `job`, with whatever this has added to it."""
         if self._lifecycle.phase in (Phase.DRAINING, Phase.STOPPING) and self._is_idle():
             self._lifecycle.advance(Phase.FINISHED)
@@ -148,7 +148,7 @@ class Pool:
     def has_backlog(self) -> bool:
         return self._dispatcher.ready.size > 0
 
-    def rerun_on_helper(self, job: Job | None, now: float) -> None:
+    def rerun_on_helper(self, job: AfterUnlock | None, now: float) -> None:
         self._helpers.starter.forget_expected(now)
         self._workers.recover()
         self._helpers.recover()
@@ -290,7 +290,7 @@ class Pool:
             thread.join()
 
 
-def _warn_of_unused_limits(first: Job | None) -> None:
+def _warn_of_unused_limits(first: AfterUnlock | None) -> None:
     if first is not None:
         first()
     logger.warning(

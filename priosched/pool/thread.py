@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.task import Subscriber
 from . import parking
-from .monitor import Job, Monitor
+from .monitor import AfterUnlock, Monitor
 
 
 @cache
@@ -106,13 +106,13 @@ class Starter:
         self._expected[thread] = True
         self.requested.append(thread)
 
-    def take_requested(self, then: Job | None) -> Job:
+    def take_requested(self, then: AfterUnlock | None) -> AfterUnlock:
         """Return a job that starts the threads, and then runs `then`."""
         threads, self.requested = self.requested, []
         self._monitor.starting.add(threading.get_ident())
         return partial(self._start, threads, then)
 
-    def _start(self, threads: list[SchedulerThread], then: Job | None) -> None:
+    def _start(self, threads: list[SchedulerThread], then: AfterUnlock | None) -> None:
         for thread in filter(self._expected.__contains__, threads):
             try:
                 thread.start(partial(self._monitor.read_locked, partial(self._stop_expecting, thread)))

@@ -1,6 +1,6 @@
 """Where batches and shared rates are kept: a SQLite file, or a PostgreSQL database.
 
-A store hands out jobs and records outcomes. It does not decide when a job may start.
+A store hands out jobs and records outcomes. It knows no rule about limits or pauses.
 """
 
 import os

@@ -90,6 +90,7 @@ def react(
     if verdict is not None and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE):
         for service in path:
             service.pace.note_not_accepted(attempt.started_at)
+    # The service has answered, unless the attempt failed in one of these two ways.
     if decision is None or verdict is None or verdict.kind not in (Kind.UNAVAILABLE, Kind.UNKNOWN):
         _on_answer(reaction, outermost, attempt, now)
         if decision is not None and verdict is not None and verdict.kind is Kind.THROTTLED:

@@ -53,8 +53,8 @@ class Decision(NamedTuple):
     verdict: Verdict | None = None
     paused_key: Hashable = None  # the key that is throttled: the task's own, unless the error names another
     backoff: Retry = Retry()  # for the length of that key's pause, if the service has not said
-    # The task's `delay` if the failure turns out to be a refusal for which no other task need wait. It is
-    # None if the failure cannot be treated so.
+    # `react` uses this in place of `delay` if it takes a refusal for a random one and does not pause the key,
+    # or if it takes a 503 for a refusal. With None, it may do neither.
     refusal_delay: float | None = None
     is_last_retry: bool = False  # whether this decision spends the task's last retry
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from priosched import Retry
+from priosched import Retry, RetryAfter
 from priosched.events import EVENTS
 
 from ..support import PATIENCE, Flaky, fail, in_thread, until
@@ -82,3 +82,12 @@ def test_a_hook_that_raises_is_logged_and_unsubscribe_ends_it(make, caplog):
     assert sched.submit(int).result() == 0
     assert len(caplog.records) == 1 and "from a hook" in caplog.text
     assert sum(event.name == "sent" for event in events) == 2
+
+
+def test_the_retry_event_has_the_whole_wait_of_a_task_that_is_refused_again(make):
+    sched, delays = make(1, retry=1), []
+    sched.on("retry", lambda event: delays.append(event.delay))
+    other = sched.schedule(int, key="k", delay=60)
+    sched.schedule(Flaky(RetryAfter(0.05), RetryAfter(0.05)), key="k").result(PATIENCE)
+    assert other.cancel()
+    assert delays == pytest.approx([0.05, 0.1])

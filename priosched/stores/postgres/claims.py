@@ -60,6 +60,7 @@ class ClaimTransaction:
         count.
         """
         db, batch = self.db, self.batch
+        # The column `strikes` has the crash count, and `retry_afters` the number of refusals.
         still_ours = await db.connection.fetch(
             f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($12))
             UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, strikes) = (new.state,
@@ -117,7 +118,7 @@ class ClaimTransaction:
             WHERE batch = $1 AND pause_number > $2 AND pause_number > 0"""
         return [*map(tuple, await self.db.connection.fetch(sql, self.batch.number, after, self.batch.now))]
 
-    async def take_over(self, stale_after: float | None, own: list[ClusterClaim]) -> list[Any]:
+    async def requeue_stale(self, stale_after: float | None, own: list[ClusterClaim]) -> list[Any]:
         """Queue again the jobs that have had no heartbeat for so many seconds, except this process's `own`.
 
         Returns the rows that are still claimed, by any process.

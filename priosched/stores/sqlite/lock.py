@@ -3,9 +3,10 @@
 The lock lets one process at a time run a batch. Its file is empty and has no other use, because on SMB a
 locked file cannot be read or written through a second descriptor.
 
-Other processes read the list to show the running jobs. After a crash it is left behind, and tells the next
-call which jobs were running. A write to the database at each start would do the same, but would cost as much
-as the commit of the result. The list is mapped into memory, so a start costs no system call.
+The list is called the board. Other processes read it to show the running jobs. After a crash it is left
+behind, and tells the next call which jobs were running. A write to the database at each start would do the
+same, but would cost as much as the commit of the result. The board is mapped into memory, so a start costs no
+system call.
 """
 
 import glob
