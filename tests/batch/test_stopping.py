@@ -108,6 +108,8 @@ def test_a_batch_leaves_sigterm_as_it_found_it(store):
 
 def test_a_forked_child_of_a_job_dies_of_sigterm_as_usual(path):
     script = """
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)  # of a fork in a process that has threads
     def handler(job):
         if not os.fork():
             os._exit(signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL)
