@@ -7,6 +7,8 @@ import sys
 import textwrap
 import threading
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -88,6 +90,16 @@ def most_in_any_window(spending, seconds):
             total, first = total - pairs[first][1], first + 1
         most = max(most, total)
     return most
+
+
+def read_with_urllib(url, **options):
+    """An `HTTPError` has an open response. From Python 3.13, collecting that may be reported as an error."""
+    try:
+        with urllib.request.urlopen(url, **options) as response:
+            return response.read()
+    except urllib.error.HTTPError as error:
+        error.close()
+        raise
 
 
 def fail(error):

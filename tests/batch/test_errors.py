@@ -1,6 +1,5 @@
 """Which errors a batch retries by default, and what it keeps of them, on any store."""
 
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -11,10 +10,10 @@ from priosched import Retry, current_task
 from priosched.cli.commands import priosched
 
 from ..postgres import query
-from ..support import fail
+from ..support import fail, read_with_urllib
 from .test_contract import failing, jobs
 
-CLIENTS = {"requests": lambda url: requests.get(url).raise_for_status(), "urllib": urllib.request.urlopen}
+CLIENTS = {"requests": lambda url: requests.get(url).raise_for_status(), "urllib": read_with_urllib}
 
 
 @pytest.mark.parametrize("library", CLIENTS)

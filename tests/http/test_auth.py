@@ -1,11 +1,9 @@
 """An auth that gets its token from another service."""
 
-import urllib.request
-
 import pytest
 import requests
 
-from ..support import PATIENCE
+from ..support import PATIENCE, read_with_urllib
 from ..test_docs import EXAMPLES, run_example
 
 
@@ -18,7 +16,7 @@ def checked(url):
 ASKERS = {
     "raise_for_status": checked,
     "no check": lambda url: requests.get(url).json()["token"],
-    "urllib": lambda url: urllib.request.urlopen(url).read() and "t",
+    "urllib": lambda url: read_with_urllib(url) and "t",
 }
 
 

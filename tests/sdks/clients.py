@@ -1,6 +1,6 @@
 """One call through each real client library, to a loopback address, with the library's own retries off."""
 
-import urllib.request
+from ..support import read_with_urllib
 
 MESSAGES = [{"role": "user", "content": "hello"}]
 
@@ -18,7 +18,7 @@ def with_httpx(base, timeout):
 
 
 def with_urllib(base, timeout):
-    return lambda: urllib.request.urlopen(base, timeout=timeout).close()
+    return lambda: read_with_urllib(base, timeout=timeout)
 
 
 def with_openai(base, timeout, max_retries=0):
