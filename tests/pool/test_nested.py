@@ -7,7 +7,7 @@ import pytest
 
 from priosched import DeadlockError, Limit, Retry, TaskTimeout, current_task
 
-from ..support import PATIENCE, Flaky, Gate, threads_of, until, workers_of
+from ..support import PATIENCE, Flaky, Gate, until, workers_of
 
 
 def test_a_task_lends_its_slot_but_not_its_thread_local_state(make):
@@ -59,7 +59,7 @@ def test_a_thousand_callbacks_may_each_wait_for_a_follow_up(make):
     sched.resume()
     assert sched.join(PATIENCE)
     assert sorted(got, key=int) == list(map(str, range(1000)))
-    assert len(threads_of("following")) <= 4
+    assert len(workers_of("following")) <= 4
 
 
 def test_so_may_a_thousand_callbacks_of_time_limits(make):
