@@ -21,7 +21,7 @@ from ..stores.format import decode, decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
 
 _LEAD = 0.02  # a job is claimed so many seconds before its turn, so that claiming does not lower a rate
-_LONG_WAIT = 5.0  # seconds
+_LONG_WAIT = 5.0  # a key that waits for more seconds than this is set aside in the store, and not in memory
 
 
 @lru_cache(1024)

@@ -38,7 +38,7 @@ class _Ask:
         self.task, self.queue, self.spend = task, task.queue, spend
         self.keeps_slot = keeps_slot  # an awaited task needs none, as it borrows its waiter's
         self.asked_at = self.due_at = now
-        self.keeps_slot_until = LONG_AGO
+        self.keeps_slot_until = LONG_AGO  # if it may ask again by then, a refusal does not queue it again
 
 
 class StoreGate:

@@ -107,7 +107,7 @@ class Starter:
         self.requested.append(thread)
 
     def take_requested(self, then: AfterUnlock | None) -> AfterUnlock:
-        """Return a job that starts the threads, and then runs `then`."""
+        """Return a function that starts the threads, and then runs `then`."""
         threads, self.requested = self.requested, []
         self._monitor.starting.add(threading.get_ident())
         return partial(self._start, threads, then)
