@@ -554,7 +554,7 @@ class Dispatcher:
     def _throttled_queue(self, task: Task, decision: Decision | None) -> KeyQueue:
         if decision is None or decision.paused_key is None:
             return task.queue
-        is_about_account = task.queue.is_account and decision.verdict and decision.verdict.is_about_account
+        is_about_account = task.queue.is_account and decision.verdict and decision.verdict.is_quota_used_up
         return task.queue if is_about_account else self.keys.queue_of(decision.paused_key)
 
     def _tell_services(

@@ -63,10 +63,13 @@ class Verdict(NamedTuple):
 
     kind: Kind
     seconds: float | None = None  # how long the service has asked us to wait
-    is_about_account: bool = False  # whether other accounts may go on
+    is_quota_used_up: bool = False  # whether the answer says that it is about the account, and not the call
     is_until_reset: bool = False  # whether `seconds` is the time until a quota is whole again
     may_be_throttling: bool = False  # nginx throttles with a 503 that looks like any other
     is_unresolved: bool = False  # whether the host's name was not found
+    may_have_had_effect: bool = False  # whether an unavailable service may have carried the call out
+    is_timeout: bool = False  # whether it took the call, and did not answer in time
+    reason: str = ""  # for people, such as "429 rate_limit_exceeded"; it quotes no URL, header or body
 
 
 UNKNOWN = Verdict(Kind.UNKNOWN)
