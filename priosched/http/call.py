@@ -25,7 +25,7 @@ from ..throttle.verdict import UNKNOWN, Answer, Kind, Verdict, judge, judge_erro
 from . import body
 from .domains import Hosts, with_scope
 from .download import Download, StartAgain
-from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_out_of_descriptors, is_transient
+from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_transient, verdict_without_answer
 from .redirects import LinkSource, next_hop
 from .spec import NO_COOKIES, RequestSpec, account_of, identity_of
 from .transfer import Route, Transfer
@@ -161,11 +161,12 @@ class Call(ServiceCall):
         return any(path.lower().endswith((".gz", ".tgz")) for path in (self.download.name, *paths))
 
     def _judge(self, response: Response) -> None:
-        """Read what the status and the headers say. With no retries, a quota's headers are ignored."""
+        """Read what the answer says. With no retries, a quota's headers are ignored."""
         self._hosts.note_answer(self._spec.origin.host)
         retry, status = self._retry, response.status_code or 0
         if retry.retries or status != 403:
-            self._verdict = judge(Answer(status, response.headers), retry.statuses, time())
+            loaded = None if self._spec.stream else response._content
+            self._verdict = judge(Answer(status, response.headers, body=loaded), retry.statuses, time())
         is_from_cache = getattr(response, "from_cache", False) or response.headers.get("Age", "0") != "0"
         if retry.retries and not is_from_cache:
             self.announcement = announcement(response.headers, time())
@@ -267,14 +268,14 @@ class Call(ServiceCall):
             verdict = self._verdict
         elif self._transfer is not None and self._transfer.is_in_auth:
             verdict = judge_error(error, self._retry.statuses, time()) or UNKNOWN
-        elif is_transient(error) and not is_out_of_descriptors(error):
-            is_unresolved = (judge_error(error, (), time()) or UNKNOWN).is_unresolved
-            has_answered = self._hosts.has_answered(self._spec.origin.host)
-            verdict = Verdict(Kind.UNAVAILABLE, is_unresolved=is_unresolved and not has_answered)
         else:
-            verdict = UNKNOWN
-        is_throttled = verdict is not None and verdict.kind is Kind.THROTTLED
-        return verdict if self._retry.retries or is_throttled else without_effect(verdict)
+            verdict = verdict_without_answer(error)
+            if self._hosts.has_answered(self._spec.origin.host):
+                verdict = verdict._replace(is_unresolved=False)
+        if verdict is None or not (self._retry.retries or verdict.kind is Kind.THROTTLED):
+            return without_effect(verdict)
+        # A request is sent again only if `_may_send_again` finds that a second effect would do no harm.
+        return verdict._replace(may_have_had_effect=False)
 
     def is_retry_free(self) -> bool:
         return self.download is not None and self.download.has_advanced

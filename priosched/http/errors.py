@@ -7,10 +7,10 @@ import requests
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 
 from ..errors import Provisional, RetryAfter, TaskTimeout
-from ..throttle.verdict import causes
+from ..throttle.tables import TLS_CUT_OFF
+from ..throttle.verdict import UNKNOWN, Kind, Verdict, causes, judge_connection
 
 _TRANSIENT = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
-_TLS_CUT_OFF = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 
 class ResponseTooLarge(requests.RequestException):
@@ -60,11 +60,23 @@ def is_out_of_descriptors(error: BaseException) -> bool:
     return any(number in (errno.EMFILE, errno.ENFILE) for number in numbers)
 
 
+def verdict_without_answer(error: BaseException) -> Verdict:
+    """What an error says about the host, if the attempt got no response."""
+    if not is_transient(error) or is_out_of_descriptors(error):
+        return UNKNOWN
+    if isinstance(error, AttemptTimeout):
+        return Verdict(Kind.UNAVAILABLE, is_timeout=True, reason="timed out")
+    verdict = judge_connection(error) or UNKNOWN
+    return (
+        verdict if verdict.kind is Kind.UNAVAILABLE else Verdict(Kind.UNAVAILABLE, reason="connection failed")
+    )
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether an error that is not about the status is retried, when the request's `Retry` has no `on`."""
     if is_out_of_descriptors(error):
         return True
     for cause in causes(error, implicit_too=True):
         if isinstance(cause, ssl.SSLError):
-            return isinstance(cause, _TLS_CUT_OFF)
+            return type(cause).__name__ in TLS_CUT_OFF
     return isinstance(error, _TRANSIENT) and not isinstance(error, requests.exceptions.SSLError)

@@ -26,6 +26,14 @@ _QUOTAS = {
     "x-ratelimit-remaining-requests": ("x-ratelimit-reset-requests",),
     "anthropic-ratelimit-requests-remaining": ("anthropic-ratelimit-requests-reset",),
 }
+# The same for tokens. These say nothing of how many requests remain, unless they say 0.
+_TOKEN_QUOTAS = {
+    "x-ratelimit-remaining-tokens": ("x-ratelimit-reset-tokens",),
+    "anthropic-ratelimit-tokens-remaining": ("anthropic-ratelimit-tokens-reset",),
+    "anthropic-ratelimit-input-tokens-remaining": ("anthropic-ratelimit-input-tokens-reset",),
+    "anthropic-ratelimit-output-tokens-remaining": ("anthropic-ratelimit-output-tokens-reset",),
+}
+_WAITS_IN_MILLISECONDS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 _MOST_CHARACTERS = 500
 
 
@@ -59,15 +67,15 @@ def _until(at: float | None, headers: Headers, wall_time: float) -> float | None
 
 
 def retry_after(headers: Headers, wall_time: float) -> float | None:
-    if (milliseconds := _number(_text(headers, "retry-after-ms"))) is not None:
-        return min(milliseconds / 1000, _LONGEST)
-    if (seconds := _number(text := _text(headers, "retry-after"))) is not None:
-        return min(seconds, _LONGEST)
-    return _until(_date(text), headers, wall_time) if text else None
+    for name in _WAITS_IN_MILLISECONDS:
+        if (milliseconds := _number(_text(headers, name))) is not None:
+            return min(milliseconds / 1000, _LONGEST)
+    text = _text(headers, "retry-after")
+    return _seconds_in(text, headers, wall_time) if text else None
 
 
-def _reset_in(text: str, headers: Headers, wall_time: float) -> float | None:
-    """A reset is a number of seconds, a time since the epoch, a duration such as 6m0s, or a date."""
+def _seconds_in(text: str, headers: Headers, wall_time: float) -> float | None:
+    """A wait is a number of seconds, a time since the epoch, a duration such as 6m0s, or a date."""
     if (number := _number(text)) is not None:
         if number < _LONGEST:
             return number
@@ -77,9 +85,9 @@ def _reset_in(text: str, headers: Headers, wall_time: float) -> float | None:
     return _until(_date(text), headers, wall_time)
 
 
-def _quotas(headers: Headers) -> Iterator[tuple[str, str]]:
+def _quotas(headers: Headers, with_tokens: bool) -> Iterator[tuple[str, str]]:
     """The text of what remains, and that of the reset, for each quota."""
-    for name, resets in _QUOTAS.items():
+    for name, resets in (_QUOTAS | _TOKEN_QUOTAS if with_tokens else _QUOTAS).items():
         if name in headers:
             yield _text(headers, name), next((_text(headers, each) for each in resets if each in headers), "")
     text = _text(headers, "ratelimit")
@@ -89,13 +97,13 @@ def _quotas(headers: Headers) -> Iterator[tuple[str, str]]:
         yield fields.get("r", fields.get("remaining", "")), fields.get("t", fields.get("reset", ""))
 
 
-def announcement(headers: Headers, wall_time: float) -> Announcement | None:
-    """The quota of which the least remains."""
+def announcement(headers: Headers, wall_time: float, with_tokens: bool = False) -> Announcement | None:
+    """The quota of which the least remains. `with_tokens` is for finding out whether any is used up."""
     if "limit" not in "".join(headers).lower():  # most answers have no such header, and this is quick
         return None
     found = [
-        Announcement(int(min(remaining, _LONGEST)), _reset_in(reset, headers, wall_time))
-        for text, reset in _quotas(headers)
+        Announcement(int(min(remaining, _LONGEST)), _seconds_in(reset, headers, wall_time))
+        for text, reset in _quotas(headers, with_tokens)
         if (remaining := _number(text)) is not None
     ]
     if not found:

@@ -5,10 +5,12 @@ from importlib.util import find_spec
 
 import pytest
 
+MODULES = "anthropic azure boto3 github gitlab googleapiclient httpx openai shopify spotipy stripe twilio"
+
 
 @pytest.fixture(autouse=True)
 def needs_the_sdks(monkeypatch):
-    if not all(map(find_spec, ("anthropic", "boto3", "github", "httpx", "openai"))):
+    if not all(map(find_spec, MODULES.split())):
         (pytest.fail if os.environ.get("PRIOSCHED_TEST_SDKS") else pytest.skip)('it needs the "sdks" extra')
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.setenv(name, os.devnull)
