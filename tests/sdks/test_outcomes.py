@@ -2,34 +2,37 @@
 
 import pytest
 
-from priosched import Job, Retry, run_batch
+from priosched import BatchError, Job, Retry, run_batch
 
 from ..refusals import GOOGLE_LIMIT, NO_CREDIT, SECONDARY_LIMIT, TOO_LARGE, at_first, error, skip_waits
 from ..support import PATIENCE
 from .clients import CLIENTS, success_for, with_google_client, with_openai, with_pygithub, with_stripe
 
-QUICK = Retry(3, base=0.001)
+ONE_RETRY = Retry(1, base=0.001)
 
 
 @pytest.fixture
 def batch(tmp_path):
-    """Runs a batch in which each job makes the call."""
+    """Runs a batch in which each job makes the call, and returns the result even if jobs have failed."""
 
     def batch(call, count=1):
         def handler(job):
             call()
 
         jobs = [Job(number, key="api") for number in range(count)]
-        return run_batch(handler, jobs, store=tmp_path / "jobs.db", name="calls", retry=QUICK, strict=False)
+        try:
+            return run_batch(handler, jobs, store=tmp_path / "jobs.db", name="calls", retry=ONE_RETRY)
+        except BatchError as failure:
+            return failure.result
 
     return batch
 
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_backlog_loses_nothing_to_429s(make, serve, client):
-    # With one worker, these refusals would use up the one retry of some task if they were ordinary errors.
+    # If these four refusals spent retries, one of the three tasks would fail.
     server = serve(rule=at_first(4, error(429, message="No."), success_for(client)))
-    sched, call = make(1, retry=Retry(1, base=0.001)), client(server.base, PATIENCE)
+    sched, call = make(1, retry=ONE_RETRY), client(server.base, PATIENCE)
     futures = [sched.schedule(call, key="api") for _ in range(3)]
     assert [future.exception(PATIENCE) for future in futures] == [None] * 3
     assert len(server.log) == 7
@@ -58,7 +61,7 @@ def test_a_payment_that_stripe_forbids_to_retry_is_sent_once(batch, serve):
 
 def test_a_batch_loses_nothing_to_googles_403(batch, serve):
     server = serve(rule=at_first(3, GOOGLE_LIMIT))
-    assert len(batch(with_google_client(server.base, PATIENCE), count=5).results) == 5
+    assert len(batch(with_google_client(server.base, PATIENCE), count=2).results) == 2
 
 
 def test_githubs_secondary_limit_is_waited_out(clock, make, serve):
