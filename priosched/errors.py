@@ -48,6 +48,7 @@ class RetryAfter(Exception):
     """
 
     key: Hashable = None
+    _is_from_user = True  # as opposed to a service's answer, which may be about one request alone
 
     def __init__(self, seconds: float, *, key: Hashable = None) -> None:
         self.seconds = max(0, checks.number("seconds", seconds))

@@ -13,7 +13,7 @@ TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
 TIER_NAMES: dict[float, str] = {number: name for name, number in TIERS.items()}
 
 GRACE = 1.0  # the seconds that a signalled attempt has to return
-MAX_PAUSE, MAX_OUTAGE = 7200.0, 300.0  # the defaults, in seconds
+MAX_PAUSE = 7200.0  # the default, in seconds
 OnFull = Literal["block", "raise"]
 
 
@@ -117,7 +117,7 @@ class Retry:
             return isinstance(error, self.on)
         return bool(self.on(error))
 
-    def backoff(self, n: int, roll: float) -> float:
+    def backoff(self, n: float, roll: float) -> float:
         """Compute how long to wait before a retry.
 
         Args:
@@ -229,7 +229,7 @@ class Patience:
     """How long tasks wait for a service that refuses them or is down. `Scheduler` explains each field."""
 
     max_pause: float = MAX_PAUSE
-    max_outage: float = MAX_OUTAGE
+    max_outage: float | None = None
 
 
 @dataclass
@@ -245,6 +245,7 @@ class Settings(LimitTable, Patience):
     fair: bool = False
     max_abandoned: int = 0
     shares_rates: bool = False  # whether there is a `limit_store`
+    is_batch: bool = False  # whether its tasks are the jobs of a batch or of `fetch`
 
     def update(self, changes: Mapping[str, Any]) -> None:
         """Apply changes that `check_changes` returned. `limits` is merged in, and None removes a key."""
@@ -267,7 +268,7 @@ class ChangeableSettings(TypedDict, total=False):
     dedupe_ttl: float
     max_size: int | None
     max_pause: float
-    max_outage: float
+    max_outage: float | None
 
 
 class SettingChanges(ChangeableSettings, total=False):
@@ -324,7 +325,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "retry": check_retry,
     "dedupe_ttl": checks.non_negative,
     "max_pause": _check_patience,
-    "max_outage": _check_patience,
+    "max_outage": lambda name, value: None if value is None else _check_patience(name, value),
     "max_size": lambda name, value: None if value is None else checks.count(name, value),
 }
 

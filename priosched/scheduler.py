@@ -19,7 +19,6 @@ from .limits.cost import ONE, Cost, CostArgument, check_cost
 from .limits.shared import LimitStore
 from .metrics import Metrics
 from .policy import (
-    MAX_OUTAGE,
     MAX_PAUSE,
     LimitOrList,
     OnFull,
@@ -36,6 +35,7 @@ from .pool.future import TaskFuture
 from .pool.pool import Pool
 from .preset import PresetExecutor, PresetOptions
 from .stores import Location, checked_location, module_for
+from .throttle.outage import Outage
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -121,7 +121,7 @@ class Scheduler(ThreadPoolExecutor):
         fair: bool = False,
         max_abandoned: int = 0,
         max_pause: float = MAX_PAUSE,
-        max_outage: float = MAX_OUTAGE,
+        max_outage: float | None = None,
     ) -> None:
         if concurrency is not None and max_workers is not None:
             raise TypeError("concurrency and max_workers are two names for one setting: give one")
@@ -533,6 +533,21 @@ def forecast(sched: Scheduler, tasks: list[tuple[Hashable, Cost]], horizon: floa
     This and `has_idle_slot` let a batch read from its store only the jobs that can start.
     """
     return sched._pool.forecast(tasks, horizon)
+
+
+def begin_batch(sched: Scheduler) -> None:
+    """Say that the tasks are a batch's jobs. The batch must then call `outages_to_count` regularly."""
+    sched._pool.begin_batch()
+
+
+def outages_to_count(sched: Scheduler) -> dict[Outage, Hashable]:
+    """The outages that wait to be told how many jobs the batch's store has at stake, each with its key."""
+    return sched._pool.take_uncounted()
+
+
+def samples_wanted(sched: Scheduler, key: Hashable) -> int:
+    """How many of a key's next jobs are to be picked at random."""
+    return sched._pool.samples_wanted(key)
 
 
 def _prepare_limit_store(location: Location | Callable[[], LimitStore]) -> Callable[[], LimitStore]:

@@ -16,7 +16,7 @@ from ..keys import path_of
 from ..limits.cost import Cost, check_cost
 from ..limits.limiter import cap_of, time_to_look_again
 from ..policy import LimitTable
-from ..scheduler import Scheduler, forecast
+from ..scheduler import Scheduler, forecast, samples_wanted
 from ..stores.format import decode, decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
 
@@ -37,6 +37,8 @@ class Chooser:
         self._caps_of = lru_cache(1024)(self._find_caps)
         self._largest_cap = max(map(cap_of, (limits.default_limit, *limits.limits.values())))
         self._held_until: dict[Hashable, float] = {}  # the keys that wait, with the keys inside them
+        self._held_for_answers: set[Hashable] = set()  # those of them that may go on when a job ends
+        self._failing: set[str] = set()  # the stored keys whose jobs have just failed here
         self.next_look_at = math.inf  # when an offer may have a job that the last one had not
 
     def _find_caps(self, key: str) -> dict[Hashable, float]:
@@ -47,6 +49,23 @@ class Chooser:
         """A job has come back without starting, so the jobs that were to follow it need not wait for it."""
         for each in path_of(key):
             self._held_until.pop(each, None)
+
+    def note_end(self, claim: ClusterClaim) -> None:
+        if claim.has_failed:
+            self._failing.add(claim.key)
+        while self._held_for_answers:
+            self._held_until.pop(self._held_for_answers.pop(), None)
+
+    def _samples_among(self, chosen: list[Any]) -> dict[str, int]:
+        """How many of each entrypoint's chosen rows the scheduler wants to have picked at random."""
+        counts = Counter((row["entrypoint"], row["key"]) for row in chosen if row["key"] in self._failing)
+        samples = {}
+        for (entrypoint, key), count in counts.items():
+            if wanted := samples_wanted(self._sched, decode_key(key)):
+                samples[entrypoint] = min(wanted, count)
+            else:
+                self._failing.remove(key)
+        return samples
 
     async def claim(
         self, transaction: ClaimTransaction, most: int, picked: list[Any], waiting: list[ClusterClaim]
@@ -66,7 +85,7 @@ class Chooser:
         most_each = int(min(most, 1 + self._largest_cap))
         offer = await queue.candidates(batch.number, most, most_each, skipped, skipped_trees)
         chosen, waits = self._choose(offer, running, waiting, now)
-        claims = await transaction.claim(offer, chosen, picked) if chosen else []
+        claims = await transaction.claim(offer, chosen, picked, self._samples_among(chosen)) if chosen else []
         if waits:
             await queue.set_aside(waits)
         self.next_look_at = min(self._held_until.values(), default=math.inf)
@@ -95,6 +114,9 @@ class Chooser:
             if hold is None:  # it must not overtake a job that waits for the same key
                 if row["entrypoint"] not in waits and self._held_until.keys().isdisjoint(path_of(key)):
                     chosen.append(row)
+            elif hold.ends_with_a_task:
+                self._held_until.setdefault(hold.key, now + min(max(hold.seconds, _LEAD / 2), _LONG_WAIT))
+                self._held_for_answers.add(hold.key)
             elif hold.key in uncertain:
                 self._held_until.setdefault(hold.key, now + _LEAD / 2)
             elif hold.seconds > _LONG_WAIT and hold.key == key:  # very many keys may wait so

@@ -23,7 +23,7 @@ from .. import clock
 from ..errors import LimitStoreFailed, StoreError
 from ..jobs import BatchProgress, BatchResult
 from ..redaction import logger
-from ..scheduler import Scheduler, forecast
+from ..scheduler import Scheduler, forecast, outages_to_count
 from ..stores.format import decode_key, encode, worker_name
 from ..stores.postgres import schema, submit
 from ..stores.postgres.address import DRIVER_ERRORS, Address
@@ -34,8 +34,8 @@ from ..stores.postgres.database import Database, LoopThread, lock_number
 from ..stores.postgres.limits import PostgresLimitStore
 from ..stores.rows import Claim
 from ..stores.spool import JobSpool
-from ..throttle.feedback import Reaction, RefusedTooLong
-from ..throttle.retry import Action, refusal
+from ..throttle.outage import MOST_AT_STAKE
+from ..throttle.retry import Action, KeyRefused, RefusedTooLong, ServiceCall
 from .choice import Chooser
 from .config import BatchConfig, decode_config, encode_config
 from .runner import ProgressReporter, Runner
@@ -79,14 +79,13 @@ class _ClusterRunner(Runner):
         self._new_pauses: list[tuple[str, float, bool]] = []  # likewise
         # This has each key that was paused in this call. If it was not also refused, its time has passed.
         self._refused_until: dict[Hashable, float] = {}
-        self._pauses_read = self._slots = 0
+        self._pauses_read = self._slots = self._completed_before = 0
         self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
 
     def new_scheduler(self, **options: Any) -> Scheduler:
         # The batch's processes stand in line for a rate as one, since any of them may run the next job.
         limit_store: Any = partial(PostgresLimitStore, self._address, f"batch {self._name!r}")
-        # This process sees too few of the jobs to tell an outage from a few failures.
-        return Scheduler(1, "batch", limit_store=limit_store, max_outage=0, **options)
+        return Scheduler(1, "batch", limit_store=limit_store, **options)
 
     def _serve(self) -> None:
         try:
@@ -120,17 +119,17 @@ class _ClusterRunner(Runner):
         is_waited_out = isinstance(error, LimitStoreFailed) and clock.now() < self._lost_at + _RECENTLY
         return not is_waited_out and super().handle_waiting_failure(error)
 
-    def note_reaction(self, claim: Claim, reaction: Reaction, is_retried: bool) -> None:
+    def note_failure(self, claim: Claim, call: ServiceCall) -> None:
         assert isinstance(claim, ClusterClaim)
-        if (decision := reaction.decision) is None:
-            return
-        if is_retried:
-            claim.retry_counts, claim.delay = decision.counts, decision.delay
+        if (decision := call.decision) is not None and decision.action is not Action.GIVE_UP:
+            claim.history, claim.delay = decision.history[:4], decision.delay
             claim.new_key = encode(decision.new_key) if decision.action is Action.MOVE else None
-        # After `max_pause` of refusals, an endless one is recorded, so all processes fail the key's jobs.
-        if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
-            pause = (encode(decision.paused_key), seconds, reaction.is_refusing or seconds == math.inf)
-            self._thread.call(self._new_pauses.append, pause)
+        claim.has_failed = True
+        for key, reaction in call.reactions:
+            # After `max_pause` of refusals, the pause is endless, so all processes fail the key's jobs.
+            if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
+                pause = (encode(key), seconds, seconds > self.config.patience.max_pause)
+                self._thread.call(self._new_pauses.append, pause)
 
     def _release(self, claim: Claim) -> None:
         """Waking the loop takes a system call, so one serves all the jobs that end before it has woken."""
@@ -144,6 +143,7 @@ class _ClusterRunner(Runner):
         while self._released:
             if self._scheduled.pop(claim := self._released.popleft(), None) is not None:
                 self._ended.append(claim)
+                self._chooser.note_end(claim)
         self._wakeup.set()
 
     # The two subclasses supply these.
@@ -243,10 +243,14 @@ class _ClusterRunner(Runner):
             return False, math.inf
         self._follow_config(batch)
         before, ended, pauses = replace(batch), list(self._ended), list(self._new_pauses)
-        transaction = ClaimTransaction(db, self._process, batch)
+        transaction = ClaimTransaction(db, self._process, batch, batch.now - clock.now())
         if ended:
             await transaction.record(ended)
         await self._share_pauses(transaction, pauses)
+        for outage, key in outages_to_count(self.sched).items():
+            waiting_jobs = await db.queue.count_never_failed(batch.entrypoint(encode(key)), MOST_AT_STAKE)
+            # Another process may have had the key's successes.
+            outage.note_stored(waiting_jobs + len(self._scheduled), batch.completed > self._completed_before)
         # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
         busy = [*self._scheduled, *self._ended[len(ended) :]]
         alone = self._suspects[:1] if not busy else []
@@ -282,8 +286,10 @@ class _ClusterRunner(Runner):
         if known is None or (known.number, known.revision) != (batch.number, batch.revision):
             limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
             self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
-            default, max_pause = config.limits.default_limit, config.patience.max_pause
-            self.sched.configure(limits=limits, default_limit=default, max_pause=max_pause)
+            self._completed_before = batch.completed
+            self.sched.configure(
+                limits=limits, default_limit=config.limits.default_limit, **vars(config.patience)
+            )
             for key in self._refused_until:
                 self.sched.resume(key=key)
             self._refused_until, self._refusals = {}, {}
@@ -299,9 +305,9 @@ class _ClusterRunner(Runner):
         ):
             self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
-                self._refusals[key] = RefusedTooLong(self.config.patience.max_pause, key=key)
+                self._refusals[key] = RefusedTooLong(self.config.patience.max_pause, "throttled", key)
             elif refused_for > 0:
-                self._refusals[key] = refusal(refused_for, 0)
+                self._refusals[key] = KeyRefused(refused_for, "throttled")
             elif paused_for > 0:
                 self.sched.pause(key=key, seconds=paused_for)
             if refused_for > 0:

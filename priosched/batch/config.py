@@ -42,7 +42,7 @@ class BatchConfig:
         attempt_timeout: float | None = None,
         handler_name: str | None = None,
         load_results: bool = True,
-        **patience: float,
+        **patience: float | None,
     ) -> "BatchConfig":
         check_name(name)
         slots = _check_concurrency(concurrency, strict)

@@ -25,11 +25,11 @@ from ..policy import GRACE, Retry
 from ..pool.attempt import current_task
 from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
 from ..stores.rows import Claim, Outcome, Row
-from ..throttle.feedback import Reaction
+from ..throttle.history import History
 from ..throttle.retry import (
     Action,
+    Decision,
     LatestRequest,
-    RetryCounts,
     ServiceCall,
     has_listed_status,
     is_final_failure,
@@ -133,13 +133,14 @@ class HandlerExecutor:
         call, error = claim.task or _Call(self, claim), future.exception()
         if claim.outcome is not None:
             return
-        # On PostgreSQL, an attempt that is to be retried ends its task with a `Reaction` as the result.
-        if error is None and isinstance(future.result(), Reaction):
-            return self.runner.note_reaction(claim, future.result(), is_retried=True)
-        decision = call.reaction and call.reaction.decision
+        # On PostgreSQL, an attempt that is to be retried ends its task with a `Decision` as the result.
+        if error is None and isinstance(future.result(), Decision):
+            return self.runner.note_failure(claim, call)
         # The last attempt has failed. If it raised `Provisional`, the future has a result and no error.
-        if call.if_given_up is not None and (error is None or decision.action is Action.GIVE_UP):
-            self.runner.note_reaction(claim, call.reaction, is_retried=False)
+        if call.if_given_up is not None and (
+            error is None or (call.decision and call.decision.action) is Action.GIVE_UP
+        ):
+            self.runner.note_failure(claim, call)
             self.record(claim, call.if_given_up)
         elif isinstance(error, RuntimeError) and not claim.attempts:
             raise error  # no thread could be started, which is not the job's failure and stops the batch
@@ -206,7 +207,10 @@ class _Call(ServiceCall):
     def __init__(self, executor: HandlerExecutor, claim: Claim) -> None:
         self._executor, self._runner, self._claim = executor, executor.runner, claim
         self.is_retried_by_owner = executor.runner.retries_in_store
-        self.earlier_attempts, self.earlier_counts = claim.earlier_attempts, RetryCounts(*claim.retry_counts)
+        self.earlier_attempts = claim.earlier_attempts
+        if claim.history:
+            is_on_last_retry = 0 < claim.history[0] == executor.runner.config.retry.retries
+            self.earlier_history = History(*claim.history, is_on_last_retry)
         self.if_given_up: Outcome | None = None  # the outcome, if the attempt that has failed is the last
         self._latest_request = LatestRequest()
         self._attempt: _Attempt | None = None

@@ -12,7 +12,7 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 from .. import checks
 from ..events import task_name
 from ..jobs import BatchError, BatchResult, Job, JobId
-from ..policy import MAX_OUTAGE, MAX_PAUSE, LimitOrList, Retry
+from ..policy import MAX_PAUSE, LimitOrList, Retry
 from ..redaction import logger, redact
 from ..stores import Location, checked_location, is_postgres, module_for
 from ..stores.spool import spool_jobs
@@ -53,7 +53,7 @@ class _Options(TypedDict, total=False):
     limits: Mapping[Any, LimitOrList] | None
     default_limit: LimitOrList | None
     max_pause: float
-    max_outage: float
+    max_outage: float | None
     attempt_timeout: float | None
     on_progress: OnProgress | None
 
@@ -82,7 +82,7 @@ def run_batch(
     limits: Mapping[Any, LimitOrList] | None = None,
     default_limit: LimitOrList | None = None,
     max_pause: float = MAX_PAUSE,
-    max_outage: float = MAX_OUTAGE,
+    max_outage: float | None = None,
     attempt_timeout: float | None = None,
     load_results: bool = True,
     on_progress: OnProgress | None = None,

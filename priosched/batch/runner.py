@@ -15,10 +15,10 @@ from ..errors import LimitStoreFailed, SchedulerClosed, StoreError
 from ..jobs import BatchProgress, BatchResult, JobId
 from ..keys import path_of
 from ..redaction import log_error, logger
-from ..scheduler import Scheduler
+from ..scheduler import Scheduler, begin_batch
 from ..stores.format import decode_key
 from ..stores.rows import Claim, Outcome, Row
-from ..throttle.feedback import Reaction, RefusedTooLong
+from ..throttle.retry import RefusedTooLong, ServiceCall
 from .config import BatchConfig
 from .outcome import error_text
 
@@ -151,12 +151,13 @@ class Runner(ABC):
     def _save(self, claim: Claim, outcome: Outcome) -> None:  # noqa: B027
         """Store an outcome, unless `_release` does. No job starts in its slot until it is on disk."""
 
-    def note_reaction(self, claim: Claim, reaction: Reaction, is_retried: bool) -> None:  # noqa: B027
-        """The scheduler has reacted so to the job's last attempt here. Other processes may need to know."""
+    def note_failure(self, claim: Claim, call: ServiceCall) -> None:  # noqa: B027
+        """The job's last attempt here has failed. Other processes may need to know what has followed."""
 
     def run(self, sched: Scheduler, executor: JobExecutor) -> None:
         """Run jobs until the store has no more, and then shut the scheduler down."""
         self.sched, self._executor = sched, executor
+        begin_batch(sched)
         try:
             with sched:
                 try:

@@ -11,11 +11,12 @@ from typing import Any
 
 from ..events import Event
 from ..jobs import BatchProgress, BatchResult, JobId
-from ..scheduler import Scheduler, has_idle_slot
-from ..stores.format import DONE, decode_key
+from ..scheduler import Scheduler, has_idle_slot, outages_to_count
+from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
 from ..stores.sqlite.tables import BatchTables, Entry
+from ..throttle.outage import MOST_AT_STAKE
 from .config import BatchConfig
 from .runner import ProgressReporter, Runner
 from .window import Window
@@ -80,17 +81,25 @@ class SingleRunner(Runner):
         for number, row in self._suspects:
             if first <= row.rank <= last:
                 self._start(Claim(number, row, row.key))
-                sched.join()
+                self._join()
         self._window = window = Window(
             self.tables, ranks, 2 * self._size, self._shares(slots), self._hand_over
         )
         sched.pause()  # so that the first jobs are chosen from the whole window
         window.fill()
         sched.resume()
-        wait = _LOOK_EVERY
+        self._join()
+
+    def _join(self) -> None:
+        """Wait for the scheduled jobs, and meanwhile do for the scheduler what needs the store."""
+        sched, window, wait = self.sched, self._window, _LOOK_EVERY
         while not sched.join(wait):
             began = time.monotonic()
-            has_made_room = not self.is_stopped and has_idle_slot(sched) and window.make_room(sched)
+            for outage, key in outages_to_count(sched).items():
+                outage.note_stored(self.tables.count_never_failed(encode(key), MOST_AT_STAKE), False)
+            has_made_room = (
+                window and not self.is_stopped and has_idle_slot(sched) and window.make_room(sched)
+            )
             wait = 0 if has_made_room else max(_LOOK_EVERY, 10 * (time.monotonic() - began))
 
     def _shares(self, slots: int) -> Callable[[str], int]:

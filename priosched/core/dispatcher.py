@@ -20,19 +20,31 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
-from ..errors import LimitStoreFailed, Provisional, RetryAfter, TaskTimeout
+from ..errors import LimitStoreFailed, Provisional, TaskTimeout
 from ..keys import check_storable
 from ..limits.cost import ONE, Cost, check_cost_fits, negated
 from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
 from ..policy import GRACE, Operation, Settings
-from ..throttle.feedback import Attempt, Notice, Reaction, RefusedTooLong, react
-from ..throttle.retry import CUT_SHORT, Action, Decision, ServiceCall, mark_final, refusal
+from ..throttle.feedback import Reaction
+from ..throttle.retry import (
+    CUT_SHORT,
+    Action,
+    Blame,
+    Decision,
+    FailedAttempt,
+    KeyRefused,
+    RefusedTooLong,
+    ServiceCall,
+    decide,
+    mark_final,
+)
+from ..throttle.verdict import TIMED_OUT_HERE, UNKNOWN
 from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines
 from .key_queue import KeyQueue
-from .probes import Probes
+from .reactions import Feedback
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .store_gate import StoreGate
@@ -84,7 +96,7 @@ class Dispatcher:
         self.keys = self.ready.keys
         self.gate = StoreGate(settings, self.ready, sink) if settings.shares_rates else None
         self.slots = Slots(settings, self.ready, self.gate, sink)
-        self._probes = Probes(self.ready)
+        self.feedback = Feedback(settings, self.keys, self.slots, sink)
         self._serial = 0
         self._is_stopped = False  # whether nothing is queued or retried any more
         self._has_seen_key = self._has_seen_cost = self._has_warned_of_no_key = False
@@ -154,6 +166,8 @@ class Dispatcher:
                 self.ready.put(task, now)
             return
         (subscriber,) = task.subscribers()
+        if isinstance(task.fn, ServiceCall):
+            options.history = task.fn.earlier_history
         if self._subscribe(task, options, now):
             self._set_key(task, options.key)
             self._enqueue(task, now + options.delay, now)
@@ -229,19 +243,18 @@ class Dispatcher:
         if not task.queue.bypasses_limiter:
             self.keys.reindex(task.queue, now)
 
-    def fail(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
+    def fail(self, task: Task, error: BaseException, failed: FailedAttempt, now: float) -> None:
         """A task's function has raised `error`."""
-        self._finish_attempt(task, None, error, decision, now)
+        self._finish_attempt(task, None, error, failed, now)
 
     def _finish_attempt(
-        self, task: Task, result: Any, error: BaseException | None, decision: Decision | None, now: float
+        self, task: Task, result: Any, error: BaseException | None, failed: FailedAttempt | None, now: float
     ) -> None:
         self._counters.add_run_time(now - task.started_at)
         queue, was = task.queue, task.state
-        is_throttled = decision is not None and decision.is_throttled
+        is_throttled = failed is not None and failed.is_throttled
         # An attempt that has timed out or been abandoned tells us nothing, unless it was refused.
-        reaction = self._react(task, error, decision if was is RUNNING or is_throttled else CUT_SHORT, now)
-        decision = reaction.decision
+        decision = self._react(task, failed if was is RUNNING or is_throttled else CUT_SHORT, now)
         attempt = self._end_attempt(task, now)
         if was is ABANDONED:
             self._end(task, CANCELLED, None, now)
@@ -253,7 +266,7 @@ class Dispatcher:
             self._succeed(task, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
             self._end(task, CANCELLED, None, now)
-        elif self._retry_or_end(task, error, reaction, now):
+        elif self._retry_or_end(task, error, decision, now):
             if decision.action is Action.MOVE:
                 self._sink.drop_after_unlock(task.key)
                 self._set_key(task, decision.new_key)
@@ -262,10 +275,8 @@ class Dispatcher:
                 self._settle_if_hopeless(subscriber, error if is_throttled else None, now)
         self.keys.reindex(queue, now)
 
-    def _retry_or_end(self, task: Task, error: BaseException, reaction: Reaction, now: float) -> bool:
+    def _retry_or_end(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
         """Count a retry, or else end the task and return False."""
-        decision = reaction.decision
-        assert decision is not None
         is_resumable = isinstance(task.fn, Operation) and task.fn.is_resumable
         is_unfinished = decision.action is Action.MOVE or (decision.action is Action.RETRY and is_resumable)
         if self._is_stopped and is_unfinished:
@@ -275,14 +286,11 @@ class Dispatcher:
             self._give_up(task, error, now)
             return False
         if isinstance(task.fn, ServiceCall) and task.fn.is_retried_by_owner:
-            self._end(task, DONE, reaction, now)  # the owner reads from this result how to retry
+            self._end(task, DONE, decision, now)  # the owner reads from this result how to retry
             return False
-        options = task.ensure_options()
-        options.retry_counts, options.is_on_last_retry = decision.counts, decision.is_last_retry
+        task.ensure_options().history = decision.history
         self._counters.add_retry()
-        self.subscriptions.emit(
-            "retry", task, now, error=error, delay=max(reaction.pause or 0, decision.delay)
-        )
+        self.subscriptions.emit("retry", task, now, error=error, delay=decision.delay)
         return True
 
     # Time passes
@@ -319,15 +327,16 @@ class Dispatcher:
         self._signal(task, now)
         return error
 
-    def resolve_timeout(self, task: Task, error: BaseException, decision: Decision, now: float) -> None:
+    def resolve_timeout(self, task: Task, error: BaseException, failed: FailedAttempt, now: float) -> None:
         """Say what follows an attempt that has timed out. Its function may have returned by now."""
         if task.state not in (TIMED_OUT, DELAYED):
             return
-        reaction = self._react(task, error, decision, now)
+        if failed.verdict == UNKNOWN and failed.policy and failed.policy.retries:
+            failed = failed._replace(verdict=TIMED_OUT_HERE)  # the key's own load may have made it slow
+        decision = self._react(task, failed, now)
         self.keys.reindex(task.queue, now)
-        if not self._retry_or_end(task, error, reaction, now):
+        if decision is None or not self._retry_or_end(task, error, decision, now):
             return
-        decision = reaction.decision or decision
         if task.state is DELAYED:
             self._enqueue(task, now + decision.delay, now)
         else:
@@ -360,6 +369,28 @@ class Dispatcher:
             self.gate.adjust(self._settings.levels(key), change, charged_at)
             self.gate.look_again(queue)
         self.keys.reindex(queue, now)
+
+    def change_account(self, task: Task, even_if_held: bool, now: float) -> bool:
+        """Count a running task under the account that its `ServiceCall` now names.
+
+        If that account has to wait, this refunds the attempt instead, and returns False.
+        """
+        old, new = task.queue, self.keys.queue_of((task.key, task.fn.account))
+        is_held = not even_if_held and new.open_at() > now
+        if is_held:
+            self.adjust_cost(task.key, task.charged_at, negated(task.cost), now)
+        elif new is not old and task.state is RUNNING:
+            first, *others = task.starts
+            old.controller.withdraw(first)
+            old.limiter.release()
+            new.limiter.count(None)
+            task.queue, task.ensure_options().starts = (
+                new,
+                [new.controller.start(sum(task.cost.values()), now), *others],
+            )
+        self.keys.reindex(old, now)
+        self.keys.reindex(new, now)
+        return not is_held
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         self.ready.pause(key, seconds, now)
@@ -510,9 +541,9 @@ class Dispatcher:
             self._give_up(task, error, now)
 
     def _fail_if_refused(self, task: Task, now: float) -> None:
-        refused_until = max(queue.service.refused_until for queue in task.queue.path())
-        if refused_until > now and refused_until > task.ready_at:
-            self._give_up(task, refusal(refused_until, now), now)
+        for queue in task.queue.path():
+            if (until := queue.controller.refused_until) > now and until > task.ready_at:
+                return self._give_up(task, KeyRefused(until - now, queue.controller.reason), now)
 
     def _unassign(self, tasks: list[Task], now: float) -> None:
         """Queue again tasks that were about to start. They are to be given in the order chosen."""
@@ -534,64 +565,51 @@ class Dispatcher:
 
     # What an attempt's end means for the other tasks of its key
 
-    def _react(
-        self, task: Task, error: BaseException | None, decision: Decision | None, now: float
-    ) -> Reaction:
-        """`error` and `decision` are None after a success. The task must still keep its key in use."""
-        throttled = self._throttled_queue(task, decision)
-        if throttled is not self.ready.keyless:
-            reaction = self._tell_services(task, throttled, decision, now)
-        else:
-            reaction = Reaction(decision)
-            is_throttled = decision is not None and decision.is_throttled
-            if is_throttled and not isinstance(error, RetryAfter) and not self._has_warned_of_no_key:
-                self._has_warned_of_no_key = True
-                self._sink.effects().warnings.append(_THROTTLED_WITH_NO_KEY)
+    def _react(self, task: Task, failed: FailedAttempt | None, now: float) -> Decision | None:
+        """`failed` and the result are None after a success. The task must still keep its key in use."""
+        reactions = self.feedback.tell(task, failed, now)
+        for queue, reaction in reactions:
+            if reaction.pause is not None or reaction.refused_for is not None:
+                self._hold_back(queue, reaction, now)
+        if failed is None:
+            return None
+        if (
+            failed.is_throttled
+            and task.key is None
+            and not (failed.is_demanded or self._has_warned_of_no_key)
+        ):
+            self._has_warned_of_no_key = True
+            self._sink.effects().warnings.append(_THROTTLED_WITH_NO_KEY)
+        blame = max((reaction.blame for _, reaction in reactions), default=Blame.TASK)
+        controllers = [queue.controller for queue in task.queue.path()]
+        decision = decide(
+            failed,
+            task.history,
+            blame,
+            controllers,
+            task.queue.size,
+            self._settings.max_pause,
+            now,
+        )
         if isinstance(task.fn, ServiceCall):
-            task.fn.reaction = reaction
-        return reaction
-
-    def _throttled_queue(self, task: Task, decision: Decision | None) -> KeyQueue:
-        if decision is None or decision.paused_key is None:
-            return task.queue
-        is_about_account = task.queue.is_account and decision.verdict and decision.verdict.is_quota_used_up
-        return task.queue if is_about_account else self.keys.queue_of(decision.paused_key)
-
-    def _tell_services(
-        self, task: Task, throttled: KeyQueue, decision: Decision | None, now: float
-    ) -> Reaction:
-        path = [throttled] if task.queue is self.ready.keyless else task.queue.path()
-        services, outermost = [each.service for each in path], path[-1]
-        announcement = task.fn.announcement if isinstance(task.fn, ServiceCall) else None
-        failures = task.ensure_options().retry_counts.failures
-        attempt = Attempt(task.serial, task.scheduled_at, task.started_at, failures, announcement)
-        backlog = partial(self._count_backlog, outermost)
-        reaction = react(services, throttled.service, attempt, decision, self._settings, backlog, now)
-        for queue, warning in (throttled, reaction.pause_warning), (outermost, reaction.outage_warning):
-            if warning is not None:
-                self._sink.effects().warnings.append(Notice(warning, queue.public_key, queue.size))
-        if reaction.pause is not None or reaction.refused_for is not None:
-            self._hold_back(throttled, reaction, now)
-        for queue, probes in (outermost, reaction.probes_outermost), (throttled, reaction.probes_throttled):
-            if probes or (queue.probe is not None and not queue.service.needs_probes(now)):
-                self._probes.choose(queue, now)
-        return reaction
-
-    def _count_backlog(self, queue: KeyQueue) -> int:
-        return queue.size + sum(queue in task.queue.path() for task in self.slots.tasks)
+            task.fn.decision = decision
+            task.fn.reactions = [(queue.public_key, reaction) for queue, reaction in reactions]
+        return decision
 
     def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
         """A pause also holds back the key's tasks that were about to start."""
         self._put_back_asks(now)
-        if reaction.is_refusing:
-            for task in queue.waiting_tasks():
+        controller = queue.controller
+        if controller.refused_until > now:
+            for task in list(queue.waiting_tasks()):
                 self._fail_if_refused(task, now)
         self._unassign([task for task in self.slots.assigned if queue in task.queue.path()], now)
         if reaction.refused_for is not None:
-            key = queue.public_key
-            for task in queue.waiting_tasks():
-                self._give_up(task, RefusedTooLong(reaction.refused_for, key=key), now)
-        for subject in self._deadlines.subjects_until(queue.service.paused_until):
+            for task in list(queue.waiting_tasks()):
+                self._give_up(
+                    task, RefusedTooLong(reaction.refused_for, controller.reason, queue.public_key), now
+                )
+        for subject in self._deadlines.subjects_until(controller.paused_until):
             if isinstance(subject, Subscriber) and subject._task and queue in subject._task.queue.path():
                 self._settle_if_hopeless(subject, None, now)
         self.keys.reindex(queue, now)
@@ -604,11 +622,14 @@ class Dispatcher:
         task, deadline = subscriber._task, subscriber._options and subscriber._options.deadline
         if task is None or not deadline or task.state not in (QUEUED, DELAYED):
             return
-        paused_until = max(queue.service.paused_until for queue in task.queue.path())
-        if paused_until <= now or paused_until < deadline.entry[0]:
+        controller = max((queue.controller for queue in task.queue.path()), key=lambda its: its.paused_until)
+        until = max(controller.paused_until, now if error is None else task.ready_at)
+        if until <= now or until < deadline.entry[0]:
             return
         if not isinstance(error, Provisional):
-            text = f"the task's key pauses for {paused_until - now:,.1f} s, which is past its total_timeout"
+            text = (
+                f"the task has to wait for {until - now:,.1f} s ({controller.reason}), past its total_timeout"
+            )
             cause, error = error, TaskTimeout(text)
             error.__cause__ = cause
         self._give_up(task, error, now, only=subscriber)

@@ -5,8 +5,10 @@ and the heap is rebuilt when they are the majority.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush, heapreplace
-from itertools import islice
+from itertools import chain, islice
+from random import Random
 from typing import Any
 
 Entry = tuple[float, int, Any]  # the rank, a number that breaks ties, and the item
@@ -64,8 +66,13 @@ class Heap:
         """In a heap that is ranked by time, the first item if its time has come, and else None."""
         return self.entries[0][2] if self.entries and self.entries[0][0] <= now else None
 
-    def items(self, removed_too: bool = False) -> list[Any]:
-        return [entry[2] for entry in self.entries if removed_too or entry[2].entry is entry]
+    def items(self, removed_too: bool = False) -> Iterator[Any]:
+        return (entry[2] for entry in self.entries if removed_too or entry[2].entry is entry)
+
+    def pick(self, random: Random) -> Any:
+        """An item from a random place, or None if there is only a tombstone or nothing."""
+        entry = random.choice(self.entries) if self.entries else None
+        return entry[2] if entry and entry[2].entry is entry else None
 
     def rebuild(self, entries: list[Entry]) -> None:
         """Replace the heap's contents with these entries, none of which may be a tombstone."""
@@ -114,14 +121,22 @@ class TaskHeap(Heap):
         if run is None and is_large and rank % 1 == 0 and len(self._runs) < _MAX_RUNS:
             self._runs[rank] = deque((item,))
 
-    def items(self, removed_too: bool = False) -> list[Any]:
+    def items(self, removed_too: bool = False) -> Iterator[Any]:
         followers = (
             task
             for run in self._runs.values()
             for task in islice(run, 1, None)
             if removed_too or task.entry is run
         )
-        return [*super().items(removed_too), *followers]
+        return chain(super().items(removed_too), followers)
+
+    def pick(self, random: Random) -> Any:
+        place = random.random() * self._length
+        for run in self._runs.values():
+            if place < len(run):
+                return task if (task := run[int(place)]).entry is run else None
+            place -= len(run)
+        return super().pick(random)
 
     def rebuild(self, entries: list[Entry]) -> None:
         super().rebuild(entries)

@@ -1,14 +1,16 @@
 """One key: its waiting tasks, its limiter, its pauses, and its place among the keys."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ..limits.cost import Cost
 from ..limits.limiter import LONG_AGO, Limiter
+from ..throttle.controller import Controller
 from ..throttle.retry import Account
-from ..throttle.service import Service
+from ..throttle.rounds import Start
 from .heap import Deadline, Heap, HeapItem, TaskHeap
+from .siblings import RightOfWay
 
 
 class KeyQueue(HeapItem):
@@ -17,6 +19,7 @@ class KeyQueue(HeapItem):
     __slots__ = (
         "best",
         "bypasses_limiter",
+        "controller",
         "covers_inner",
         "delayed",
         "evicted",
@@ -27,10 +30,9 @@ class KeyQueue(HeapItem):
         "limiter",
         "outers",
         "paused_until",
-        "probe",
         "queued",
         "ready_inner",
-        "service",
+        "right_of_way",
         "wakeup",
     )
 
@@ -54,8 +56,8 @@ class KeyQueue(HeapItem):
 
         self.is_paused_indefinitely = False
         self.paused_until = LONG_AGO  # by `pause`
-        self.service = Service()
-        self.probe: Any = None  # the task that has been put first, to find out whether the service is back
+        self.controller = Controller()
+        self.right_of_way: RightOfWay | None = None  # of one of the keys inside it
 
     @property
     def size(self) -> int:
@@ -76,7 +78,7 @@ class KeyQueue(HeapItem):
         """When its pauses and its service let a task through."""
         if self.is_paused_indefinitely:
             return math.inf
-        return max(self.paused_until, self.service.ready_at(self.limiter.running))
+        return max(self.paused_until, self.controller.ready_at())
 
     def path(self) -> "tuple[KeyQueue, ...]":
         return (self, *self.outers)
@@ -85,23 +87,23 @@ class KeyQueue(HeapItem):
         """The keys whose limiters this key's own tasks have to pass."""
         return [self, *(outer for outer in self.outers if outer.covers_inner)] if self.outers else [self]
 
-    def with_all_inner(self) -> "list[KeyQueue]":
-        queues = [self]
-        for queue in queues:
-            queues += queue.inner
-        return queues
-
-    def waiting_tasks(self) -> list[Any]:
+    def waiting_tasks(self) -> Iterator[Any]:
         """The tasks that wait under this key and the keys inside it."""
-        return [task for each in self.with_all_inner() for task in (*each.queued.items(), *each.delayed)]
+        yield from self.queued.items()
+        yield from self.delayed
+        for inner in self.inner:
+            yield from inner.waiting_tasks()
 
     # These apply a step of the `Limiter`'s to every limiter that a task of this key has to pass.
 
-    def reserve(self, cost: Cost, now: float) -> None:
+    def reserve(self, cost: Cost, now: float) -> Sequence[Start]:
+        """Returns the attempt as the controller of each key sees it."""
         for queue in self.limiting():
             queue.limiter.reserve(cost, now)
-        for queue in self.path():
-            queue.service.reserve(now)
+        if self.key is None:
+            return ()
+        amount = sum(cost.values())
+        return [queue.controller.start(amount, now) for queue in self.path()]
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> bool:
         """Returns whether any rate was involved. If none was, nothing has changed for the other tasks."""
@@ -111,15 +113,22 @@ class KeyQueue(HeapItem):
             has_rates |= bool(queue.limiter.rates)
         return has_rates
 
-    def unreserve(self, cost: Cost) -> None:
+    def unreserve(self, cost: Cost, starts: Sequence[Start]) -> None:
         for queue in self.limiting():
             queue.limiter.unreserve(cost)
-        for queue in self.path():
-            queue.service.unreserve()
+        for queue, start in zip(self.path(), starts, strict=False):
+            queue.controller.withdraw(start)
 
-    def release(self) -> None:
+    def release(self, starts: Sequence[Start]) -> None:
         for queue in self.limiting():
             queue.limiter.release()
+        self.count_in_flight(starts, False)
+
+    def count_in_flight(self, starts: Sequence[Start], is_in_flight: bool) -> None:
+        """Say whether an attempt counts towards the learned concurrency."""
+        for queue, start in zip(self.path(), starts, strict=False):
+            in_flight = queue.controller.in_flight
+            (in_flight.add if is_in_flight else in_flight.discard)(start)
 
     def adjust(self, change: Cost, at: float, now: float) -> None:
         for queue in self.limiting():

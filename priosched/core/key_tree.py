@@ -10,7 +10,7 @@ time that its limiter has named. A change costs O(depth * log n), and nothing is
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -24,12 +24,15 @@ from .heap import Deadlines, Heap, discard
 from .key_queue import KeyQueue
 from .task import ASSIGNED, Task
 
+_MOST_REMEMBERED = 1000
+
 
 class Hold(NamedTuple):
     """A key whose limits or pause keep a task from starting, and for at least how many seconds."""
 
     key: Hashable
     seconds: float
+    ends_with_a_task: bool  # whether the end of one of the key's running tasks may end it sooner
 
 
 class KeyTree:
@@ -45,6 +48,8 @@ class KeyTree:
         self.keyless = KeyQueue(None, self._new_limiter(settings.default_limit))
         self.keyless.bypasses_limiter = self._may_bypass()
         self._queues: dict[Hashable, KeyQueue] = {}
+        # By the hash of each key that was forgotten lately. An outage is waited for longer if it has worked.
+        self._succeeded_at: OrderedDict[int, float] = OrderedDict()
 
     def _may_bypass(self) -> bool:
         return self.keyless.limiter.is_unlimited and self.turns is None
@@ -61,6 +66,7 @@ class KeyTree:
             if (queue := self._queues.get(each)) is None:
                 queue = KeyQueue(each, self._new_limiter(self._settings.limits_of(each)), outers)
                 queue.covers_inner = self._settings.covers_inner_keys(each)
+                queue.controller.succeeded_at = self._succeeded_at.pop(hash(each), LONG_AGO)
                 self._queues[each] = queue
                 if outers:
                     outers[0].inner[queue] = None
@@ -112,6 +118,8 @@ class KeyTree:
         if best is None:
             return None, wake_at
         at = max(queue.open_at(), queue.limiter.ready_at(best.cost) if queue.covers_inner else LONG_AGO)
+        if queue.right_of_way is not None and best.priority < queue.right_of_way.priority:
+            at = max(at, queue.right_of_way.holds_until())
         if at > now:
             return None, min(at, wake_at)
         if self.turns is not None:
@@ -122,11 +130,14 @@ class KeyTree:
         is_in_use = queue.inner or queue.evicted or queue.is_paused_indefinitely or queue.size
         if is_in_use or queue is self.keyless:
             return math.inf
-        return max(queue.limiter.forgettable_at(), queue.paused_until, queue.service.forgettable_at())
+        return max(queue.limiter.forgettable_at(), queue.paused_until, queue.controller.forgettable_at())
 
     def _forget(self, queue: KeyQueue) -> None:
         if self._queues.get(queue.key) is queue:
             discard(self._queues, queue.key)
+            if len(self._succeeded_at) >= _MOST_REMEMBERED:
+                self._succeeded_at.popitem(last=False)
+            self._succeeded_at[hash(queue.key)] = queue.controller.succeeded_at
             if queue.outers:
                 discard(queue.outers[0].inner, queue)
             if type(queue.key) is not str:
@@ -171,13 +182,19 @@ class KeyTree:
         for key, cost in tasks:
             queue, hold = self.queue_of(key), None
             for each in queue.path():
-                at = max(each.open_at(), now) + starts[each.key] / each.service.pace.rate
+                controller, earlier = each.controller, starts[each.key]
+                at = max(each.open_at(), now) + earlier / controller.pace.rate
                 is_limiting = each is queue or each.covers_inner
                 if is_limiting and each.limiter.rates:
                     at = max(at, each.limiter.ready_after(cost, spent[each.key], now))
-                if at > now + horizon or (is_limiting and each.limiter.running >= each.limiter.cap):
+                is_full = controller.is_full_after(earlier) or (
+                    is_limiting and each.limiter.running >= each.limiter.cap
+                )
+                if at > now + horizon or is_full:
                     # Permits that are only set aside may come back at any moment.
-                    hold = Hold(each.key, 0 if each.limiter.reserving else at - now)
+                    hold = Hold(
+                        each.key, 0 if each.limiter.reserving else at - now, controller.waits_for_an_answer()
+                    )
             for each in queue.path() if hold is None else ():
                 starts[each.key] += 1
                 if each.limiter.rates:
@@ -187,6 +204,10 @@ class KeyTree:
         for queue in used:  # which forgets those that were made only for this
             self.reindex(queue, now)
         return holds
+
+    def samples_wanted(self, key: Hashable) -> int:
+        queues = filter(None, map(self.find, path_of(key)))
+        return max((each.controller.samples_wanted() for each in queues), default=0)
 
     def follow_limits(self, keys: Iterable[Hashable] | None, in_caps: Iterable[Task], now: float) -> None:
         """Follow a change of these keys' limits, or with None of any. `in_caps` have a place in a cap."""
@@ -230,6 +251,7 @@ class KeyTree:
             queue.queued.rebuild([])
             queue.ready_inner.rebuild([])
             queue.delayed.clear()
+            queue.controller.in_flight.clear()
             queue.inner.clear()
             queue.entry = queue.wakeup = queue.best = None
             queue.inner_size = 0
@@ -277,9 +299,9 @@ class Turns:
 
 
 def _state(queue: KeyQueue, now: float) -> KeyState:
-    if queue.service.is_down:
+    if queue.controller.outage is not None and queue.controller.outage.is_logged:
         return "down"
-    paused_until = max(queue.paused_until, queue.service.paused_until, queue.service.refused_until)
+    paused_until = max(queue.paused_until, queue.controller.paused_until, queue.controller.refused_until)
     if queue.is_paused_indefinitely or now < paused_until:
         return "paused"
     has_candidate = queue.best is not None or bool(queue.queued.entries)

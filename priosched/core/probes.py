@@ -1,43 +1,57 @@
-"""Choosing the task that goes first, to find out whether a key's service is back."""
+"""Picking the task that goes in place of the first in line, when a key's controller asks for a sample."""
+
+from random import Random
 
 from .key_queue import KeyQueue
-from .ready_queue import ReadyQueue
-from .task import QUEUED, Task
+from .key_tree import KeyTree
+from .task import Task
 
-_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over the range from 0 to 1
+_CANDIDATES = 16
+_LOOK_AGAIN = 1.0  # seconds
 
 
 class Probes:
-    """Chooses the probes of all keys."""
+    """Picks the samples and the probes of all keys."""
 
-    def __init__(self, ready: ReadyQueue) -> None:
-        self._ready = ready
-        self._position = 0.0
+    def __init__(self, keys: KeyTree) -> None:
+        self._keys = keys
+        self._random = Random(0)
 
-    def choose(self, queue: KeyQueue, now: float) -> None:
-        """Put first a task with the fewest attempts, or one that has failed once if that is wanted.
+    def in_place_of(self, first: Task, now: float) -> Task | None:
+        """The task to start, or None if the key has had to put its probe off."""
+        for queue in first.queue.path():
+            if queue.controller.stop is not None or queue.controller.samples_wanted():
+                return self._pick(queue, first, now)
+        return first
 
-        It comes from another part of the backlog each time. The most urgent task would use up its retries,
-        and a run of broken tasks would keep the key down or paused.
-        """
-        earlier, queue.probe = queue.probe, None
-        if earlier is not None and earlier.state is QUEUED:
-            self._ready.set_priority(earlier, earlier.priority, now)
-        if not queue.service.needs_probes(now):
-            return
-        if tasks := [task for each in queue.with_all_inner() for task in each.queued.items()]:
-            tasks = _probe_candidates(tasks, queue.service.wants_second_attempt())
-            self._position = (self._position + _GOLDEN_RATIO) % 1
-            queue.probe = probe = tasks[int(self._position * len(tasks))]
-            self._ready.set_priority(probe, probe.priority, now, is_probe=True)
+    def _pick(self, queue: KeyQueue, first: Task, now: float) -> Task | None:
+        controller = queue.controller
+        stop, outage = controller.stop, controller.outage
+        if outage is not None and first.priority > outage.priority and not _failures(first):
+            return first
+        tasks = [first]
+        if controller.samples_wanted():
+            tasks[:0] = [task for task in self._candidates(queue) if self._keys.start_time(task) <= now]
+        if stop is None or stop.probe is not None:
+            return min((task for task in tasks if task.priority >= first.priority), key=_failures)
+        if stop.verdict.may_have_had_effect and outage is not None and now < outage.ends_at:
+            # Such a probe spends a retry, and a task's last one is kept for when the service is back.
+            tasks = [task for task in tasks if not task.history.is_on_last_retry]
+            if not tasks:
+                stop.until, stop.failed_probes = min(now + _LOOK_AGAIN, outage.ends_at), 0
+                self._keys.reindex(first.queue, now)
+        return min(tasks, key=_failures, default=None)
+
+    def _candidates(self, queue: KeyQueue) -> list[Task]:
+        """Some random tasks of the key, and of those keys inside it that are ready."""
+        tasks = []
+        for _ in range(_CANDIDATES):
+            each = queue
+            while each.ready_inner.entries and (not each.queued.entries or self._random.random() < 0.5):
+                each = each.ready_inner.pick(self._random) or each.ready_inner.entries[0][2]
+            tasks.append(each.queued.pick(self._random))
+        return list(filter(None, tasks))
 
 
-def _probe_candidates(tasks: list[Task], wants_second_attempt: bool) -> list[Task]:
-    if wants_second_attempt and (failed_once := [task for task in tasks if _can_fail_a_second_time(task)]):
-        return failed_once
-    fewest = min(task.attempts for task in tasks)
-    return [task for task in tasks if task.attempts == fewest]
-
-
-def _can_fail_a_second_time(task: Task) -> bool:
-    return task.attempts == 1 and not task.ensure_options().is_on_last_retry
+def _failures(task: Task) -> int:
+    return task.history.total

@@ -18,6 +18,7 @@ from .effects import EffectSink
 from .heap import Deadlines, discard
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
+from .probes import Probes
 from .task import DELAYED, INACTIVE, QUEUED, Task
 
 
@@ -29,6 +30,7 @@ class ReadyQueue:
         self.wakeups = Deadlines()
         self.keys = KeyTree(settings, sink, self.wakeups)
         self.keyless = self.keys.keyless
+        self._probes = Probes(self.keys)
         # This stands for all tasks in `pause` and `resume`. It holds none, and is not in the tree.
         self._all = KeyQueue(None, Limiter(()))
         self.is_paused = False  # whether `_all` is paused now
@@ -37,11 +39,10 @@ class ReadyQueue:
 
     # Tasks
 
-    def put(self, task: Task, now: float, has_turn: bool = False, is_probe: bool = False) -> None:
+    def put(self, task: Task, now: float, has_turn: bool = False) -> None:
         """Make a task DELAYED or QUEUED, by its `ready_at`. A task that waits already is moved.
 
-        With `has_turn`, the task had been chosen to start, and is to be first again among its equals. With
-        `is_probe`, it goes before all others, whatever its priority.
+        With `has_turn`, the task had been chosen to start, and is to be first again among its equals.
         """
         queue, was = task.queue, task.state
         if task.ready_at > now:
@@ -52,7 +53,7 @@ class ReadyQueue:
             aging = self._settings.aging
             # Aging adds the same to every task, so the order by this rank never changes.
             rank = aging * task.scheduled_at - task.priority if aging else -task.priority
-            queue.queued.push(-math.inf if is_probe else rank, task.serial, task)
+            queue.queued.push(rank, task.serial, task)
             task.state = QUEUED
         if was is INACTIVE:
             self.size += 1
@@ -71,7 +72,7 @@ class ReadyQueue:
                 return  # a key is listed by its first task, which has not changed
             self.keys.reindex(queue, now)
 
-    def set_priority(self, task: Task, priority: float, now: float, is_probe: bool = False) -> None:
+    def set_priority(self, task: Task, priority: float, now: float) -> None:
         if task.state is not QUEUED:
             task.priority = priority
             return
@@ -80,7 +81,7 @@ class ReadyQueue:
         task.priority = priority
         # Its old heap entry still refers to it. Giving it options makes `finish` clear its arguments.
         task.ensure_options()
-        self.put(task, now, is_probe=is_probe)
+        self.put(task, now)
 
     def remove(self, task: Task, now: float) -> None:
         queue = task.queue
@@ -107,7 +108,7 @@ class ReadyQueue:
         keyless, keyed = self.keyless, self.keys.ready.entries
         plain = keyless.queued.entries if keyless.bypasses_limiter else None
         if keyed and not (plain and plain[0] < keyed[0]):
-            return keyed[0][2].best  # type: ignore[no-any-return]
+            return self._probes.in_place_of(keyed[0][2].best, now) or self.peek(now)
         return plain[0][2] if plain else None
 
     def can_be_bypassed(self) -> bool:
@@ -122,7 +123,7 @@ class ReadyQueue:
             return queue.queued.remove(task)
         self._dequeue(task, uses_turn=True)
         _count_in_outer_keys(queue, -1)
-        queue.reserve(task.cost, now)
+        task.ensure_options().starts = queue.reserve(task.cost, now)
         self.keys.reindex(queue, now)
 
     def set_aside(self, task: Task, now: float) -> None:
@@ -133,7 +134,7 @@ class ReadyQueue:
         queue.queued.note_tombstone()
         if self.keys.turns is not None:
             self.keys.turns.remove(queue, task.priority, uses_turn=True)
-        queue.reserve(task.cost, now)
+        task.ensure_options().starts = queue.reserve(task.cost, now)
         self.keys.reindex(queue, now)
 
     def tasks(self, removed_too: bool = False) -> list[Task]:
@@ -173,10 +174,13 @@ class ReadyQueue:
         if (queue := self._all if key is None else self.keys.find(key)) is None:
             return
         queue.paused_until = LONG_AGO
-        queue.service.forget()
+        queue.controller.forget()
         for account in [inner for inner in queue.inner if inner.is_account]:
-            account.service.forget()
+            account.controller.forget()
             self.keys.reindex(account, now)
+        for task in [task for task in queue.waiting_tasks() if task.history.refusals and task.ready_at > now]:
+            task.ready_at = now
+            self.put(task, now)
         self._end_indefinite_pause(queue, now)
 
     def end_indefinite_pauses(self, now: float) -> None:

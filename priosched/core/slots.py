@@ -124,9 +124,9 @@ class Slots:
         if task.state is ASSIGNED:
             self.assigned.remove(task)
             if is_in_cap:
-                queue.unreserve(task.cost)
+                queue.unreserve(task.cost, task.starts)
         elif is_in_cap:
-            queue.release()
+            queue.release(task.starts)
         task.state = INACTIVE
 
     def _holds_own_slot(self, task: Task) -> bool:
@@ -169,12 +169,20 @@ class Slots:
 
     # Nested waits
 
-    def begin_wait(self, wait: NestedWait) -> None:
+    def begin_wait(self, wait: NestedWait, now: float) -> None:
         self._waits[wait] = None
         self._may_be_deadlocked = True
+        self._count_in_flight(wait.waiter, False, now)
 
-    def end_wait(self, wait: NestedWait) -> None:
+    def _count_in_flight(self, task: Task | None, is_in_flight: bool, now: float) -> None:
+        """A task that waits for another is no load on its service, and must leave room for that other."""
+        if task is not None and task.starts and task not in self._evicted:
+            task.queue.count_in_flight(task.starts, is_in_flight)
+            self._ready.keys.reindex(task.queue, now)
+
+    def end_wait(self, wait: NestedWait, now: float) -> None:
         del self._waits[wait]
+        self._count_in_flight(wait.waiter, True, now)
         self.next_loan_at = math.inf
         if wait.borrower is not None:
             self._end_loan(wait)
@@ -250,7 +258,7 @@ class Slots:
             del self._unresponsive[task]
             self._in_use -= 1
             if not task.queue.bypasses_limiter:
-                task.queue.release()
+                task.queue.release(task.starts)
                 self._ready.keys.reindex(task.queue, now)
         is_blocked = self._ready.size and len(self._unresponsive) >= self._settings.concurrency
         if is_blocked and not self._has_warned:
@@ -276,6 +284,8 @@ class Slots:
         self._unresponsive = {task: None for task in self._unresponsive if task not in self._evicted}
         for queue, count in Counter(task.queue for task in self._evicted).items():
             queue.evicted = count
+        for task in self.tasks.keys() - self._evicted - {wait.waiter for wait in self._waits}:
+            task.queue.count_in_flight(task.starts, True)
         self._in_use = self._held_for_callbacks + sum(map(self._holds_own_slot, self.tasks))
         self.request_deadlock_check()
 

@@ -36,6 +36,7 @@ class _Ask:
 
     def __init__(self, task: Task, spend: Spend, keeps_slot: bool, now: float) -> None:
         self.task, self.queue, self.spend = task, task.queue, spend
+        self.starts = task.starts
         self.keeps_slot = keeps_slot  # an awaited task needs none, as it borrows its waiter's
         self.asked_at = self.due_at = now
         self.keeps_slot_until = LONG_AGO  # if it may ask again by then, a refusal does not queue it again
@@ -89,11 +90,11 @@ class StoreGate:
             limiters[0].held_until = now + _RETRY_EVERY
             return self._ready.keys.reindex(task.queue, now)
         spend = Spend(levels, task.cost, task.ready_at, min(each.refused_since for each in limiters))
+        self._ready.set_aside(task, now)
         self._asks[ask := _Ask(task, spend, keeps_slot, now)] = None
         self.kept_slots += keeps_slot
         if any(each.refused_since < math.inf and now > each.held_until + MOST_LATENESS for each in limiters):
             ask.keeps_slot_until = now + _LONGEST_WAIT_IN_A_SLOT
-        self._ready.set_aside(task, now)
 
     def put_back_all(self, now: float) -> None:
         """Queue again every task that is set aside. Permits that are granted for them later are refunded."""
@@ -103,7 +104,7 @@ class StoreGate:
         for ask in reversed(asks):
             self._close(ask)
             ask.queue.adjust(negated(ask.spend.cost), ask.asked_at, now)
-            ask.queue.unreserve(ask.spend.cost)
+            ask.queue.unreserve(ask.spend.cost, ask.starts)
             if ask.task.state is DELAYED:  # otherwise it has been cancelled, or has timed out
                 self._ready.put(ask.task, now, has_turn=True)
             else:

@@ -5,7 +5,7 @@ separate records, which are made on first use.
 """
 
 import math
-from collections.abc import Callable, Hashable, MutableSequence
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from contextvars import Context
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from ..events import Event
 from ..limits.cost import ONE, Cost
 from ..policy import Retry
-from ..throttle.retry import RetryCounts
+from ..throttle.history import History
+from ..throttle.rounds import Start
 from .heap import Deadline, Heap, HeapItem
 from .key_queue import KeyQueue
 
@@ -48,7 +49,7 @@ TRANSITIONS = {
 # A subscriber's status. Only OPEN is false.
 OPEN, DONE, FAILED, CANCELLED = range(4)
 
-_NO_RETRIES = RetryCounts()
+_NO_HISTORY = History()
 
 
 class Failure:
@@ -98,8 +99,19 @@ class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
     __slots__ = (
-        "attempt_timeout", "cost", "dedupe_key", "delay", "id", "is_on_last_retry", "key", "outbox",
-        "paid", "priorities", "retry", "retry_counts", "subscribers",
+        "attempt_timeout",
+        "cost",
+        "dedupe_key",
+        "delay",
+        "history",
+        "id",
+        "key",
+        "outbox",
+        "paid",
+        "priorities",
+        "retry",
+        "starts",
+        "subscribers",
     )  # fmt: skip
 
     def __init__(
@@ -119,8 +131,8 @@ class TaskOptions:
         self.delay = delay
         self.attempt_timeout = attempt_timeout
         self.cost = cost
-        self.retry_counts = _NO_RETRIES
-        self.is_on_last_retry = False
+        self.history = _NO_HISTORY
+        self.starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
         self.paid: Payment | None = None
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
@@ -199,6 +211,14 @@ class Task(HeapItem):
     @property
     def cost(self) -> Cost:
         return ONE if self.options is None else self.options.cost
+
+    @property
+    def history(self) -> History:
+        return _NO_HISTORY if self.options is None else self.options.history
+
+    @property
+    def starts(self) -> Sequence[Start]:
+        return () if self.options is None else self.options.starts
 
     @property
     def charged_at(self) -> float:

@@ -11,7 +11,7 @@ from ..errors import RetryAfter, TaskTimeout
 from ..http.download import Download, WrongSize
 from ..http.errors import ResponseTooLarge
 from ..sizes import format_part
-from ..throttle.feedback import RefusedTooLong
+from ..throttle.retry import RefusedTooLong
 from ..throttle.verdict import causes
 from .names import DATA_NAME
 

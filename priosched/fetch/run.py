@@ -13,7 +13,7 @@ from ..http import RequestScheduler
 from ..http.descriptors import downloads_that_fit
 from ..http.domains import Hosts, Origin, normalize_limits
 from ..jobs import Job
-from ..policy import MAX_OUTAGE, MAX_PAUSE, Limit, LimitOrList, Limits, LimitTable, Retry, check_changes
+from ..policy import MAX_PAUSE, Limit, LimitOrList, Limits, LimitTable, Retry, check_changes
 from ..redaction import logger
 from ..scheduler import Scheduler
 from .downloads import Downloads
@@ -63,7 +63,7 @@ def fetch(
     allow_html: bool = False,
     max_size: int | None = None,
     max_pause: float = MAX_PAUSE,
-    max_outage: float = MAX_OUTAGE,
+    max_outage: float | None = None,
     headers: Mapping[str, str] | None = None,
     headers_for: Mapping[str, Mapping[str, str]] | None = None,
     on_progress: OnProgress | None = None,

@@ -10,7 +10,7 @@ from time import time
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from requests import HTTPError, RequestException, Response, TooManyRedirects
+from requests import HTTPError, PreparedRequest, RequestException, Response, TooManyRedirects
 from requests.exceptions import UnrewindableBodyError
 
 from .. import clock
@@ -18,7 +18,7 @@ from ..errors import Requeue, RetryAfter
 from ..keys import path_of
 from ..limits.cost import check_cost
 from ..policy import Operation, Retry
-from ..pool.attempt import CurrentTask, current_task
+from ..pool.attempt import CurrentTask, change_account, current_task
 from ..throttle.headers import announcement
 from ..throttle.retry import ServiceCall, has_listed_status, is_worth_retrying, mark_final
 from ..throttle.verdict import UNKNOWN, Answer, Kind, Verdict, judge, judge_error, without_effect
@@ -27,7 +27,7 @@ from .domains import Hosts, with_scope
 from .download import Download, StartAgain
 from .errors import AttemptTimeout, BadStatus, Refused, Throttled, is_transient, verdict_without_answer
 from .redirects import LinkSource, next_hop
-from .spec import NO_COOKIES, RequestSpec, account_of, identity_of
+from .spec import NO_COOKIES, RequestSpec, identity_of
 from .transfer import Route, Transfer
 
 _READS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -61,12 +61,13 @@ class Call(ServiceCall):
         self._scope = scope
         self._own_retry = retry
         self.download = download
-        self.account = account_of(spec)
+        self.account = route.accounts.of(spec)
         self._verdict: Verdict | None = None  # on the status of the latest attempt
         self._history: list[Response] = []
         self._transfer: Transfer | None = None  # the latest attempt
         self._has_waited_for_port = False  # whether this hop has waited out a pause of its `host:port`
         self._is_body_used = False
+        self._authorized: PreparedRequest | None = None  # as the latest attempt has sent it
         self._link_source: LinkSource | None = None
 
     @property
@@ -126,6 +127,7 @@ class Call(ServiceCall):
         # This is set before the task can be signalled, so that `retry_policy` aborts only this attempt.
         self._transfer = transfer = Transfer(self._route, spec, self._history, self.download)
         self._verdict = self.announcement = None
+        self.was_answered = False
         task = current_task()
         assert task is not None
         self._has_waited_for_port |= task.key == with_scope(spec.origin.with_port, self._scope)
@@ -145,13 +147,21 @@ class Call(ServiceCall):
     def _run(self, transfer: Transfer, task: CurrentTask) -> Response:
         task.on_cancel(transfer.abort_handle.abort)
         try:
-            return transfer.run(self._is_body_used, self._saves_a_gzip_file())
+            return transfer.run(self._is_body_used, self._saves_a_gzip_file(), self._check_account)
         finally:
             self._is_body_used |= transfer.may_have_been_sent
             if transfer.response is not None:
                 self._judge(transfer.response)
             if self._spec.request.method not in _READS:
                 self._hosts.note_write(self._spec.origin.host, path_of(task.key)[-1])
+
+    def _check_account(self, authorized: PreparedRequest) -> None:
+        """If the request turns out to be another account's, it may have to wait for that account."""
+        self._authorized = authorized
+        if (account := self._route.accounts.of(self._spec, authorized)) != self.account:
+            self.account = account
+            if not change_account(even_if_held=False):
+                raise Requeue(current_task().key)
 
     def _saves_a_gzip_file(self) -> bool:
         """Whether the name of the file, or of its URL, says that it is to be saved still packed."""
@@ -163,6 +173,10 @@ class Call(ServiceCall):
     def _judge(self, response: Response) -> None:
         """Read what the answer says. With no retries, a quota's headers are ignored."""
         self._hosts.note_answer(self._spec.origin.host)
+        self.was_answered = True
+        if self._route.accounts.note_answer(self._spec, response):
+            self.account = self._route.accounts.of(self._spec, self._authorized)
+            change_account(even_if_held=True)
         retry, status = self._retry, response.status_code or 0
         if retry.retries or status != 403:
             loaded = None if self._spec.stream else response._content
@@ -217,7 +231,7 @@ class Call(ServiceCall):
         self._requeue_with(hop)
 
     def _requeue_with(self, hop: RequestSpec) -> NoReturn:
-        self._spec, self._has_waited_for_port, self.account = hop, False, account_of(hop)
+        self._spec, self._has_waited_for_port, self.account = hop, False, self._route.accounts.of(hop)
         raise Requeue(self.key())
 
     def _may_be_kept(self, response: Response) -> bool:

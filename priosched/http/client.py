@@ -16,6 +16,7 @@ from ..limits.cost import CostArgument
 from ..policy import Priority, Retry, SettingChanges, check_changes, check_priority, check_retry
 from ..scheduler import Scheduler
 from ..throttle.retry import LatestRequest
+from .accounts import Accounts
 from .call import Call, Unsendable
 from .domains import Hosts, normalize, normalize_limits, refuse_wildcard
 from .download import Download
@@ -68,7 +69,7 @@ class RequestScheduler(Scheduler):
         self._dedupe = dedupe
         self._transport, self._environment = Transport(), Environment()
         weakref.finalize(self, self._transport.close).atexit = False
-        self._hosts = Hosts()
+        self._hosts, self._accounts = Hosts(), Accounts()
         self.configure(limits=limits, retry=retry)
 
     @property
@@ -144,7 +145,9 @@ class RequestScheduler(Scheduler):
             unsendable = Unsendable(method, url, error)
             return super().schedule(unsendable, priority, id=id, total_timeout=total_timeout)
         cookies = NO_COOKIES if self._given_session is None else session.cookies
-        route = Route(self._transport, self._environment, session, session, cookies, self._max_bytes)
+        route = Route(
+            self._transport, self._environment, session, session, self._accounts, cookies, self._max_bytes
+        )
         domain, scope = normalize(checks.hashable("domain", domain)), checks.hashable("scope", scope)
         retry = check_retry("retry", retry)
         return self._send(
@@ -255,7 +258,9 @@ class RequestScheduler(Scheduler):
 
         def send(session: Session, spec: RequestSpec) -> Response:
             sender, cookies = self._session, session.cookies
-            route = Route(self._transport, self._environment, session, sender, cookies, self._max_bytes)
+            route = Route(
+                self._transport, self._environment, session, sender, self._accounts, cookies, self._max_bytes
+            )
             future = self._send(Call(self._hosts, route, spec), None, None, priority=priority)
             try:
                 return future.result()

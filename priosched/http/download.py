@@ -168,7 +168,8 @@ class Download:
             verdict = judge(Answer(status, response.headers), (), time.time()) or UNKNOWN
             if verdict.kind is Kind.THROTTLED:
                 self._fruitless_ranges = -1  # so that this attempt does not count
-            return verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE)
+            # Some servers answer any range with a 500.
+            return status != 500 and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE)
         if status >= 300:
             return status == 304
         if version is None or _is_compressed(response):

@@ -39,6 +39,8 @@ class Refused(requests.HTTPError, RetryAfter):
     `seconds` is 0 if the answer does not say how long to wait.
     """
 
+    _is_from_user = False
+
     def __init__(self, response: requests.Response, seconds: float) -> None:
         requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)
         self.seconds = seconds

@@ -5,7 +5,6 @@ cookies uses the private fields of `http.cookiejar.CookieJar`.
 """
 
 import copy
-import hashlib
 import http.cookiejar
 import io
 import os
@@ -24,11 +23,9 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_auth_from_url, get_environ_proxies, get_netrc_auth
 
 from .. import checks
-from ..throttle.retry import Account
 from .domains import MOST_HOSTS, Origin
 
 _DEFAULT_TIMEOUT = (10, 60)
-_ANONYMOUS = Account(b"")
 
 
 class _NoCookies(RequestsCookieJar):
@@ -201,13 +198,6 @@ def identity_of(spec: RequestSpec, session: Session, dedupe_key: Hashable) -> Ha
     except TypeError:
         return None
     return key
-
-
-def account_of(spec: RequestSpec) -> Account:
-    """Requests that were given the same credentials use the same quota. Only a hash of those is kept."""
-    authorization = spec.request.headers.get("Authorization")
-    given = spec.auth if isinstance(spec.auth, tuple) else spec.url_auth or authorization
-    return _ANONYMOUS if given is None else Account(hashlib.sha256(ascii(given).encode()).digest())
 
 
 class Environment:

@@ -1,5 +1,6 @@
 """One attempt at one hop of a request: applying its auth, sending it, and receiving the response's body."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from http.cookiejar import CookieJar
 
@@ -11,8 +12,10 @@ from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 from requests.utils import rewind_body
 
 from .. import clock
+from ..throttle.tables import STATUSES_WITH_MEANINGFUL_BODY
 from . import body
 from .abort import AbortHandle
+from .accounts import Accounts
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .download import Download
 from .errors import is_out_of_descriptors
@@ -30,6 +33,7 @@ class Route:
     environment: Environment
     settings_from: Session  # it gives the adapters, proxies and TLS settings
     sender: Session  # its `send` is called; it differs from `settings_from` only for `as_session`
+    accounts: Accounts
     cookies: CookieJar  # where the cookies of the responses go
     max_bytes: float
 
@@ -55,17 +59,20 @@ class Transfer:
         """A user's adapter or a mock uses none of our connections, so it may have sent anything."""
         return self.sent_at is not None and (self.abort_handle.sent or not self.abort_handle.connected)
 
-    def run(self, rewind: bool, keep_gzip: bool) -> Response:
+    def run(
+        self, rewind: bool, keep_gzip: bool, before_sending: Callable[[PreparedRequest], None]
+    ) -> Response:
         """Send the hop, and read the body into memory or into the download's file.
 
         With `rewind`, an earlier attempt has read from the request's body. With `keep_gzip`, the file that is
-        downloaded is to stay packed.
+        downloaded is to stay packed. `before_sending` is given the request once its auth has been applied.
         """
         handle, self._keep_gzip = self.abort_handle, keep_gzip
         needed = PER_DOWNLOAD if self._download else PER_REQUEST
         try:
             with budget.reserve(needed, self._count_open, handle.raise_if_aborted), handle:
-                self.response = self._send(self._authorized(rewind))
+                before_sending(request := self._authorized(rewind))
+                self.response = self._send(request)
                 self._receive(self.response)
                 handle.raise_if_aborted()  # a body that ends with its connection would pass for whole
                 return self.response
@@ -113,7 +120,7 @@ class Transfer:
         from_auth, from_user = list(hooks), self._spec.request.hooks["response"]
         # An auth's hook may send the request again, and return the new response in place of the first.
         checks = [] if self._download is None else [self._download.check_answer]
-        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *checks, *from_user]
+        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *checks, self._load_refusal, *from_user]
         try:
             settings = route.environment.settings(self._spec, route.settings_from)
             return send_through(route.sender, request, self._get_adapter, route.cookies, settings)
@@ -132,6 +139,11 @@ class Transfer:
             # Only an adapter that we could not correct returns one. The connection is closed on this error.
             raise requests.ConnectionError(f"the adapter took status {status} for the answer")
         body.check_while_decoding(response.raw, keep_gzip=self._keep_gzip and 200 <= status < 300)
+
+    def _load_refusal(self, response: Response, **settings: object) -> None:
+        """A user's hook may raise, and the body may be all that says what the status means."""
+        if self._spec.request.hooks["response"] and response.status_code in STATUSES_WITH_MEANINGFUL_BODY:
+            self._receive(response)
 
     def _receive(self, response: Response) -> None:
         used = sum(len(earlier.content or b"") for earlier in self._history)

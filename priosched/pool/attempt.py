@@ -9,11 +9,12 @@ from typing import Any
 
 from .. import checks
 from ..core.task import ABANDONED, Task
-from ..errors import Requeue
+from ..errors import Requeue, RetryAfter
 from ..limits.cost import Cost, CostArgument, as_argument, corrected
 from ..policy import Operation, Retry, Settings, check_retry
 from ..redaction import log_error
-from ..throttle.retry import Action, Decision, ServiceCall, decide, has_listed_status
+from ..throttle.retry import FailedAttempt, ServiceCall, has_listed_status
+from ..throttle.verdict import UNKNOWN
 from . import parking
 from .log import call_and_log
 from .thread import calling_thread
@@ -131,6 +132,12 @@ def current_task() -> CurrentTask | Any:
     return None if thread is None else thread.attempt_handle()
 
 
+def change_account(even_if_held: bool) -> bool:
+    """Move the calling attempt to the `account` that its `ServiceCall` now has. False if that has to wait."""
+    thread = calling_thread()
+    return thread is None or thread.change_account(even_if_held)
+
+
 def execute(task: Task, base: Context | None) -> Any:
     """Call the task's function in its submitter's context, laid over `base`, and return its result."""
     if task.state is ABANDONED:  # a `sent` hook, or another thread, has cancelled it just now
@@ -178,30 +185,32 @@ def _retry_of(task: Task, settings: Settings) -> Retry | None:
 
 
 def needs_user_code(task: Task, settings: Settings) -> bool:
-    """Whether `decide_after` would call user code for this task."""
+    """Whether `assess` would call user code for this task."""
     retry = _retry_of(task, settings)
     return isinstance(task.fn, Operation) or (retry is not None and retry.has_predicate)
 
 
-def decide_after(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> Decision:
-    """Ask the task's retry policy about an error. Without `may_retry`, only decide on the key's pause."""
-    fn, options, policy, verdict = task.fn, task.options, None, None
+def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> FailedAttempt:
+    """Say what an error means, and which retry policy applies. Without `may_retry`, none does."""
+    fn, policy, verdict = task.fn, None, None
     rules = fn if isinstance(fn, ServiceCall) else _DEFAULT_RULES
-    if not isinstance(error, Requeue):
-        try:
-            policy = _policy_for(fn, error, _retry_of(task, settings)) if may_retry else None
-        except BaseException as fault:
-            log_error("a retry predicate raised", fault)
-        try:
-            verdict = rules.verdict_on(error, policy)
-        except Exception as fault:
-            log_error("an error's HTTP status could not be read", fault)
-    counts = rules.earlier_counts if options is None or rules.is_retried_by_owner else options.retry_counts
-    decision = decide(error, verdict, policy, counts, task.key, settings.max_pause, rules.is_retry_free())
-    # With a `refusal_delay`, `react` may still turn this decision into a retry.
-    if may_retry and decision.action is Action.GIVE_UP and decision.refusal_delay is None:
+    if isinstance(error, Requeue):
+        return FailedAttempt(None if rules.was_answered else UNKNOWN, key=error.key, is_move=True)
+    try:
+        policy = _policy_for(fn, error, _retry_of(task, settings)) if may_retry else None
+    except BaseException as fault:
+        log_error("a retry predicate raised", fault)
+    try:
+        verdict = rules.verdict_on(error, policy)
+    except Exception as fault:
+        log_error("an error's HTTP status could not be read", fault)
+    if verdict is not None and isinstance(error, RetryAfter) and error._is_from_user:
+        return FailedAttempt(verdict, policy, error.key, is_demanded=True)
+    failed = FailedAttempt(verdict, policy, has_advanced=rules.is_retry_free())
+    is_spent = policy is None or task.history.failures >= policy.retries
+    if may_retry and is_spent and not (policy and (failed.is_throttled or failed.has_advanced)):
         rules.on_giving_up()
-    return decision
+    return failed
 
 
 def _policy_for(fn: object, error: BaseException, retry: Retry | None) -> Retry | None:

@@ -16,6 +16,7 @@ from ..limits.shared import LimitStore
 from ..metrics import Metrics
 from ..policy import Settings
 from ..redaction import logger
+from ..throttle.outage import Outage
 from . import parking
 from .admission import KEEP, OPEN, Admission, Lifecycle, PausedTaskPolicy, Phase
 from .future import TaskFuture
@@ -186,6 +187,16 @@ class Pool:
     def forecast(self, tasks: list[tuple[Hashable, Cost]], horizon: float) -> list[Hold | None]:
         forecast = partial(self._dispatcher.keys.forecast, tasks)
         return self.monitor.transact(forecast, horizon)  # type: ignore[no-any-return]
+
+    def begin_batch(self) -> None:
+        self._settings.is_batch = True
+
+    def take_uncounted(self) -> dict[Outage, Hashable]:
+        feedback = self._dispatcher.feedback
+        return self.monitor.transact(feedback.take_uncounted) if feedback.uncounted else {}
+
+    def samples_wanted(self, key: Hashable) -> int:
+        return self.monitor.read_locked(partial(self._dispatcher.keys.samples_wanted, key))
 
     def count_unfinished(self) -> int:
         """How many tasks a shutdown would wait for."""

@@ -81,6 +81,9 @@ class SchedulerThread:
         """The `CurrentTask` of the attempt that runs on this thread, if one does."""
         return None
 
+    def change_account(self, even_if_held: bool) -> bool:
+        return True
+
     def wait_for(self, future: Subscriber, latch: LockType) -> None:
         """Wait for a future of the thread's own scheduler, which opens `latch` when it settles."""
         parking.wait_on(latch)

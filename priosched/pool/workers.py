@@ -18,7 +18,7 @@ from ..policy import Operation, Settings
 from ..redaction import log_error
 from . import parking
 from .admission import Phase, broken_pool
-from .attempt import CurrentTask, decide_after, execute
+from .attempt import CurrentTask, assess, execute
 from .helpers import Helpers, fail_for_want_of_threads
 from .monitor import Transaction
 from .perform import runs_user_code
@@ -167,7 +167,7 @@ class Worker(SchedulerThread):
     def _decide_retry(self, task: Task, error: BaseException) -> Any:
         error = well_formed(error)
         # If the attempt has timed out, `Helpers` has its retry decided instead.
-        return error, decide_after(task, error, self._pool.settings, may_retry=task.state is RUNNING)
+        return error, assess(task, error, self._pool.settings, may_retry=task.state is RUNNING)
 
     # These are the worker's transactions. Each returns the task to run next, if there is one.
 
@@ -240,6 +240,11 @@ class Worker(SchedulerThread):
         handle: CurrentTask | None = task.attempt.handle if task.attempt else None
         return handle or pool.monitor.read_locked(attach_handle)
 
+    def change_account(self, even_if_held: bool) -> bool:
+        assert self.task is not None
+        action = partial(self._pool.dispatcher.change_account, self.task)
+        return self.monitor is None or bool(self._pool.monitor.transact(action, even_if_held))
+
     def wait_for(self, future: Subscriber, latch: LockType) -> None:
         """Wait for a future, and meanwhile offer this worker's slot to that future's task."""
         pool, task = self._pool, self.task
@@ -256,7 +261,7 @@ class Worker(SchedulerThread):
         try:
             parking.wait_on(latch)
         finally:
-            pool.monitor.transact(lambda _, now: pool.dispatcher.slots.end_wait(wait))
+            pool.monitor.transact(pool.dispatcher.slots.end_wait, wait)
         if wait.is_deadlocked:
             raise DeadlockError("this task waits for one that cannot run until this one ends")
 
@@ -265,4 +270,4 @@ class Worker(SchedulerThread):
             self.activity = IN_CALLBACKS
             self._pool.available -= 1
             self._pool.dispatcher.slots.hold_for_callbacks()
-        self._pool.dispatcher.slots.begin_wait(wait)
+        self._pool.dispatcher.slots.begin_wait(wait, now)

@@ -66,7 +66,9 @@ class Claim:
     row: Row
     key: str  # as JSON; it is the row's, unless `Requeue` has changed it
     earlier_attempts: int = 0
-    retry_counts: tuple[int, int] = (0, 0)
+    history: tuple[int, int, int, float] | None = (
+        None  # the first fields of a `History`, if the store keeps it
+    )
     attempts: int = 0  # in this process
     outcome: Outcome | None = None
     task: Any = None  # what runs it, for as long as that is on the scheduler

@@ -1,38 +1,25 @@
-"""What the end of an attempt teaches us about its service, and what follows from that.
+"""What the end of an attempt does to one key: what it learns, how long it pauses, and when it gives up."""
 
-The dispatcher calls `react` for every attempt that has a key, and then carries out the `Reaction`.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import RetryAfter
 from ..limits.limiter import LONG_AGO
-from ..policy import Patience
+from ..policy import Retry, Settings
+from .controller import Controller, Evidence
 from .headers import Announcement
-from .retry import Action, Decision, RetryCounts
-from .service import BACKLOG, BRIEF, Outage, Quota, Service
+from .history import History
+from .outage import Outage
+from .quota import Quota
+from .retry import Blame, FailedAttempt
+from .rounds import Start
 from .verdict import Kind, Verdict
 
-_WORTH_A_WARNING = 5.0  # the seconds of a pause
-
-
-class RefusedTooLong(RetryAfter):
-    """The error of a waiting task whose key has been refused for `max_pause` seconds, with no success."""
-
-    def __str__(self) -> str:
-        return f"the service has refused every attempt for {self.seconds:,.0f} s"
-
-
-class Attempt(NamedTuple):
-    """An attempt that has ended."""
-
-    task: int  # a number that identifies its task
-    scheduled_at: float  # when its task was
-    started_at: float
-    earlier_failures: int  # of its task
-    announcement: Announcement | None = None
+_SHORT_WAIT = 5.0  # seconds; a longer one is logged, and may be about one task alone
+_CLEARLY_EARLIER = 0.25  # seconds
+# These are multiples of `Retry.base`.
+_BASES_FOR_OVERLOAD = 12
+_BASES_UNTIL_DOWN = 4
 
 
 class Notice(NamedTuple):
@@ -51,206 +38,187 @@ class Notice(NamedTuple):
 
 @dataclass(slots=True)
 class Reaction:
-    """What the caller of `react` is to do."""
+    """What has happened to one key."""
 
-    decision: Decision | None  # it replaces the one that was given
-    # These are about the service that was throttled. Its own fields have been set already.
-    pause: float | None = None  # how long it waits from now
-    is_refusing: bool = False  # whether that is so long that its tasks fail instead
+    blame: Blame = Blame.TASK
+    pause: float | None = None  # how long its service has told it to wait
     refused_for: float | None = None  # if set, its waiting tasks are to fail with `RefusedTooLong`
-    probes_throttled: bool = False  # whether a task from anywhere in its backlog is to go next
-    pause_warning: str | None = None  # the template of a `Notice`
-    # These are about the outermost key.
-    probes_outermost: bool = False
-    outage_warning: str | None = None
+    warning: str | None = None  # the template of a `Notice`
 
 
-def react(
-    path: Sequence[Service],
-    throttled: Service,
-    attempt: Attempt,
-    decision: Decision | None,
-    patience: Patience,
-    count_unfinished: Callable[[], int],
+class Source(NamedTuple):
+    """The task, or the inner key, through which a failure has reached a key."""
+
+    number: int
+    is_inner: bool
+    priority: float  # of the task
+    history: History  # likewise
+
+
+def on_success(controller: Controller, start: Start, history: History, now: float) -> Reaction | None:
+    outage = controller.outage
+    controller.note_success(start, history, now)
+    if outage is None or not outage.is_logged or controller.outage is not None:
+        return None
+    return Reaction(warning=f"{{key}} is back after {now - outage.began_at:,.1f} s; {{waiting}} tasks go on")
+
+
+def on_failure(
+    controller: Controller,
+    start: Start,
+    failed: FailedAttempt,
+    source: Source,
+    settings: Settings,
+    count_at_stake: Callable[[Outage], None],
     now: float,
 ) -> Reaction:
-    """Update the services, and say what else follows.
-
-    Args:
-        path: The service of the task's key, and those of the keys that it is inside, the outermost last.
-        throttled: The service that is to pause, if the attempt was throttled or has used up a quota.
-        attempt: The attempt.
-        decision: What `decide` has made of its error, or None after a success.
-        patience: The bounds on the waits.
-        count_unfinished: It counts the tasks that wait or run under the outermost key.
-        now: The time.
-    """
-    reaction, outermost = Reaction(decision), path[-1]
-    verdict = None if decision is None else decision.verdict
-    if verdict is not None and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE):
-        for service in path:
-            service.pace.note_not_accepted(attempt.started_at)
-    # The service has answered, unless the attempt failed in one of these two ways.
-    if decision is None or verdict is None or verdict.kind not in (Kind.UNAVAILABLE, Kind.UNKNOWN):
-        _on_answer(reaction, outermost, attempt, now)
-        if decision is not None and verdict is not None and verdict.kind is Kind.THROTTLED:
-            _on_refusal(reaction, throttled, attempt, decision, verdict, patience, count_unfinished, now)
-        else:
-            for service in path:
-                service.note_accepted(attempt.started_at)
-            outermost.retries_succeed |= decision is None and attempt.earlier_failures > 0
+    """The service has refused an attempt, or was unavailable. `count_at_stake` updates an outage's count."""
+    verdict, retry, reaction = failed.verdict, failed.policy or Retry(), Reaction()
+    assert verdict is not None
+    outage = controller.outage = controller.outage or Outage(now)
+    is_suspect = failed.is_suspect(source.history, controller)
+    is_repeat, is_probe = outage.latest_source == source.number, controller.is_probe(start)
+    outage.note_failure(source.number, source.priority, start.at, now)
+    controller.reason = verdict.reason
+    if seconds := _pause_of_key(outage, failed, source, is_suspect):
+        pause(controller, reaction, seconds, settings, now)
+    if verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
+        controller.discount(start)
     else:
-        reaction.probes_outermost = outermost.outage is not None and outermost.outage.end_probe(
-            attempt.started_at, now
+        evidence = Evidence(
+            verdict,
+            retry,
+            source.number,
+            source.is_inner,
+            is_suspect,
+            is_repeat,
+            seconds > 0,
+            source.history.total >= 15
+            and outage.tries < 5
+            and controller.succeeded_at > source.history.blamed_at,
+            verdict.may_be_throttling and source.history.failures >= retry.retries and not source.is_inner,
         )
-        if verdict.kind is Kind.UNAVAILABLE and patience.max_outage:
-            _on_unavailable(reaction, outermost, attempt, decision, verdict, patience, count_unfinished, now)
-    if attempt.announcement is not None or path[0].quota is not None:
-        _follow_quota(reaction, path[0], attempt, verdict, patience, now)
+        reaction.blame = Blame.KEY if controller.note_failure(start, evidence, now) else Blame.TASK
+    if verdict.kind is Kind.THROTTLED:
+        _give_up_after_max_pause(controller, outage, reaction, settings, now)
+    elif controller.stop is not None or outage.is_over:
+        count_at_stake(outage)
+        seconds = outage.longest_wait(verdict, controller.succeeded_at > LONG_AGO, settings, retry)
+        outage.ends_at = outage.waits_from + seconds
+        if not seconds and settings.max_outage is None and verdict.may_be_throttling:
+            outage.ends_at = _last_sign_of_life(controller, start, now) + _BASES_FOR_OVERLOAD * retry.base
+        if now < outage.ends_at:
+            _wait_for_outage(controller, outage, reaction, seconds, retry, now)
+        else:
+            is_counted = outage.is_counted_in_store or not settings.is_batch
+            _stop_waiting(controller, outage, reaction, seconds, is_probe and is_counted, now)
     return reaction
 
 
-def _on_answer(reaction: Reaction, service: Service, attempt: Attempt, now: float) -> None:
-    outage, service.answered_at = service.outage, now
-    if outage is None or outage.down_since is None:
-        service.outage = None
-    elif attempt.started_at >= outage.down_since:  # an answer to an earlier attempt is no news
-        service.outage = None
-        is_brief = now < outage.down_since + BRIEF
-        service.false_alarms = service.false_alarms + 1 if is_brief else 0
-        if is_brief and (
-            outage.slowing_has_not_helped or not (outage.failed_probes or outage.may_be_throttling)
-        ):
-            service.pace.release(now)
-        else:
-            service.pace.restart(0, now)
-        service.retries_succeed = False
-        reaction.outage_warning = (
-            f"{{key}} is back after {now - outage.down_since:,.1f} s; {{waiting}} tasks go on"
-        )
+# Waits that the service states
 
 
-def _on_refusal(
-    reaction: Reaction,
-    service: Service,
-    attempt: Attempt,
-    decision: Decision,
-    verdict: Verdict,
-    patience: Patience,
-    count_unfinished: Callable[[], int],
-    now: float,
-) -> None:
-    if (
-        verdict.seconds is None
-        and decision.refusal_delay is not None
-        and service.pace.takes_refusals_for_random(now)
-    ):
-        service.pace.note_refusal(attempt.started_at, decision.backoff.base, now)
-        reaction.decision = decision._replace(delay=decision.refusal_delay)
-        return
-    seconds = service.pause_length(verdict.seconds, decision.backoff, attempt.started_at, now)
-    if verdict.seconds is not None and seconds > patience.max_pause:
-        if service.refused_until <= now:
-            reaction.pause_warning = (
+def _pause_of_key(outage: Outage, failed: FailedAttempt, source: Source, is_suspect: bool) -> float:
+    """For how long a wait that is stated to one task holds the whole key."""
+    verdict = failed.verdict
+    if verdict is None or verdict.kind is not Kind.THROTTLED or not verdict.seconds or source.is_inner:
+        return 0
+    if failed.is_demanded or verdict.is_quota_used_up:
+        return verdict.seconds
+    if is_suspect:
+        return 0
+    if outage.first_told_to_wait is None:
+        outage.first_told_to_wait = source.number
+    is_second = outage.first_told_to_wait != source.number
+    return verdict.seconds if is_second or verdict.seconds <= _SHORT_WAIT else 0
+
+
+def pause(controller: Controller, reaction: Reaction, seconds: float, settings: Settings, now: float) -> None:
+    reaction.pause = seconds
+    if seconds > settings.max_pause:
+        if controller.refused_until <= now:
+            reaction.warning = (
                 f"{{key}} asks for a wait of {seconds:,.0f} s, which is over max_pause; "
                 "{waiting} waiting tasks fail"
             )
-        service.refused_until = max(service.refused_until, now + seconds)
-        reaction.pause, reaction.is_refusing = seconds, True
-    elif service.has_refused_for(patience.max_pause):
-        reaction.refused_for, reaction.decision = (
-            service.refused_for,
-            decision._replace(action=Action.GIVE_UP),
-        )
-        reaction.pause_warning = (
-            f"{{key}} has refused everything for {reaction.refused_for:,.0f} s; "
-            "{waiting} waiting tasks fail"
-        )
-        service.forget()
+        controller.refused_until = max(controller.refused_until, now + seconds)
     else:
-        _pause(reaction, service, min(seconds, patience.max_pause), now)
-        if decision.counts.refusals > 1 and count_unfinished() > 1:
-            # It may be this task that the service objects to, so the others get some time without it.
-            reaction.decision = decision._replace(
-                delay=max(decision.delay, min(2 * seconds, patience.max_pause))
+        if now + seconds > max(controller.paused_until, now) + _SHORT_WAIT:
+            reaction.warning = (
+                f"{{key}} is throttled, and pauses for {seconds:,.0f} s; {{waiting}} tasks wait"
             )
-        reaction.probes_throttled = service.needs_probes(now)
-        if not verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
-            service.pace.note_refusal(attempt.started_at, seconds, now)
+        controller.paused_until = max(controller.paused_until, now + seconds)
 
 
-def _pause(reaction: Reaction, service: Service, seconds: float, now: float) -> None:
-    if now + seconds > max(service.paused_until, now) + _WORTH_A_WARNING:
-        reaction.pause_warning = (
-            f"{{key}} is throttled, and pauses for {seconds:,.0f} s; {{waiting}} tasks wait"
+def _give_up_after_max_pause(
+    controller: Controller, outage: Outage, reaction: Reaction, settings: Settings, now: float
+) -> None:
+    """At least one of the tries must have been a sample, or one task could fail all the others."""
+    waited = now - outage.waits_from
+    if waited >= settings.max_pause and outage.tries > 1 and reaction.blame is not Blame.TASK:
+        reaction.blame, reaction.refused_for = Blame.HOPELESS, waited
+        reaction.warning = (
+            f"{{key}} has refused everything for {waited:,.0f} s; {{waiting}} waiting tasks fail"
         )
-    service.paused_until = max(service.paused_until, now + seconds)
-    reaction.pause = seconds
+        controller.forget()
 
 
-def _on_unavailable(
-    reaction: Reaction,
-    service: Service,
-    attempt: Attempt,
-    decision: Decision,
-    verdict: Verdict,
-    patience: Patience,
-    count_unfinished: Callable[[], int],
-    now: float,
-) -> None:
-    if service.outage is None or service.outage.is_stale(attempt.started_at):
-        service.outage = Outage(service.false_alarms)
-    outage = service.outage
-    outage.note_failure(attempt.task, attempt.scheduled_at, not attempt.earlier_failures, now)
-    seconds = _patience_with(service, outage, verdict, patience.max_outage)
-    if not service.is_down and outage.is_long_enough and count_unfinished() >= BACKLOG:
-        outage.declare(now)
-        outage.may_be_throttling = verdict.may_be_throttling
-        outage.slowing_has_not_helped = service.pace.has_not_helped(now) and not service.retries_succeed
-        reaction.probes_outermost = True
-        plan = f"wait for up to {seconds:,.0f} s, and then get" if seconds else "get"
-        reaction.outage_warning = f"{{key}} is down; {{waiting}} tasks {plan} one attempt each"
-    if service.is_down:
-        outage.set_patience(seconds)
-    if outage.has_given_up(now):
-        reaction.decision, reaction.probes_outermost = decision._replace(action=Action.GIVE_UP), False
-    elif verdict.may_be_throttling and not service.is_down:
-        # A second failure may mean throttling, so try a lower rate.
-        if service.pace.is_slowed or (attempt.earlier_failures and count_unfinished() >= BACKLOG):
-            service.pace.note_refusal(attempt.started_at, 0, now)
-        if service.pace.is_slowed and service.retries_succeed and decision.refusal_delay is not None:
-            # The failure counts as a refusal instead, and so spends no retry.
-            counts = RetryCounts(decision.counts.failures - 1, decision.counts.refusals + 1)
-            reaction.decision = Decision(Action.RETRY, counts, decision.refusal_delay)
-
-
-def _patience_with(service: Service, outage: Outage, verdict: Verdict, max_outage: float) -> float:
-    """If the service has never worked, or only the same tasks fail again, the fault is more likely theirs."""
-    if service.answered_at >= outage.queued_at and outage.has_fresh_failure:
-        return max_outage
-    return 0 if verdict.is_unresolved and service.answered_at == LONG_AGO else max_outage / 10
-
-
-def _follow_quota(
-    reaction: Reaction,
-    service: Service,
-    attempt: Attempt,
+def follow_quota(
+    controller: Controller,
+    started_at: float,
+    announced: Announcement | None,
     verdict: Verdict | None,
-    patience: Patience,
+    settings: Settings,
     now: float,
-) -> None:
-    remaining, reset_in, after_reset = attempt.announcement or Announcement(0, None)
-    if reset_in is not None and 0 < reset_in <= patience.max_pause:
-        quota = service.quota = service.quota or Quota()
-        quota.note(remaining, now + reset_in, attempt.started_at, now, after_reset)
+) -> Reaction:
+    """Follow what an answer's headers say about the account's quota, or that they say nothing."""
+    reaction, quota = Reaction(), controller.quota
+    if announced is not None and 0 < (announced.reset_in or 0) <= settings.max_pause:
+        quota = controller.quota = quota or Quota()
+        quota.note(announced, started_at, now)
         if verdict is not None and verdict.kind is Kind.THROTTLED:
             # `Retry-After` outranks the reset, which for some services is only when the quota is full again.
-            quota.reset_at = min(quota.reset_at, now + (reaction.pause or 0))
+            quota.reset_at = min(quota.reset_at, now + (verdict.seconds or 0))
         elif quota.remaining <= 0:
-            _pause(reaction, service, quota.reset_at - now, now)
-    elif (
-        service.quota is not None and verdict is not None and verdict.kind in (Kind.UNAVAILABLE, Kind.UNKNOWN)
-    ):
-        service.quota.note_unanswered()
-    elif service.quota is not None and service.quota.reset_at <= now and attempt.announcement is None:
-        service.quota = None
+            controller.reason = "quota used up"
+            pause(controller, reaction, quota.reset_at - now, settings, now)
+    elif quota is not None and verdict is not None and verdict.kind in (Kind.UNAVAILABLE, Kind.UNKNOWN):
+        quota.remaining -= 1  # the service may have counted it
+    elif quota is not None and quota.reset_at <= now and announced is None:
+        controller.quota = None
+    return reaction
+
+
+# Outages
+
+
+def _last_sign_of_life(controller: Controller, failed: Start, now: float) -> float:
+    """A service that answers some calls, or is at work on them, is overloaded and not down."""
+    is_at_work = any(each.at < failed.at - _CLEARLY_EARLIER for each in controller.in_flight)
+    return now if is_at_work else controller.answered_at
+
+
+def _wait_for_outage(
+    controller: Controller, outage: Outage, reaction: Reaction, seconds: float, retry: Retry, now: float
+) -> None:
+    outage.is_over = False  # more tasks may have arrived since it was given up
+    # A key that has learned a low rate may have to wait for a few of its intervals when all is well.
+    is_down = now - outage.began_at > _BASES_UNTIL_DOWN * retry.base + 3 / controller.pace.rate
+    if is_down and seconds and not outage.is_logged:
+        outage.is_logged = True
+        reaction.warning = (
+            f"{{key}} is down ({controller.reason}); "
+            f"{{waiting}} tasks wait for up to {seconds:,.0f} s, and then get one attempt each"
+        )
+
+
+def _stop_waiting(
+    controller: Controller, outage: Outage, reaction: Reaction, seconds: float, is_final: bool, now: float
+) -> None:
+    """After a wait, each task gets one attempt. If there was none, each gets its own retries."""
+    if is_final and (seconds or not controller.in_flight):
+        outage.is_over = True
+        controller.stop_waiting()
+    if not seconds:
+        outage.waits_from = now
+    reaction.blame = Blame.HOPELESS if seconds and outage.is_over else Blame.TASK

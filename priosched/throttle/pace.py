@@ -1,179 +1,91 @@
-"""Learning the rate that a service accepts, from its refusals.
+"""The learned rate of one key. It follows CUBIC, with which TCP finds the rate of a network.
 
-At the first refusal, the key is slowed to what was accepted in the last second. That is only a guess, and it
-may be far too low, so the rate then doubles every second. At each later refusal, the rate is measured. The
-service's allowance was used up at both refusals, so what it accepted between them is close to its true rate.
-The key goes on a little below that, and probes upwards slowly, in case the service would take more.
+After a cut, the rate starts a little below the estimated limit. It takes one *cycle* of calls to reach the
+estimate, and grows as a cube, so that a limit which has gone up is soon found. The first estimate is only a
+guess, which may be far too low, so from there the rate goes up by one with each call.
 
-A service may also refuse at random. Then the refusals go on although the key is slower than a rate that was
-measured. When slowing down has clearly not helped, the key goes back to full speed. It is then not slowed
-again for a minute, unless many refusals come in a row.
+Rates count calls of average cost, and a call's `weight` is its cost as a multiple of that average.
 """
 
 import math
 
 from ..limits.limiter import LONG_AGO, WAKE_UP_ALLOWANCE
 
-_MARGIN = 0.95  # the share that we use of the rate that was accepted
-_LEAST_GUESS = 5.0  # starts a second, or in a pause that is longer than a second
-_LEAST_RATE = 0.2  # below this, the pauses alone keep the key slow enough
-_DOUBLING = 0.7  # adding this to the rate for each answer doubles the rate every second
-_SHORTEST_MEASUREMENT = 0.5  # seconds
-_LEAST_PATIENCE, _MOST_PATIENCE = 10.0, 60.0  # the seconds in which a measured rate doubles
-_FEWEST_ANSWERS = 40  # in which it does, however slow it is
-_FREE_RATE = 1000.0  # a key that has reached this, and ten times its estimate, is no longer slowed
-_NOT_BY_CHANCE = 12  # refusals in a row
-_CLEARLY_SLOWER = 0.6
-IDLE = 60.0  # the seconds after which the rate of an unused key is forgotten
+_MARGIN = 0.95  # the share of the estimated limit at which a cycle starts
+_TRUST = 0.7  # the weight of the accepted rate in that estimate, against the rate that was refused
+_PUSH = 1.05
+CALLS_IN_A_CYCLE = 50
+# Each try of a limit costs a wait, so tries are at least this many such waits apart.
+WAITS_BETWEEN_TRIES = 10
+_LOWEST_RATE = 1 / 30  # below this, the probes alone keep the key slow enough
+_LONGEST_CYCLE = 90  # seconds
+FEW_CALLS = 10  # a round with no more than these is too short to measure
 
 
 class Pace:
-    """The spacing of one key's starts. It counts tasks, whatever they cost."""
+    """Spaces one key's starts. Only the calls that the service accepts count towards the rate."""
 
-    __slots__ = (
-        "_accepted",
-        "_answers",
-        "_base",
-        "_before_last",
-        "_guessed_from",
-        "_ignores_until",
-        "_in_a_row",
-        "_last_second",
-        "_last_start",
-        "_measured",
-        "_patience",
-        "_paused",
-        "_second",
-        "_since",
-        "_this_second",
-        "_unhelpful",
-        "_was_going_at",
-        "rate",
-    )  # fmt: skip
+    __slots__ = ("_base", "_cycle", "_made", "next_at", "proven", "rate")
 
-    def __init__(self) -> None:
-        self.rate = math.inf
-        self._last_start = self._before_last = self._ignores_until = LONG_AGO
-        self._in_a_row = 0  # refusals with no answer between them
-        # Attempts that have started and not been refused, in the second that began at `_second` and in the
-        # one before.
-        self._second, self._this_second, self._last_second = LONG_AGO, 0, 0
+    def __init__(self, rate: float = math.inf, cycle: float = 0) -> None:
+        self.rate = self._base = rate  # now, and at the start of the cycle
+        self.next_at = LONG_AGO
+        self._cycle = cycle  # its length in calls, or 0 while the rate is a guess
+        self._made = 0.0  # the calls in it that the rate has held back
+        self.proven = 0.0  # the highest rate that the service has lately been seen to accept
 
     @property
-    def is_slowed(self) -> bool:
-        return self.rate < math.inf
+    def is_measured(self) -> bool:
+        return self._cycle > 0
 
-    def ready_at(self) -> float:
-        return self._last_start + 1 / self.rate if self.rate < math.inf else LONG_AGO
+    @property
+    def is_near_limit(self) -> bool:
+        """Whether the cycle has gone on for long enough that a refusal is no surprise."""
+        return self.is_measured and self._made >= max(self._cycle, CALLS_IN_A_CYCLE) / 3
 
-    def forgettable_at(self, paused_until: float) -> float:
-        return max(self._last_start, self._since, paused_until) + IDLE if self.is_slowed else LONG_AGO
+    @property
+    def is_past_limit(self) -> bool:
+        """Whether the rate has grown beyond the estimated limit."""
+        return self.is_measured and self._made >= max(self._cycle, CALLS_IN_A_CYCLE)
 
-    def reserve(self, now: float) -> None:
-        self._before_last, self._last_start = self._last_start, max(self.ready_at(), now - WAKE_UP_ALLOWANCE)
-        self._count_recent(now)
-        self._this_second += 1
-        if self.rate < math.inf:
-            self._accepted += 1
+    def start(self, weight: float, now: float) -> bool:
+        """Count a start, and return whether it was the rate that held it back."""
+        if self.rate == math.inf:
+            return False
+        was_paced = now <= self.next_at + 1 / self.rate + WAKE_UP_ALLOWANCE
+        self._grow(weight if was_paced else 0)
+        self.next_at = max(self.next_at, now - WAKE_UP_ALLOWANCE) + weight / self.rate
+        return was_paced
 
-    def unreserve(self) -> None:
-        self.note_not_accepted(math.inf)
-        self._last_start = self._before_last
+    def refund(self, weight: float, was_paced: bool) -> None:
+        """Undo a start. The next one may follow at once, which shows whether the service is at its limit."""
+        self.next_at -= weight / self.rate
+        self._grow(-weight if was_paced else 0)
 
-    def _count_recent(self, now: float) -> float:
-        """About how many attempts were accepted in the last second."""
-        if now >= self._second + 2:
-            self._second, self._this_second, self._last_second = now, 0, 0
-        elif now >= self._second + 1:
-            self._second, self._this_second, self._last_second = self._second + 1, 0, self._this_second
-        return max(0, self._this_second + self._last_second * (self._second + 1 - now))
+    def push(self) -> None:
+        """Go a little faster after a failure that may be chance. If it is not, more failures soon follow."""
+        self._base *= _PUSH
+        self._grow(0)
 
-    def note_not_accepted(self, started_at: float) -> None:
-        if started_at >= self._second:
-            self._this_second -= 1
-        elif started_at >= self._second - 1:
-            self._last_second -= 1
-        if self.is_slowed and started_at > self._since:
-            self._accepted -= 1
-        elif self.is_slowed and self._guessed_from is not None:
-            self._guess(self._guessed_from - 1)  # it was still on its way when the guess was made
-
-    def note_answer(self, started_at: float) -> None:
-        self._in_a_row = 0
-        if self.is_slowed and started_at > self._since:
-            self._answers += 1
-            if self._patience is None:
-                self.rate = self._base + self._answers * _DOUBLING
-            else:
-                self.rate = self._base * (
-                    1 + (self._answers / max(self._base * self._patience, _FEWEST_ANSWERS)) ** 3
-                )
-            if self.rate > max(10 * self._base, _FREE_RATE):
-                self.rate = math.inf
-
-    def restart(self, pause: float, now: float) -> None:
-        """Slow down to a guess, whatever was learned before."""
-        self._ignores_until = LONG_AGO
-        self._begin_measuring(pause, now)
-        self._measured, self._unhelpful, self._was_going_at = 0.0, 0, 0.0
-        self._patience: float | None = None  # None while the rate doubles every second
-        self._guess(self._count_recent(now))
-
-    def release(self, now: float) -> None:
-        """Go back to full speed, because the failures have nothing to do with the rate."""
-        self.rate, self._ignores_until = math.inf, now + IDLE
-
-    def takes_refusals_for_random(self, now: float) -> bool:
-        return now < self._ignores_until and self._in_a_row < _NOT_BY_CHANCE
-
-    def has_not_helped(self, now: float) -> bool:
-        """Whether failures have gone on although the key was slowed."""
-        return now < self._ignores_until or (self.is_slowed and self._accepted <= 1 and now > self._since + 1)
-
-    def _guess(self, recently_accepted: float) -> None:
-        self._guessed_from: float | None = recently_accepted
-        self.rate = self._base = max(max(recently_accepted * _MARGIN, _LEAST_GUESS) / max(self._paused, 1), 1)
-
-    def _begin_measuring(self, pause: float, now: float) -> None:
-        self._since, self._paused, self._accepted, self._answers = now, pause, 0, 0
-
-    def note_refusal(self, started_at: float, pause: float, now: float) -> None:
-        """Call this after `note_not_accepted`. `pause` is how long the key now waits."""
-        self._in_a_row += pause > 0  # failures that pause nothing are left to the rule for outages
-        if self.takes_refusals_for_random(now):
-            return
-        if not self.is_slowed:
-            return self.restart(pause, now)
-        if started_at <= self._since:
-            return
-        if self._accepted <= 0:  # the service has not recovered from the last refusal
-            self._paused += pause
-        elif now - self._since >= _SHORTEST_MEASUREMENT:
-            self._measure(pause, now)
+    def _grow(self, calls: float) -> None:
+        self._made = max(0, self._made + calls)
+        if self._cycle:
+            self.rate = self._base * (1 + (1 / _MARGIN - 1) * (self._made / self._cycle) ** 3)
         else:
-            self._go_on_at(self.rate, _LEAST_PATIENCE)
+            self.rate = self._base + self._made
 
-    def _measure(self, pause: float, now: float) -> None:
-        measured, rate = self._accepted / (now - self._since), self.rate
-        # Refusals below a measured rate.
-        self._unhelpful = self._unhelpful + 1 if rate < self._measured else 0
-        if not self._unhelpful:
-            self._was_going_at = rate
-        if self._unhelpful >= (2 if rate <= _CLEARLY_SLOWER * self._was_going_at else 4):
-            return self.release(now)
-        # The service may have had room to spare during the pause, or while the rate was rising.
-        active = now - self._since - self._paused
-        accepted = max(
-            measured, self._accepted / max(active, self._paused, 1), self._count_recent(now) * (active > 1.5)
-        )
-        # A refusal that costs a long pause is risked less often.
-        self._go_on_at(
-            _MARGIN * min(rate, max(accepted, rate / 3)),
-            min(max(30 * pause, _LEAST_PATIENCE), _MOST_PATIENCE),
-        )
-        self._measured = min(rate, accepted)
-        self._begin_measuring(pause, now)
-
-    def _go_on_at(self, rate: float, patience: float | None) -> None:
-        self.rate = self._base = max(rate, _LEAST_RATE)
-        self._patience, self._guessed_from, self._answers = patience, None, 0
+    def after_cut(self, calls: float, seconds: float, stopped_for: float) -> "Pace":
+        """The pace to go on at, when the service has accepted so many calls in so many seconds."""
+        calls = max(calls, 1)
+        accepted = calls / max(seconds, 0.001)
+        if self.rate == math.inf:
+            return Pace(max(1, accepted))
+        limit = accepted**_TRUST * self.rate ** (1 - _TRUST)
+        if self.is_measured:  # a ban, or a very short round, makes the accepted rate far too low
+            limit = max(limit, self.rate / 2)
+        rate = max(_MARGIN * min(self.rate, limit), _LOWEST_RATE)
+        cycle = max(CALLS_IN_A_CYCLE, WAITS_BETWEEN_TRIES * stopped_for * rate)
+        # A short round gives a poor estimate, which is soon tried again.
+        pace = Pace(rate, min(cycle, _LONGEST_CYCLE * rate, 3 * (calls + 2)))
+        pace.proven = max(self.proven, accepted if calls > FEW_CALLS else 0)
+        return pace

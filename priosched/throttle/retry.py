@@ -1,26 +1,30 @@
 """What follows a failed attempt. Tasks, requests and batch jobs on either store all use this one decision.
 
-It depends on the task alone, and is made outside the scheduler's lock. `feedback.py` then applies it to the
-task's key, and may amend it by what is known of the service.
+There are two steps. Outside the scheduler's lock, an error becomes a `FailedAttempt`, which says what it
+means. Under the lock, the task's keys say who is to blame, and `decide` says what happens to the task.
 
 A failure that has had its retries is marked as final, so that a job which fails with it is not retried too.
 """
 
+import math
 import random
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
-from ..errors import Requeue, RetryAfter
-from ..keys import canonical, path_of
+from ..errors import RetryAfter
 from ..policy import Operation, Retry
+from .controller import Controller
 from .headers import Announcement
+from .history import History
+from .outage import BACKLOG
 from .verdict import UNKNOWN, Kind, Verdict, answer_in, causes, judge, judge_error, without_effect
 
-MOST_REFUSALS = 10  # how often a task runs again after it was throttled
+MOST_REFUSALS = 10  # how often a throttled task runs again, unless there is reason to wait for longer
+_DOUBLINGS_IN_AN_OUTAGE = 2  # of a task's backoff, at the most; it is the key that waits the outage out
 _RETRIED_CLIENT_ERRORS = (408, 409, 425)
 _MARK = "_priosched_final"
 
@@ -36,41 +40,51 @@ class Action(Enum):
     MOVE = auto()  # run again under another key
 
 
-class RetryCounts(NamedTuple):
-    """What a task has used so far of its two budgets."""
+class Blame(IntEnum):
+    """What explains a failure, as far as the task's keys can tell."""
 
-    failures: int = 0
-    refusals: int = 0
+    TASK = auto()  # nothing but the task itself
+    KEY = auto()  # a key's load, or an outage
+    HOPELESS = auto()  # an outage or a refusal that has been waited for long enough
 
 
-class Decision(NamedTuple):
-    """What is to become of a task whose attempt has failed, and what its key is to be told."""
+class FailedAttempt(NamedTuple):
+    """What an attempt's error means. Working that out may run user code."""
 
-    action: Action
-    counts: RetryCounts  # with this attempt included
-    delay: float = 0  # how long the task itself waits before it runs again
-    new_key: Hashable = None  # for MOVE
-    verdict: Verdict | None = None
-    paused_key: Hashable = None  # the key that is throttled: the task's own, unless the error names another
-    backoff: Retry = Retry()  # for the length of that key's pause, if the service has not said
-    # `react` uses this in place of `delay` if it takes a refusal for a random one and does not pause the key,
-    # or if it takes a 503 for a refusal. With None, it may do neither.
-    refusal_delay: float | None = None
-    is_last_retry: bool = False  # whether this decision spends the task's last retry
+    verdict: Verdict | None
+    policy: Retry | None = None  # None if the error is not to be retried
+    key: Hashable = None  # the one that a `Requeue` or a `RetryAfter` names
+    is_move: bool = False  # whether it is a `Requeue`
+    is_demanded: bool = False  # whether it is a `RetryAfter` that the user has raised
+    has_advanced: bool = False  # whether it got further than any attempt before it, and so spends no retry
 
     @property
     def is_throttled(self) -> bool:
         return self.verdict is not None and self.verdict.kind is Kind.THROTTLED
 
+    def is_suspect(self, history: History, key: Controller) -> bool:
+        """Whether the task has been blamed for such a failure before, and others have succeeded since."""
+        earlier = history.refusals if self.is_throttled else history.failures
+        return earlier > 0 and key.succeeded_at > history.blamed_at and not self.is_demanded
 
-# For an attempt that was signalled to stop.
-CUT_SHORT = Decision(Action.GIVE_UP, RetryCounts(), verdict=UNKNOWN)
+
+CUT_SHORT = FailedAttempt(UNKNOWN)  # for an attempt that was signalled to stop
+
+
+class Decision(NamedTuple):
+    """What is to become of a task whose attempt has failed."""
+
+    action: Action
+    history: History  # with this attempt included
+    delay: float = 0  # how long the task itself waits before it runs again
+    new_key: Hashable = None  # for MOVE
 
 
 class Account(NamedTuple):
     """The last part of a hidden key, which holds those tasks of a key that use the same credentials."""
 
     digest: bytes
+    quota: str = ""  # the name of one of the account's quotas, if it has several
 
 
 class ServiceCall(Operation):
@@ -78,11 +92,13 @@ class ServiceCall(Operation):
 
     account: Account | None = None  # this needs a scheduler whose `default_limit_covers_inner_keys`
     announcement: Announcement | None = None  # from the latest attempt
-    # Whether the task ends where it would be retried, with the `Reaction` as its result. Its owner is then to
-    # schedule the next attempt, and to bring the `earlier_counts`.
+    was_answered = True  # whether a `Requeue` from the latest attempt shows that the service is up
+    # Whether the task ends where it would be retried, with the `Decision` as its result. Its owner is then to
+    # schedule the next attempt, and to bring the `earlier_history`.
     is_retried_by_owner = False
-    reaction: Any = None  # the `Reaction` to the latest attempt
-    earlier_counts = RetryCounts()
+    decision: Decision | None = None  # on the latest attempt
+    reactions: Sequence[tuple[Hashable, Any]] = ()  # to that attempt: keys, each with its `Reaction`
+    earlier_history = History()
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
         """`policy` is what `retry_policy` has returned."""
@@ -93,7 +109,7 @@ class ServiceCall(Operation):
         return False
 
     def on_giving_up(self) -> None:
-        """No retry is going to follow, and the future is about to settle. Not every ending calls this."""
+        """The task has no retry left, so its future is probably about to settle. Not every ending calls this."""
 
 
 def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict | None:
@@ -127,62 +143,80 @@ def is_worth_retrying(error: BaseException, retry: Retry) -> bool:
 
 
 def decide(
-    error: BaseException,
-    verdict: Verdict | None,
-    policy: Retry | None,
-    counts: RetryCounts,
-    key: Hashable,
+    failed: FailedAttempt,
+    history: History,
+    blame: Blame,
+    keys: Sequence[Controller],
+    waiting: int,
     max_pause: float,
-    is_free: bool = False,
+    now: float,
 ) -> Decision:
-    """Decide what follows an attempt that raised `error`.
+    """Decide what follows a failed attempt.
 
     Args:
-        error: What the attempt raised.
-        verdict: What that says about the service.
-        policy: The policy that applies to this error, or None if it is not to be retried.
-        counts: What the task had used before this attempt.
-        key: The task's key, or None.
+        failed: What its error means.
+        history: That of its task, before this attempt.
+        blame: What the task's keys have made of the failure.
+        keys: Their controllers, the innermost first.
+        waiting: How many tasks wait under the innermost.
         max_pause: The longest wait that a service may ask for.
-        is_free: Whether a retry is to spend nothing.
+        now: The time.
     """
-    if isinstance(error, Requeue):
-        return Decision(Action.MOVE, counts, new_key=error.key)
-    backoff, asked = policy or Retry(), verdict.seconds if verdict else None
-    if (asked or 0) > max_pause or (verdict and verdict.kind is Kind.PERMANENT):
-        policy = None
-    if verdict and verdict.kind is Kind.THROTTLED:
-        named = error.key if isinstance(error, RetryAfter) else None
-        paused_key = canonical(key if named is None else named)
-        wait = _wait_after_refusal(policy, counts, asked)
-        action = Action.GIVE_UP if wait is None else Action.RETRY
-        counts = counts._replace(refusals=counts.refusals + 1)
-        decision = Decision(action, counts, verdict=verdict, paused_key=paused_key, backoff=backoff)
-        if paused_key is not None and paused_key in path_of(key):  # the key's pause holds the task back
-            return decision._replace(refusal_delay=wait or 0)
-        return decision._replace(delay=wait or 0)
-    if is_free and policy is not None:
-        return Decision(Action.RETRY, counts, policy.backoff(0, _random.random()), verdict=verdict)
-    wait = _wait_after_refusal(policy, counts, None) if verdict and verdict.may_be_throttling else None
-    spent, counts = counts.failures, counts._replace(failures=counts.failures + 1)
-    if policy is None or spent >= policy.retries:
-        return Decision(Action.GIVE_UP, counts, verdict=verdict, refusal_delay=wait)
-    delay = max(policy.backoff(spent, _random.random()), asked or 0)
-    is_last = counts.failures == policy.retries
-    return Decision(Action.RETRY, counts, delay, verdict=verdict, refusal_delay=wait, is_last_retry=is_last)
+    if failed.is_move:
+        return Decision(Action.MOVE, history, new_key=failed.key)
+    verdict, policy = failed.verdict or UNKNOWN, failed.policy
+    stated = verdict.seconds or 0
+    if policy is None or blame is Blame.HOPELESS or verdict.kind is Kind.PERMANENT or stated > max_pause:
+        return Decision(Action.GIVE_UP, history)
+    is_passed_by, may_retry = keys[0].succeeded_at > history.blamed_at, True
+    doublings: float | None  # of the backoff, or None for no backoff
+    if failed.is_demanded:
+        may_retry, doublings = history.refusals < MOST_REFUSALS, None
+        after = history._replace(refusals=history.refusals + 1)
+    elif failed.is_throttled:
+        # Once a refused task has got through, refusals are known to pass. A task then keeps trying while
+        # others succeed. After that it waits for less long if they have passed it by.
+        patience = sum(policy.backoff(n, 0.5) for n in range(MOST_REFUSALS)) if is_passed_by else max_pause
+        refusals_pass = any(key.has_recovered and now - key.answered_at < patience for key in keys)
+        may_retry = history.refusals < MOST_REFUSALS or refusals_pass or waiting >= BACKLOG
+        doublings = history.refusals / 2 if refusals_pass else history.refusals
+        doublings = None if stated and not (refusals_pass and is_passed_by) else doublings
+        after = history._replace(refusals=history.refusals + 1)
+    elif failed.has_advanced:
+        doublings, after = 0, history
+    elif blame is Blame.KEY and not verdict.may_have_had_effect:
+        doublings = history.excused / 2 if is_passed_by else min(history.excused / 2, _DOUBLINGS_IN_AN_OUTAGE)
+        after = history._replace(excused=history.excused + 1)
+    else:
+        may_retry, doublings, blame = history.failures < policy.retries, history.failures, Blame.TASK
+        after = history._replace(failures=history.failures + 1)
+    # A stated wait may be about this task alone, and load does not pick the same task again and again.
+    is_blamed = blame is Blame.TASK or stated or after.refusals + after.excused > MOST_REFUSALS
+    after = after._replace(
+        blamed_at=min(history.blamed_at, now if is_blamed else math.inf),
+        is_on_last_retry=0 < after.failures == policy.retries,
+    )
+    backoff = 0 if doublings is None else policy.backoff(doublings, _random.random())
+    return Decision(Action.RETRY if may_retry else Action.GIVE_UP, after, max(backoff, stated))
 
 
-def _wait_after_refusal(policy: Retry | None, counts: RetryCounts, asked: float | None) -> float | None:
-    """How long a task waits after a refusal, or None if it may not run again."""
-    if policy is None or counts.refusals >= MOST_REFUSALS:
-        return None
-    return policy.backoff(counts.refusals, _random.random()) if asked is None else asked
+class KeyRefused(RetryAfter):
+    """The error of a waiting task whose key has been told to wait for longer than `max_pause`."""
+
+    def __init__(self, seconds: float, reason: str, key: Hashable = None) -> None:
+        # Rounded, as adding and then subtracting the time can give a little more than was asked for.
+        super().__init__(round(seconds, 6), key=key)
+        self.reason, self.args = reason, (seconds, reason)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({self.reason})"
 
 
-def refusal(refused_until: float, now: float) -> RetryAfter:
-    """The error of a task whose key is in a pause longer than `max_pause`."""
-    # Rounded, as adding and then subtracting `now` can give a little more than the service asked for.
-    return RetryAfter(round(refused_until - now, 6))
+class RefusedTooLong(KeyRefused):
+    """The error of a waiting task whose key has been refused for `max_pause` seconds, with no success."""
+
+    def __str__(self) -> str:
+        return f"the service has refused every attempt for {self.seconds:,.0f} s ({self.reason})"
 
 
 def mark_final(outcome: object) -> None:

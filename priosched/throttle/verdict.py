@@ -56,6 +56,8 @@ class Verdict(NamedTuple):
 
 
 UNKNOWN = Verdict(Kind.UNKNOWN)
+# For a function that has passed its `attempt_timeout`.
+TIMED_OUT_HERE = Verdict(Kind.UNAVAILABLE, may_have_had_effect=True, is_timeout=True, reason="timed out")
 
 
 def causes(error: BaseException, implicit_too: bool = False) -> Iterator[BaseException]:

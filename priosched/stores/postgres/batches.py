@@ -12,8 +12,8 @@ from ..format import DONE, PENDING, decode, decode_key, encode
 from ..rows import result_of
 from .database import Database
 
-RESET_JOB_COLUMNS = f"""state = {PENDING}, value = NULL, traceback = NULL,
-    attempts = 0, failures = 0, retry_afters = 0, strikes = 0"""
+RESET_RETRIES = "attempts = 0, failures = 0, retry_afters = 0, excused = 0, blamed_at = 'infinity'"
+RESET_JOB_COLUMNS = f"state = {PENDING}, value = NULL, traceback = NULL, strikes = 0, {RESET_RETRIES}"
 _PAGE = 5000
 WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated
 # These are in the order of `BatchRow`'s first fields. `complaint` holds `stop_reason`.

@@ -4,7 +4,9 @@ It runs under the batch's lock. So a result is on disk before its slot is used a
 a time claims jobs or opens a tier.
 """
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -28,6 +30,7 @@ class ClusterClaim(Claim):
     queue_row: QueueRow
     crash_count: int  # it goes up in the store at each claim, and back to 0 when an attempt is recorded
     is_first: bool = False  # whether this claim has given the job its place in the order of starts
+    has_failed: bool = False  # whether its attempt here has
     delay: float = 0  # before it may be claimed again
     new_key: str | None = None  # as JSON, if it is to move to another key
 
@@ -35,13 +38,23 @@ class ClusterClaim(Claim):
     def must_run_alone(self) -> bool:
         return self.crash_count >= CRASHES_TO_RUN_ALONE and self.outcome is None
 
-    def columns(self) -> tuple[object, ...]:
-        """The values that `record` stores."""
+    def columns(self, clock_offset: float) -> tuple[object, ...]:
+        """The values that `record` stores. `clock_offset` turns our times into the database's."""
         state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
         crash_count = 0 if self.attempts else self.crash_count
         attempts = self.earlier_attempts + self.attempts
         has_never_started = self.is_first and not self.attempts
-        return state, value, traceback, attempts, *self.retry_counts, crash_count, has_never_started
+        *counts, blamed_at = self.history or (0, 0, 0, math.inf)
+        return (
+            state,
+            value,
+            traceback,
+            attempts,
+            *counts,
+            blamed_at + clock_offset,
+            crash_count,
+            has_never_started,
+        )
 
 
 @dataclass
@@ -51,6 +64,7 @@ class ClaimTransaction:
     db: Database
     process: UUID
     batch: BatchRow
+    clock_offset: float  # the database's time less this process's
     progress: list[BatchProgress] = field(default_factory=list)  # after each outcome that it has recorded
 
     async def record(self, claims: list[ClusterClaim]) -> None:
@@ -62,17 +76,22 @@ class ClaimTransaction:
         db, batch = self.db, self.batch
         # The column `strikes` has the crash count, and `retry_afters` the number of refusals.
         still_ours = await db.connection.fetch(
-            f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($12))
-            UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, strikes) = (new.state,
-                new.value, new.traceback, new.attempts, new.failures, new.retry_afters, new.strikes),
+            f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($14))
+            UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, excused, blamed_at,
+                strikes) = (new.state, new.value, new.traceback, new.attempts, new.failures, new.retry_afters,
+                new.excused, new.blamed_at, new.strikes),
                 started = CASE WHEN NOT new.has_never_started THEN started END
             FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::text[], $6::text[], $7::int[], $8::int[],
-                $9::int[], $10::int[], $11::bool[]) AS new (queued, job, state, value, traceback, attempts,
-                failures, retry_afters, strikes, has_never_started)
+                $9::int[], $10::int[], $11::float8[], $12::int[], $13::bool[]) AS new (queued, job, state,
+                value, traceback, attempts, failures, retry_afters, excused, blamed_at, strikes,
+                has_never_started)
             WHERE number = ANY($3) AND number = job AND {owner_of("queued")} = $1
             RETURNING queued, run""",
             self.process,
-            *zip(*((claim.queue_row.id, claim.number, *claim.columns()) for claim in claims), strict=True),
+            *zip(
+                *((claim.queue_row.id, claim.number, *claim.columns(self.clock_offset)) for claim in claims),
+                strict=True,
+            ),
             list({claim.queue_row.entrypoint for claim in claims}),
         )
         run_of, ended = dict(still_ours), []
@@ -134,9 +153,12 @@ class ClaimTransaction:
         await self.db.connection.execute(f"{_OUTDATE_SUMMARIES} ANY($1)", stale)
         return await queue.refresh(self.batch.number, None)
 
-    async def claim(self, offered: list[Any], chosen: list[Any], picked: list[Any]) -> list[ClusterClaim]:
+    async def claim(
+        self, offered: list[Any], chosen: list[Any], picked: list[Any], samples: Mapping[str, int]
+    ) -> list[ClusterClaim]:
         """Claim the chosen ones among the most urgent rows. `picked` has the rows that are claimed already.
 
+        `samples` says for some entrypoints how many of their chosen rows are to be replaced by random ones.
         A claim that comes with an outcome is not to run, but only to be recorded.
         """
         batch, keys = self.batch, {row["entrypoint"]: row["key"] for row in chosen}
@@ -144,9 +166,11 @@ class ClaimTransaction:
         left = Counter(row["entrypoint"] for row in offered) - Counter(row["entrypoint"] for row in chosen)
         counts = Counter(row["entrypoint"] for row in (*picked, *chosen))
         most_picked = {
-            entrypoint: counts[entrypoint] if entrypoint in left else NO_BOUND for entrypoint in keys
+            entrypoint: counts[entrypoint] if entrypoint in left or samples else NO_BOUND
+            for entrypoint in keys
         }
-        rows = await self.db.queue.claim(self.process, len(chosen), most_picked, None)
+        async with self.db.queue.random_rows_first(samples):
+            rows = await self.db.queue.claim(self.process, len(chosen), most_picked, None)
         found = await self.db.connection.fetch(
             f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($5))
             UPDATE jobs SET started = coalesce(started, $2 + place),
@@ -154,9 +178,10 @@ class ClaimTransaction:
             FROM unnest($1::bigint[]) WITH ORDINALITY AS new (job, place)
             WHERE number = ANY($1) AND number = job AND run = $3 AND rank = coalesce($4, rank)
             RETURNING number, id, data, key, rank, named, position, cost, attempts, failures, retry_afters,
-                started > $2 AS is_first,
+                excused, blamed_at - $6 AS blamed_at, started > $2 AS is_first,
                 (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crash_count""",
             *([job_number(row) for row in rows], batch.starts, batch.run, batch.rank, list(keys)),
+            self.clock_offset,
         )
         batch.starts += len(rows)
         jobs = {job["number"]: job for job in found}
@@ -174,7 +199,7 @@ class ClaimTransaction:
 
 
 def _claim_of(row: QueueRow, job: Any, key: str) -> ClusterClaim:
-    counts = (job["failures"], job["retry_afters"])
+    counts = (job["failures"], job["retry_afters"], job["excused"], job["blamed_at"])
     claim = ClusterClaim(
         job[0], Row(*job[1:8]), key, job["attempts"], counts, queue_row=row, crash_count=job["crash_count"]
     )

@@ -8,7 +8,8 @@ key's most urgent row, from which SQL of our own finds the few keys to ask for. 
 removes waiting rows, for which PgQueuer has no call. Every method runs in the caller's transaction.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, cast
 from uuid import UUID
@@ -69,6 +70,14 @@ _PICKED = f"""WITH refreshed AS ({_REFRESH_KEYS})
 SELECT entrypoint, (SELECT key FROM keys WHERE entrypoint = queue.entrypoint),
     heartbeat < now() - $2::interval AS is_stale
 FROM queue WHERE status = 'picked' AND starts_with(entrypoint, $1::int || ':')"""
+
+# It picks among the entrypoint's first rows: those with the fewest attempts, and of them the most urgent.
+_PUT_RANDOM_FIRST = """UPDATE queue SET priority = 2147483647 FROM (
+    SELECT * FROM (
+        SELECT id, priority, attempts FROM queue WHERE entrypoint = $1 AND status = 'queued'
+            AND execute_after + '0 s' < now() ORDER BY priority DESC, id LIMIT 2000
+    ) AS first ORDER BY attempts, priority DESC, random() LIMIT $2
+) AS picked WHERE queue.id = picked.id RETURNING queue.id, picked.priority"""
 
 NO_BOUND = 0  # PgQueuer's value for any number of claimed rows
 QueueRow = Job  # a row of the queue that has been claimed
@@ -153,6 +162,26 @@ class Queue:
         """
         entrypoints: Any = {name: EntrypointExecutionParameter(count) for name, count in most_picked.items()}
         return await self._queries.dequeue(most, entrypoints, cast(Any, owner), None, _interval(stale_after))
+
+    @asynccontextmanager
+    async def random_rows_first(self, counts: Mapping[str, int]) -> AsyncIterator[None]:
+        """Within the block, so many random rows of each entrypoint come before all others."""
+        moved = [row for each in counts.items() for row in await self._sql.fetch(_PUT_RANDOM_FIRST, *each)]
+        yield
+        for row in moved:
+            await self._sql.execute("UPDATE queue SET priority = $2 WHERE id = $1", *row)
+
+    async def count_never_failed(self, entrypoint: str, most: int) -> int:
+        """Count up to `most` jobs, of an entrypoint and those inside it, that no earlier call has failed."""
+        count: int = await self._sql.fetchval(
+            f"""SELECT count(*) FROM (SELECT FROM keys, LATERAL (
+                SELECT FROM queue WHERE entrypoint = keys.entrypoint AND status = 'queued'
+                    AND NOT (SELECT has_failed FROM jobs WHERE number = {_JOB}) LIMIT $2
+            ) AS its_jobs WHERE batch = split_part($1, ':', 1)::int AND $1 = ANY(outers || entrypoint)
+            LIMIT $2) AS fresh""",
+            *(entrypoint, most),
+        )
+        return count
 
     async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.update_heartbeat([row.id for row in rows])

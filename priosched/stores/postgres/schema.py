@@ -68,6 +68,9 @@ _ADDED_IN_VERSION_3 = f"""
 ALTER TABLE format REPLICA IDENTITY FULL;
 ALTER TABLE spending REPLICA IDENTITY FULL;
 ALTER TABLE batches ADD pauses bigint NOT NULL DEFAULT 0;  -- counts the pauses that processes have written
+ALTER TABLE jobs ADD excused int NOT NULL DEFAULT 0,       -- failures that have spent no retry
+    ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/history.py
+    ADD has_failed bool NOT NULL DEFAULT false;            -- in an earlier call
 ALTER TABLE keys DROP cap, DROP picked, DROP token_at,
     ADD pause_number bigint NOT NULL DEFAULT 0;            -- of the key's latest pause
 DROP INDEX keys_batch_paused_until_idx;

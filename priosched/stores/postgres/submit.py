@@ -14,7 +14,15 @@ from ...errors import StoreError
 from ..format import ADDED_POSITION, DONE, FAILED, NEEDS_RESET, PENDING, decode, encode
 from ..rows import Row, check_same_data
 from ..spool import JobSpool
-from .batches import RESET_JOB_COLUMNS, WORTH_ANALYZING, BatchRow, enqueue, open_tier, upsert_keys
+from .batches import (
+    RESET_JOB_COLUMNS,
+    RESET_RETRIES,
+    WORTH_ANALYZING,
+    BatchRow,
+    enqueue,
+    open_tier,
+    upsert_keys,
+)
 from .database import Database
 
 _RANGE = 1 << 30  # spread-out tiers lie between 0 and this, which leaves room on both sides
@@ -137,7 +145,7 @@ async def submit_jobs(
             await db.connection.execute(sql, batch.number)
         if not other_callers and not workers:  # as on SQLite, a resumed job has all its retries again
             await db.connection.execute(
-                f"""UPDATE jobs SET attempts = 0, failures = 0, retry_afters = 0
+                f"""UPDATE jobs SET {RESET_RETRIES}
                 WHERE batch = $1 AND run = $2 AND state = {PENDING} AND attempts > 0""",
                 batch.number,
                 batch.run,
@@ -186,7 +194,10 @@ async def _rebuild_queue(db: Database, batch: BatchRow) -> None:
     these = "batch = $1 AND run = $2 AND state = $3"
     batch.outstanding = await db.queue.remove_waiting(batch.number)
     await db.connection.execute(
-        f"UPDATE jobs SET {RESET_JOB_COLUMNS} WHERE {these}", batch.number, batch.run, FAILED
+        f"UPDATE jobs SET {RESET_JOB_COLUMNS}, has_failed = true WHERE {these}",
+        batch.number,
+        batch.run,
+        FAILED,
     )
     count = f"SELECT count(*) FROM jobs WHERE {these}"
     batch.completed = await db.connection.fetchval(count, batch.number, batch.run, DONE)

@@ -238,6 +238,31 @@ class BatchTables:
     def count_keys(self) -> int:
         return int(self._scalar(f"SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_CALL}"))
 
+    def count_never_failed(self, key: str, most: int) -> int | None:
+        """Count up to `most` pending jobs, of a key and the keys inside it, that no earlier call has failed.
+
+        It is None if the key has no pending job at all.
+        """
+        inside = f"{key[:-1]}," if key.startswith("[") else f"[{key},"
+        # The last jobs are the most likely to be pending. A failed job has left an outcome with no value.
+        lists = [
+            f"""SELECT * FROM (SELECT job ISNULL OR value NOTNULL AS is_fresh
+            FROM jobs INDEXED BY line_by_key LEFT JOIN outcomes ON job = jobs.number
+            WHERE {_THIS_CALL} AND {keys} AND coalesce(state, {PENDING}) = {PENDING}
+            ORDER BY key DESC, rank DESC, position DESC)"""
+            for keys in (
+                "key IN (:key, '[' || :key || ']')",
+                "key > :inside AND key < :inside || char(1114111)",
+            )
+        ]
+        count = None
+        with self._query(" UNION ALL ".join(lists), key=key, inside=inside) as cursor:
+            for (is_fresh,) in cursor:
+                if (count := (count or 0) + is_fresh) >= most:
+                    break
+            cursor.close()
+        return count
+
     def last_start_number(self) -> int:
         return self._scalar("SELECT max(started) FROM outcomes") or 0
 

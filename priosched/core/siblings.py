@@ -1,0 +1,61 @@
+"""Giving a quota that sibling keys share to the more urgent one.
+
+Nothing says whether two keys share a quota, so that is tried out. When the more urgent key is refused, the
+less urgent ones wait for a moment, and it goes on at nearly the rate that all of them had together. If it is
+refused again, the quota is its own. If not, and it has a backlog, the others wait while that gets through.
+"""
+
+import math
+from itertools import islice, pairwise
+from typing import Any
+
+from ..throttle.outage import BACKLOG
+
+# These are seconds.
+_MOMENT = 2.0
+_LONGEST_HOLD = 30.0  # after this, the others go on, and it is tried out afresh
+_BETWEEN_MOMENTS = 5.0
+
+_SHARE_OF_TOTAL = 0.9
+_CLEARLY_FASTER = 1.3
+_MOST_SIBLINGS = 100  # that are looked at
+
+
+class RightOfWay:
+    """A time in which the tasks below one priority wait for a more urgent key."""
+
+    def __init__(self, queue: Any, priority: float, is_for_backlog: bool, now: float) -> None:
+        self.queue, self.priority, self._began_at = queue, priority, now
+        self._until = now + (_LONGEST_HOLD if is_for_backlog else _MOMENT)
+        self.next_at = self._until  # before this, the key is not given way again
+
+    def holds_until(self) -> float:
+        got_through_at = self.queue.controller.answered_at if self.queue.size else self._began_at
+        return min(self._until, max(got_through_at, self._began_at) + _MOMENT)
+
+    def note_stop(self, now: float) -> None:
+        if now < self._began_at + _MOMENT:
+            self._until, self.next_at = now, max(self.next_at, now + _BETWEEN_MOMENTS)
+
+
+def make_way(refused: Any, priority: float, now: float) -> None:
+    """A `KeyQueue` has just stopped. Have its less urgent siblings wait, if they may be the cause."""
+    controller, stop = refused.controller, refused.controller.stop
+    for inner, outer in pairwise(refused.path()):
+        if (earlier := outer.right_of_way) and earlier.queue is refused and now < earlier.next_at:
+            earlier.note_stop(now)
+            return
+        # A sibling that shares the quota has been refused too, and so has a rate.
+        siblings = (each for each in islice(outer.inner, _MOST_SIBLINGS) if each is not inner and each.size)
+        limited = (each for each in siblings if each.controller.pace.rate < math.inf)
+        if any(next(each.waiting_tasks()).priority < priority for each in limited):
+            rate = _SHARE_OF_TOTAL * outer.controller.recent_rate(now)
+            is_for_backlog = refused.size >= BACKLOG and stop.pace.rate < math.inf
+            # A rate that is no faster than the one that was refused would prove nothing.
+            if not is_for_backlog or rate > _CLEARLY_FASTER * stop.pace.rate:
+                begins_at = max(now, min(controller.paused_until, now + _MOMENT))
+                outer.right_of_way, stop.least_rate = (
+                    RightOfWay(refused, priority, is_for_backlog, begins_at),
+                    rate,
+                )
+            return

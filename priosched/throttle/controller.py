@@ -1,0 +1,332 @@
+"""The controller of one key. It learns from failures how fast, and how many at once, the key may send.
+
+1. One failure may be chance, or the fault of its task. Failures are believed when they are dense, when the
+   key was close to a limit that it knows, or when the service states a wait.
+2. The key then stops. It sends one probe at a time, at growing intervals, until one does not fail.
+3. It goes on a little below the rate that the service has accepted (`pace.py`). If the rate had not held the
+   failed call back, it also keeps to the number of calls that the service took at once (`window.py`).
+4. Only a refusal is certainly about the key. Any other failure may come from a run of broken tasks, so it is
+   followed by a *sample*, which is a task picked at random. Nothing is learned unless a sample fails too.
+5. If failures go on at a rate well below one that the service has accepted, they are random. The key then
+   returns to full speed, until nearly all of its calls fail.
+
+A key that has other keys inside it follows the same rules, but believes only failures from several of them.
+"""
+
+import math
+from copy import copy
+from typing import NamedTuple
+
+from ..limits.limiter import LONG_AGO
+from ..policy import Retry
+from .history import History
+from .outage import Outage
+from .pace import CALLS_IN_A_CYCLE, FEW_CALLS, Pace
+from .quota import Quota
+from .rounds import Round, Start, Stop
+from .verdict import Kind, Verdict
+from .window import Window
+
+# Each of these is a number of failures, in a number of consecutive starts.
+_DENSE = (5, 7)
+_NEARLY_ALL = (15, 16)
+_NEARLY_ALL_WITH_WAITS = (4, 7)  # a service accepts the first call after the wait that it has stated
+_WORTH_A_SAMPLE = (2, 7)
+_MOST_SAMPLES = 7
+_RECENT = 2.0  # the seconds over which `recent_rate` averages
+_FEW_REFUSALS = 4
+_MANY_RECOVERIES = 5
+_BACKOFF = 0.25  # the next probe waits for this share of the time for which the key has been stopped
+_FIRST_PROBE_GAP = 0.1  # as a multiple of `Retry.base`
+_LONGEST_PROBE_GAP = 5.0  # seconds; it is `Retry.cap` for a key that is itself throttled
+_LONGEST_OVERLOAD = 12.0  # the seconds after which a stop without refusals is an outage, and no rate limit
+_IDLE = 60.0  # the seconds after which an unused key forgets what it has learned
+
+
+class Evidence(NamedTuple):
+    """A failed attempt, with what bears on how far a key is to believe it."""
+
+    verdict: Verdict
+    retry: Retry  # it sets the scale of the waits
+    source: int  # identifies the task, or the inner key, that it comes from
+    is_inner: bool  # whether that is an inner key
+    is_suspect: bool  # whether the task has failed before, and others have succeeded since
+    is_repeat: bool  # whether the key's previous outcome was a failure from the same source
+    pauses_key: bool  # whether it comes with a wait that holds the whole key
+    is_persistent: bool  # whether the task has failed so often while others succeeded that it shows nothing
+    is_last_chance: bool  # whether it is a 502 or a 503 for a task that has no retry left
+
+    @property
+    def is_throttled(self) -> bool:
+        return self.verdict.kind is Kind.THROTTLED
+
+
+class Controller:
+    """Says when one key's service will take the next task. `feedback.py` tells it how the attempts end."""
+
+    def __init__(self) -> None:
+        self.in_flight: set[Start] = set()  # without those whose tasks wait for other tasks
+        self.succeeded_at = LONG_AGO  # when the latest-started of the successful attempts started
+        self.answered_at = LONG_AGO  # when the last successful attempt ended
+        self.reason = ""  # for the latest failure
+        self._starts = self._successes = 0
+        self._mean_cost = self._recent = 0.0
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh, as `resume` asks."""
+        self.paused_until = LONG_AGO  # by the service's word
+        self.refused_until = LONG_AGO  # the service has asked for so long a wait that tasks fail instead
+        self.pace, self.window = Pace(), Window()
+        self.quota: Quota | None = None
+        self.outage: Outage | None = None
+        self.stop: Stop | None = None
+        self._samples = 0  # how many of the next tasks are to be samples
+        self.has_recovered = False  # whether a task has succeeded after a refusal
+        self._round: Round | None = None
+        self._failed_at = LONG_AGO
+        self._time_to_fail = 0.0  # the longest that a recent failure took to arrive
+        self.is_overloaded = False  # whether it has slowed down for failures other than refusals
+        self._fails_at_random = False
+
+    # Starting
+
+    def ready_at(self) -> float:
+        in_flight = len(self.in_flight)
+        at = max(self.paused_until, self.pace.next_at, self.window.ready_at(in_flight))
+        if self.stop is not None:
+            at = max(at, self.stop.until)
+        return at if self.quota is None else max(at, self.quota.ready_at(in_flight))
+
+    def is_full_after(self, starts: int) -> bool:
+        """Whether another start would have to wait for an answer, if so many were made now."""
+        return starts > 0 and (self.stop is not None or len(self.in_flight) + starts + 1 > self.window.size)
+
+    def waits_for_an_answer(self) -> bool:
+        return bool(self.in_flight) and len(self.in_flight) + 1 > (0 if self.stop else self.window.size)
+
+    def samples_wanted(self) -> int:
+        """How many of the next tasks are to be picked at random. After a refusal, the first probe is not."""
+        if (stop := self.stop) is None or stop.probe is not None:
+            return self._samples
+        if stop.verdict.kind is Kind.THROTTLED:
+            return stop.failed_probes > 0
+        # Some services fail the first request for each thing, so some probes are tasks that have failed.
+        return stop.failed_probes % 4 != 3
+
+    def start(self, cost: float, now: float) -> Start:
+        if self.outage is not None and not self.in_flight:
+            self.outage.note_idle(now - max(self.ready_at(), self._failed_at))
+        if self.stop is not None and self.stop.probe is not None:
+            self._go_on(self.stop.probe)  # if the probe had been refused, we would know by now
+        elif self.stop is not None:
+            self._slow_down(self.stop, now)
+        self._starts += 1
+        self._mean_cost += (cost - self._mean_cost) / min(self._starts, 100)
+        weight = cost / self._mean_cost if self._mean_cost else 1
+        start = Start(self._starts, now, weight, len(self.in_flight) + 1, self._successes)
+        self.in_flight.add(start)
+        self._round = self._round or Round(start.number, now)
+        self._round.accepted += weight
+        start.was_paced = self.pace.start(weight, now)
+        start.widens = start.in_flight > self.window.size
+        start.is_trial = self.window.start(start.in_flight, self._time_to_fail, now)
+        start.is_sample, self._samples = self.samples_wanted() > 0, max(0, self._samples - 1)
+        self._round.samples += start.is_sample
+        if (stop := self.stop) is not None:
+            stop.probe, stop.until = (
+                start,
+                now + max(2 * self._time_to_fail, min(1, _BACKOFF * (now - stop.since))),
+            )
+        return start
+
+    def withdraw(self, start: Start) -> None:
+        """Undo a start whose attempt was not made after all."""
+        self.discount(start)
+        self.pace.refund(start.weight, start.was_paced)
+
+    def discount(self, start: Start) -> None:
+        """Note that an attempt was not accepted. This alone teaches the key nothing."""
+        self.in_flight.discard(start)
+        if self._round is not None and start.number >= self._round.first:
+            self._round.accepted -= start.weight
+        if self.stop is not None and self.stop.probe is start:
+            self.stop.probe, self.stop.until = None, start.at
+
+    def is_probe(self, start: Start) -> bool:
+        return self.stop is not None and self.stop.probe is start
+
+    def expects_failure(self, start: Start) -> bool:
+        """Whether what the key already knows would explain a failure, so no outer key need hear of it."""
+        return self.pace.is_measured or start.is_trial or self.is_probe(start)
+
+    def forgettable_at(self) -> float:
+        """When an idle key may be forgotten."""
+        at = max(self.paused_until, self.refused_until, self._failed_at + _IDLE)
+        if self.pace.rate < math.inf or self.window.size < math.inf:
+            at = max(at, self.answered_at + _IDLE, self.paused_until + _IDLE)
+        return at if self.quota is None else max(at, self.quota.reset_at + _IDLE)
+
+    # Learning
+
+    def note_success(self, start: Start, history: History, now: float) -> None:
+        """The service has answered."""
+        if self.is_probe(start):
+            self._go_on(start)
+        self.window.note_success(now - start.at, len(self.in_flight))
+        self.in_flight.discard(start)
+        self._successes += 1
+        self._recent = self.recent_rate(now) * _RECENT + 1
+        self.succeeded_at, self.answered_at = max(self.succeeded_at, start.at), now
+        self.has_recovered |= history.refusals + history.excused > 0
+        if history.failures and self._round is not None:
+            self._round.recoveries += 1
+        if self.outage is not None and start.at >= self.outage.began_at:
+            self.outage = None
+
+    def note_failure(self, start: Start, evidence: Evidence, now: float) -> bool:
+        """Learn from a refusal or an unavailable service. Returns whether the key's state explains it."""
+        round, stop, is_probe = self._round, self.stop, self.is_probe(start)
+        self.discount(start)
+        self._time_to_fail, self._failed_at = max(now - start.at, 0.9 * self._time_to_fail), now
+        if round is None or (self.outage is not None and self.outage.is_over):
+            return False
+        if start.number < round.first:  # the key has slowed down since it started
+            return True
+        round.failed_samples += start.is_sample and not evidence.is_suspect and not evidence.is_throttled
+        if stop is None:
+            return self._weigh(round, start, evidence, now)
+        if is_probe:
+            stop.failed_probes += 1
+            self._wait_for_probe(stop, now)
+        else:
+            stop.width -= 1
+        return True
+
+    def note_no_outcome(self, start: Start, was_not_sent: bool, now: float) -> None:
+        """An attempt has ended in a way that says nothing about the service."""
+        if was_not_sent:
+            self.withdraw(start)
+        elif self.stop is not None and self.is_probe(start):
+            self.discount(start)
+            self._wait_for_probe(self.stop, now)
+
+    def _weigh(self, round: Round, start: Start, evidence: Evidence, now: float) -> bool:
+        """Act on a failure of a key that is not stopped. Returns whether the key's load explains it."""
+        verdict = evidence.verdict
+        may_be_load = evidence.is_throttled or (self.is_overloaded and not verdict.is_timeout)
+        is_too_wide, is_too_fast = may_be_load and start.is_trial, may_be_load and start.was_paced
+        is_at_limit = is_too_wide or is_too_fast
+        if evidence.is_persistent:
+            self.pace.refund(start.weight, start.was_paced)
+            return is_at_limit
+        # A 503 is as good as a refusal, once slowing down has let a task through that had got one.
+        is_overload = (
+            may_be_load and self.has_recovered and not (evidence.is_throttled or verdict.may_have_had_effect)
+        )
+        is_about_key = evidence.is_throttled or is_overload or (start.is_sample and not evidence.is_suspect)
+        if is_too_wide and is_about_key:
+            seconds_per_call = (now - round.began_at) / max(1, round.accepted)
+            self.window.step_back(seconds_per_call, self._time_to_fail, verdict.seconds or 0, now)
+        if (
+            evidence.is_last_chance
+            and round.recoveries >= _MANY_RECOVERIES
+            and not (is_overload or self._fails_at_random)
+        ):
+            return self._stop(start, evidence, True, now)
+        if evidence.is_suspect and not (is_at_limit or self._fails_at_random):
+            return is_overload
+        if not (is_too_wide and start.widens):
+            round.add_failure(start, evidence.source, is_about_key and not evidence.is_suspect)
+            self.pace.refund(start.weight, start.was_paced)
+            is_expected = (
+                is_about_key
+                and not is_too_wide
+                and (evidence.pauses_key or (is_too_fast and self._is_near_limit(round)))
+            )
+            if self._believes(round, start, evidence, is_expected):
+                return self._stop(start, evidence, is_expected, now)
+            if is_too_fast and not evidence.is_suspect:
+                self.pace.push()
+        if not (evidence.is_throttled or start.is_sample) and (
+            is_at_limit or round.has_failed(*_WORTH_A_SAMPLE)
+        ):
+            self._samples = min(self._samples + 1, _MOST_SAMPLES)
+        return is_at_limit or is_overload
+
+    def _is_near_limit(self, round: Round) -> bool:
+        """Whether the key has gone on for long, with hardly a failure, since its rate was cut."""
+        return self.pace.is_near_limit and round.refusals <= _FEW_REFUSALS
+
+    def _believes(self, round: Round, start: Start, evidence: Evidence, is_expected: bool) -> bool:
+        """Whether the failures so far are reason to stop. This may instead find that they are random."""
+        if evidence.is_inner and not (round.has_many_sources(start) or self.pace.is_past_limit):
+            return False
+        if evidence.is_repeat and not self.in_flight:  # with one task at a time, failures are never dense
+            return True
+        if self._fails_at_random:
+            dense = _NEARLY_ALL_WITH_WAITS if evidence.verdict.seconds else _NEARLY_ALL
+            self._fails_at_random = not round.has_failed(*dense)
+            return not self._fails_at_random
+        if not is_expected and not round.has_failed(*_DENSE):
+            return False
+        if self._is_near_limit(round):
+            self.pace.proven = 0  # slowing down has helped, and the limit may have been lowered
+        if evidence.pauses_key:
+            self._fails_at_random = self.pace.rate < self.pace.proven and round.accepted > _DENSE[0]
+        else:
+            self._fails_at_random = self.pace.rate < self.pace.proven / 2
+        if self._fails_at_random:
+            self.pace, self.window = Pace(), Window()
+        return not self._fails_at_random
+
+    def _stop(self, start: Start, evidence: Evidence, was_expected: bool, now: float) -> bool:
+        width = math.inf
+        if evidence.verdict.is_timeout:
+            served = self._successes - start.successes  # in the time that one call may take
+            size = min(self.window.size, start.in_flight, served or math.inf) // 2
+            self.window = Window(size, timeout=self._time_to_fail)
+        elif not start.was_paced or start.in_flight >= self.window.size > 1:
+            width = len(self.in_flight)
+        verdict, retry = evidence.verdict, evidence.retry
+        longest_gap = retry.cap if evidence.is_throttled and not evidence.is_inner else _LONGEST_PROBE_GAP
+        gaps = retry.base * _FIRST_PROBE_GAP, longest_gap
+        self.stop = Stop(start.at, verdict, gaps, self.pace, self.window, width, was_expected)
+        self._wait_for_probe(self.stop, now)
+        return True
+
+    def _wait_for_probe(self, stop: Stop, now: float) -> None:
+        self.pace, self.window, (shortest, longest) = stop.pace, stop.window, stop.gaps
+        seconds = max(shortest, self._time_to_fail, 1 / self.pace.rate, _BACKOFF * (now - stop.since))
+        self.pace.next_at, stop.until = LONG_AGO, now + min(seconds, longest)
+
+    def _slow_down(self, stop: Stop, now: float) -> None:
+        """Set the limits at which the key goes on if the probe that is about to start is accepted."""
+        round, stopped_for, verdict = self._round, now - stop.since, stop.verdict
+        self.pace, self.window, stop.is_overload = copy(stop.pace), copy(stop.window), False
+        if round is None or verdict.is_timeout or not (stop.was_expected or round.confirms(verdict)):
+            return
+        if stop.width < math.inf:
+            self.window = Window(stop.width)
+        is_outage = stopped_for > _LONGEST_OVERLOAD and round.accepted > FEW_CALLS
+        stop.is_overload = verdict.kind is Kind.THROTTLED or not is_outage
+        if stop.is_overload:
+            # A wait in whole seconds has been rounded up, by half a second on average.
+            is_rounded = self.paused_until > stop.since and (verdict.seconds or 0.5) % 1 < 0.001
+            seconds = now - round.began_at - (0.5 if is_rounded else 0)
+            self.pace = stop.pace.after_cut(round.accepted, seconds, stopped_for)
+        if self.pace.rate < stop.least_rate:
+            self.pace, self.window = Pace(stop.least_rate, CALLS_IN_A_CYCLE / 2), copy(stop.window)
+
+    def _go_on(self, probe: Start) -> None:
+        assert self.stop is not None and self._round is not None
+        self.is_overloaded |= self.stop.is_overload and self.stop.verdict.kind is not Kind.THROTTLED
+        self.stop, self._round = None, Round(probe.number, probe.at, probe.weight)
+
+    def recent_rate(self, now: float) -> float:
+        """How many calls a second have lately succeeded."""
+        return self._recent * math.exp((self.answered_at - now) / _RECENT) / _RECENT
+
+    def stop_waiting(self) -> None:
+        """Give up on an outage, and send the tasks although the probes have failed."""
+        self.stop = self._round = None

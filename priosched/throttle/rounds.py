@@ -1,0 +1,93 @@
+"""What a controller records of its key's attempts: each start, the current round, and a stop."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from .pace import Pace
+from .verdict import Kind, Verdict
+from .window import Window
+
+_MANY_SOURCES = 3
+_RECENT_STARTS = 100
+
+
+class Start:
+    """One attempt, as one key sees it."""
+
+    __slots__ = (
+        "at",
+        "in_flight",
+        "is_sample",
+        "is_trial",
+        "number",
+        "successes",
+        "was_paced",
+        "weight",
+        "widens",
+    )
+    was_paced: bool  # whether it was the learned rate that held it back
+    widens: bool  # whether it goes beyond the learned concurrency
+    is_trial: bool  # whether it does that, or has closely followed one that did
+    is_sample: bool  # whether its task was picked at random
+
+    def __init__(self, number: int, at: float, weight: float, in_flight: int, successes: int) -> None:
+        self.number, self.at, self.weight = number, at, weight
+        self.in_flight = in_flight  # with this one
+        self.successes = successes  # of the key, before this one
+
+
+@dataclass(slots=True)
+class Round:
+    """The attempts since the key last went on after a stop."""
+
+    first: int  # the number of its first start
+    began_at: float
+    accepted: float = 0  # the weight of its starts that have not failed
+    refusals: int = 0  # its failures that are about the key
+    recoveries: int = 0  # its successes of tasks that had spent a retry
+    samples: int = 0
+    failed_samples: int = 0
+    _failed: deque[int] = field(default_factory=lambda: deque(maxlen=32))  # the numbers of the latest
+    _sources: dict[int, int] = field(default_factory=dict)  # the latest few, each with its latest failure
+
+    def add_failure(self, start: Start, source: int, is_refusal: bool) -> None:
+        """`source` identifies the task, or the inner key, that the failure comes from."""
+        self.refusals += is_refusal
+        self._failed.append(start.number)
+        self._sources.pop(source, None)
+        self._sources[source] = start.number
+        if len(self._sources) > _MANY_SOURCES:
+            del self._sources[next(iter(self._sources))]
+
+    def has_failed(self, failures: int, of_starts: int) -> bool:
+        """Whether so many of some run of consecutive starts have failed."""
+        numbers = sorted(self._failed)
+        return any(
+            last - first < of_starts for first, last in zip(numbers, numbers[failures - 1 :], strict=False)
+        )
+
+    def confirms(self, verdict: Verdict) -> bool:
+        """Whether failures like this one are about the key, and not about a run of broken tasks."""
+        return verdict.kind is Kind.THROTTLED or 3 * self.failed_samples > self.samples
+
+    def has_many_sources(self, latest: Start) -> bool:
+        return sum(latest.number - each < _RECENT_STARTS for each in self._sources.values()) >= _MANY_SOURCES
+
+
+@dataclass(slots=True)
+class Stop:
+    """A time in which a key sends only one probe at a time, as a circuit breaker does."""
+
+    since: float
+    verdict: Verdict  # on the failure that has caused it
+    gaps: tuple[float, float]  # the shortest and the longest wait for a probe
+    pace: Pace  # as it was then; each probe is sent at a pace that is derived from this one
+    window: Window  # likewise
+    width: float = math.inf  # the calls that were in flight and not refused, if their number may be the cause
+    was_expected: bool = False  # whether one failure was enough, because the key was known to be near a limit
+    is_overload: bool = False  # whether it is taken for a limit, as opposed to an outage or a false alarm
+    least_rate: float = 0  # at which the key is to go on
+    until: float = 0  # when the next probe may go, or when the one in flight counts as accepted
+    probe: Start | None = None  # the one in flight
+    failed_probes: int = 0
