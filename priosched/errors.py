@@ -48,7 +48,7 @@ class RetryAfter(Exception):
     """
 
     key: Hashable = None
-    _is_from_user = True  # as opposed to a service's answer, which may be about one request alone
+    reason = ""  # what the service has answered, if the scheduler has made this error for a waiting task
 
     def __init__(self, seconds: float, *, key: Hashable = None) -> None:
         self.seconds = max(0, checks.number("seconds", seconds))
@@ -56,7 +56,7 @@ class RetryAfter(Exception):
         self.args = (seconds,)
 
     def __str__(self) -> str:
-        return f"retry after {self.seconds:g} s"
+        return f"retry after {self.seconds:g} s" + (f" ({self.reason})" if self.reason else "")
 
 
 class Requeue(Exception):

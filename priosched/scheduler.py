@@ -33,6 +33,7 @@ from .policy import (
 from .pool import mapping, process
 from .pool.future import TaskFuture
 from .pool.pool import Pool
+from .pool.thread import calling_thread
 from .preset import PresetExecutor, PresetOptions
 from .stores import Location, checked_location, module_for
 from .throttle.outage import Outage
@@ -548,6 +549,12 @@ def outages_to_count(sched: Scheduler) -> dict[Outage, Hashable]:
 def samples_wanted(sched: Scheduler, key: Hashable) -> int:
     """How many of a key's next jobs are to be picked at random."""
     return sched._pool.samples_wanted(key)
+
+
+def change_account(even_if_held: bool) -> bool:
+    """Move the calling attempt to the `account` that its `ServiceCall` now has. False if that has to wait."""
+    thread = calling_thread()
+    return thread is None or thread.change_account(even_if_held)
 
 
 def _prepare_limit_store(location: Location | Callable[[], LimitStore]) -> Callable[[], LimitStore]:

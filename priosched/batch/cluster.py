@@ -35,7 +35,7 @@ from ..stores.postgres.limits import PostgresLimitStore
 from ..stores.rows import Claim
 from ..stores.spool import JobSpool
 from ..throttle.outage import MOST_AT_STAKE
-from ..throttle.retry import Action, KeyRefused, RefusedTooLong, ServiceCall
+from ..throttle.retry import Action, RefusedTooLong, ServiceCall, refusal
 from .choice import Chooser
 from .config import BatchConfig, decode_config, encode_config
 from .runner import ProgressReporter, Runner
@@ -305,9 +305,11 @@ class _ClusterRunner(Runner):
         ):
             self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
-                self._refusals[key] = RefusedTooLong(self.config.patience.max_pause, "throttled", key)
+                self._refusals[key] = refusal(
+                    self.config.patience.max_pause, "throttled", RefusedTooLong, key
+                )
             elif refused_for > 0:
-                self._refusals[key] = KeyRefused(refused_for, "throttled")
+                self._refusals[key] = refusal(refused_for, "throttled")
             elif paused_for > 0:
                 self.sched.pause(key=key, seconds=paused_for)
             if refused_for > 0:

@@ -33,11 +33,11 @@ from ..throttle.retry import (
     Blame,
     Decision,
     FailedAttempt,
-    KeyRefused,
     RefusedTooLong,
     ServiceCall,
     decide,
     mark_final,
+    refusal,
 )
 from ..throttle.verdict import TIMED_OUT_HERE, UNKNOWN
 from . import dedupe
@@ -290,7 +290,8 @@ class Dispatcher:
             return False
         task.ensure_options().history = decision.history
         self._counters.add_retry()
-        self.subscriptions.emit("retry", task, now, error=error, delay=decision.delay)
+        pauses = (queue.controller.paused_until - now for queue in task.queue.path())
+        self.subscriptions.emit("retry", task, now, error=error, delay=round(max(decision.delay, *pauses), 6))
         return True
 
     # Time passes
@@ -543,7 +544,7 @@ class Dispatcher:
     def _fail_if_refused(self, task: Task, now: float) -> None:
         for queue in task.queue.path():
             if (until := queue.controller.refused_until) > now and until > task.ready_at:
-                return self._give_up(task, KeyRefused(until - now, queue.controller.reason), now)
+                return self._give_up(task, refusal(until - now, queue.controller.reason), now)
 
     def _unassign(self, tasks: list[Task], now: float) -> None:
         """Queue again tasks that were about to start. They are to be given in the order chosen."""
@@ -607,7 +608,9 @@ class Dispatcher:
         if reaction.refused_for is not None:
             for task in list(queue.waiting_tasks()):
                 self._give_up(
-                    task, RefusedTooLong(reaction.refused_for, controller.reason, queue.public_key), now
+                    task,
+                    refusal(reaction.refused_for, controller.reason, RefusedTooLong, queue.public_key),
+                    now,
                 )
         for subject in self._deadlines.subjects_until(controller.paused_until):
             if isinstance(subject, Subscriber) and subject._task and queue in subject._task.queue.path():

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import chain, islice
-from random import Random
 from typing import Any
 
 Entry = tuple[float, int, Any]  # the rank, a number that breaks ties, and the item
@@ -69,9 +68,9 @@ class Heap:
     def items(self, removed_too: bool = False) -> Iterator[Any]:
         return (entry[2] for entry in self.entries if removed_too or entry[2].entry is entry)
 
-    def pick(self, random: Random) -> Any:
-        """An item from a random place, or None if there is only a tombstone or nothing."""
-        entry = random.choice(self.entries) if self.entries else None
+    def pick(self, fraction: float) -> Any:
+        """The item that is stored so far along, or None if there is only a tombstone or nothing."""
+        entry = self.entries[int(fraction * len(self.entries))] if self.entries else None
         return entry[2] if entry and entry[2].entry is entry else None
 
     def rebuild(self, entries: list[Entry]) -> None:
@@ -130,13 +129,13 @@ class TaskHeap(Heap):
         )
         return chain(super().items(removed_too), followers)
 
-    def pick(self, random: Random) -> Any:
-        place = random.random() * self._length
+    def pick(self, fraction: float) -> Any:
+        place = fraction * self._length
         for run in self._runs.values():
             if place < len(run):
                 return task if (task := run[int(place)]).entry is run else None
             place -= len(run)
-        return super().pick(random)
+        return super().pick(fraction * 64 % 1)
 
     def rebuild(self, entries: list[Entry]) -> None:
         super().rebuild(entries)

@@ -1,12 +1,11 @@
 """Picking the task that goes in place of the first in line, when a key's controller asks for a sample."""
 
-from random import Random
-
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
 from .task import Task
 
 _CANDIDATES = 16
+_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over the range from 0 to 1
 _LOOK_AGAIN = 1.0  # seconds
 
 
@@ -15,7 +14,7 @@ class Probes:
 
     def __init__(self, keys: KeyTree) -> None:
         self._keys = keys
-        self._random = Random(0)
+        self._position = 0.0
 
     def in_place_of(self, first: Task, now: float) -> Task | None:
         """The task to start, or None if the key has had to put its probe off."""
@@ -34,7 +33,7 @@ class Probes:
             tasks[:0] = [task for task in self._candidates(queue) if self._keys.start_time(task) <= now]
         if stop is None or stop.probe is not None:
             return min((task for task in tasks if task.priority >= first.priority), key=_failures)
-        if stop.verdict.may_have_had_effect and outage is not None and now < outage.ends_at:
+        if stop.cause.verdict.may_have_had_effect and outage is not None and now < outage.ends_at:
             # Such a probe spends a retry, and a task's last one is kept for when the service is back.
             tasks = [task for task in tasks if not task.history.is_on_last_retry]
             if not tasks:
@@ -47,10 +46,14 @@ class Probes:
         tasks = []
         for _ in range(_CANDIDATES):
             each = queue
-            while each.ready_inner.entries and (not each.queued.entries or self._random.random() < 0.5):
-                each = each.ready_inner.pick(self._random) or each.ready_inner.entries[0][2]
-            tasks.append(each.queued.pick(self._random))
+            while each.ready_inner.entries and (not each.queued.entries or self._next_fraction() < 0.5):
+                each = each.ready_inner.pick(self._next_fraction()) or each.ready_inner.entries[0][2]
+            tasks.append(each.queued.pick(self._next_fraction()))
         return list(filter(None, tasks))
+
+    def _next_fraction(self) -> float:
+        self._position = (self._position + _GOLDEN_RATIO) % 1
+        return self._position
 
 
 def _failures(task: Task) -> int:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from ..policy import Settings
 from ..throttle.feedback import Notice, Reaction, Source, follow_quota, on_failure, on_success, pause
-from ..throttle.outage import MOST_AT_STAKE, Outage
+from ..throttle.outage import BACKLOG, MOST_AT_STAKE, Outage
 from ..throttle.retry import FailedAttempt, ServiceCall
 from ..throttle.rounds import Start
 from ..throttle.verdict import Kind
@@ -73,7 +73,7 @@ class Feedback:
                 )
                 named.controller.reason = failed.verdict.reason
                 return [(named, reaction)]
-        source = Source(task.serial, False, task.priority, task.history)
+        source = Source(task.serial, False, task.priority, task.history, task.queue.size >= BACKLOG)
         reactions, is_explained = [], False
         # That a service sheds load with a 503 is true of all its keys, whichever has found it out.
         is_overloaded = any(queue.controller.is_overloaded for queue, _ in path)
@@ -104,11 +104,7 @@ class Feedback:
             and (unfinished := queue.size + len(running)) > outage.counted_among
         ):
             tasks = chain(running, queue.waiting_tasks())
-            at_stake = (
-                task
-                for task in tasks
-                if not task.history.failures or task.history.blamed_at >= outage.began_at
-            )
+            at_stake = (task for task in tasks if outage.is_at_stake(task.history))
             outage.at_stake, outage.counted_among = len(list(islice(at_stake, MOST_AT_STAKE))), unfinished
 
     def take_uncounted(self, _: None, now: float) -> dict[Outage, Hashable]:

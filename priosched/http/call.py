@@ -18,7 +18,8 @@ from ..errors import Requeue, RetryAfter
 from ..keys import path_of
 from ..limits.cost import check_cost
 from ..policy import Operation, Retry
-from ..pool.attempt import CurrentTask, change_account, current_task
+from ..pool.attempt import CurrentTask, current_task
+from ..scheduler import change_account
 from ..throttle.headers import announcement
 from ..throttle.retry import ServiceCall, has_listed_status, is_worth_retrying, mark_final
 from ..throttle.verdict import UNKNOWN, Answer, Kind, Verdict, judge, judge_error, without_effect

@@ -7,6 +7,7 @@ import requests
 from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 
 from ..errors import Provisional, RetryAfter, TaskTimeout
+from ..throttle.retry import ServiceRefusal
 from ..throttle.tables import TLS_CUT_OFF
 from ..throttle.verdict import UNKNOWN, Kind, Verdict, causes, judge_connection
 
@@ -33,13 +34,11 @@ class BadStatus(requests.HTTPError, Provisional):
         self.result = response
 
 
-class Refused(requests.HTTPError, RetryAfter):
+class Refused(requests.HTTPError, ServiceRefusal):
     """An answer that throttles, and that the caller cannot be given, as a hook or its body failed.
 
     `seconds` is 0 if the answer does not say how long to wait.
     """
-
-    _is_from_user = False
 
     def __init__(self, response: requests.Response, seconds: float) -> None:
         requests.HTTPError.__init__(self, f"HTTP {response.status_code}", response=response)

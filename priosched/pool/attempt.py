@@ -13,7 +13,7 @@ from ..errors import Requeue, RetryAfter
 from ..limits.cost import Cost, CostArgument, as_argument, corrected
 from ..policy import Operation, Retry, Settings, check_retry
 from ..redaction import log_error
-from ..throttle.retry import FailedAttempt, ServiceCall, has_listed_status
+from ..throttle.retry import FailedAttempt, ServiceCall, ServiceRefusal, has_listed_status
 from ..throttle.verdict import UNKNOWN
 from . import parking
 from .log import call_and_log
@@ -132,12 +132,6 @@ def current_task() -> CurrentTask | Any:
     return None if thread is None else thread.attempt_handle()
 
 
-def change_account(even_if_held: bool) -> bool:
-    """Move the calling attempt to the `account` that its `ServiceCall` now has. False if that has to wait."""
-    thread = calling_thread()
-    return thread is None or thread.change_account(even_if_held)
-
-
 def execute(task: Task, base: Context | None) -> Any:
     """Call the task's function in its submitter's context, laid over `base`, and return its result."""
     if task.state is ABANDONED:  # a `sent` hook, or another thread, has cancelled it just now
@@ -204,7 +198,7 @@ def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool
         verdict = rules.verdict_on(error, policy)
     except Exception as fault:
         log_error("an error's HTTP status could not be read", fault)
-    if verdict is not None and isinstance(error, RetryAfter) and error._is_from_user:
+    if verdict is not None and isinstance(error, RetryAfter) and not isinstance(error, ServiceRefusal):
         return FailedAttempt(verdict, policy, error.key, is_demanded=True)
     failed = FailedAttempt(verdict, policy, has_advanced=rules.is_retry_free())
     is_spent = policy is None or task.history.failures >= policy.retries

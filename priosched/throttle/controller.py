@@ -15,16 +15,14 @@ A key that has other keys inside it follows the same rules, but believes only fa
 
 import math
 from copy import copy
-from typing import NamedTuple
 
 from ..limits.limiter import LONG_AGO
-from ..policy import Retry
 from .history import History
 from .outage import Outage
 from .pace import CALLS_IN_A_CYCLE, FEW_CALLS, Pace
 from .quota import Quota
-from .rounds import Round, Start, Stop
-from .verdict import Kind, Verdict
+from .rounds import Evidence, Round, Start, Stop
+from .verdict import Kind
 from .window import Window
 
 # Each of these is a number of failures, in a number of consecutive starts.
@@ -39,26 +37,9 @@ _MANY_RECOVERIES = 5
 _BACKOFF = 0.25  # the next probe waits for this share of the time for which the key has been stopped
 _FIRST_PROBE_GAP = 0.1  # as a multiple of `Retry.base`
 _LONGEST_PROBE_GAP = 5.0  # seconds; it is `Retry.cap` for a key that is itself throttled
+_LEAST_STATED_GAP = 0.2  # seconds, for a service that keeps stating shorter waits than that
 _LONGEST_OVERLOAD = 12.0  # the seconds after which a stop without refusals is an outage, and no rate limit
 _IDLE = 60.0  # the seconds after which an unused key forgets what it has learned
-
-
-class Evidence(NamedTuple):
-    """A failed attempt, with what bears on how far a key is to believe it."""
-
-    verdict: Verdict
-    retry: Retry  # it sets the scale of the waits
-    source: int  # identifies the task, or the inner key, that it comes from
-    is_inner: bool  # whether that is an inner key
-    is_suspect: bool  # whether the task has failed before, and others have succeeded since
-    is_repeat: bool  # whether the key's previous outcome was a failure from the same source
-    pauses_key: bool  # whether it comes with a wait that holds the whole key
-    is_persistent: bool  # whether the task has failed so often while others succeeded that it shows nothing
-    is_last_chance: bool  # whether it is a 502 or a 503 for a task that has no retry left
-
-    @property
-    def is_throttled(self) -> bool:
-        return self.verdict.kind is Kind.THROTTLED
 
 
 class Controller:
@@ -83,6 +64,7 @@ class Controller:
         self.stop: Stop | None = None
         self._samples = 0  # how many of the next tasks are to be samples
         self.has_recovered = False  # whether a task has succeeded after a refusal
+        self.longest_stop = 0.0  # the seconds of the longest one that has ended
         self._round: Round | None = None
         self._failed_at = LONG_AGO
         self._time_to_fail = 0.0  # the longest that a recent failure took to arrive
@@ -109,7 +91,7 @@ class Controller:
         """How many of the next tasks are to be picked at random. After a refusal, the first probe is not."""
         if (stop := self.stop) is None or stop.probe is not None:
             return self._samples
-        if stop.verdict.kind is Kind.THROTTLED:
+        if stop.cause.verdict.kind is Kind.THROTTLED:
             return stop.failed_probes > 0
         # Some services fail the first request for each thing, so some probes are tasks that have failed.
         return stop.failed_probes % 4 != 3
@@ -179,7 +161,7 @@ class Controller:
         self._recent = self.recent_rate(now) * _RECENT + 1
         self.succeeded_at, self.answered_at = max(self.succeeded_at, start.at), now
         self.has_recovered |= history.refusals + history.excused > 0
-        if history.failures and self._round is not None:
+        if (history.failures or history.excused) and self._round is not None:
             self._round.recoveries += 1
         if self.outage is not None and start.at >= self.outage.began_at:
             self.outage = None
@@ -197,7 +179,7 @@ class Controller:
         if stop is None:
             return self._weigh(round, start, evidence, now)
         if is_probe:
-            stop.failed_probes += 1
+            stop.failed_probes, stop.cause = stop.failed_probes + 1, evidence
             self._wait_for_probe(stop, now)
         else:
             stop.width -= 1
@@ -216,43 +198,49 @@ class Controller:
         verdict = evidence.verdict
         may_be_load = evidence.is_throttled or (self.is_overloaded and not verdict.is_timeout)
         is_too_wide, is_too_fast = may_be_load and start.is_trial, may_be_load and start.was_paced
-        is_at_limit = is_too_wide or is_too_fast
-        if evidence.is_persistent:
-            self.pace.refund(start.weight, start.was_paced)
-            return is_at_limit
         # A 503 is as good as a refusal, once slowing down has let a task through that had got one.
         is_overload = (
             may_be_load and self.has_recovered and not (evidence.is_throttled or verdict.may_have_had_effect)
         )
-        is_about_key = evidence.is_throttled or is_overload or (start.is_sample and not evidence.is_suspect)
-        if is_too_wide and is_about_key:
-            seconds_per_call = (now - round.began_at) / max(1, round.accepted)
-            self.window.step_back(seconds_per_call, self._time_to_fail, verdict.seconds or 0, now)
+        is_explained = (
+            is_too_wide
+            or is_too_fast
+            or (may_be_load and not evidence.is_throttled and not evidence.is_persistent)
+        )
         if (
             evidence.is_last_chance
             and round.recoveries >= _MANY_RECOVERIES
             and not (is_overload or self._fails_at_random)
         ):
             return self._stop(start, evidence, True, now)
-        if evidence.is_suspect and not (is_at_limit or self._fails_at_random):
-            return is_overload
-        if not (is_too_wide and start.widens):
-            round.add_failure(start, evidence.source, is_about_key and not evidence.is_suspect)
+        is_telling = start.is_sample or ((is_too_wide or is_too_fast) and not evidence.is_persistent)
+        if evidence.is_suspect and not self._fails_at_random and not (self.has_recovered and is_telling):
             self.pace.refund(start.weight, start.was_paced)
-            is_expected = (
-                is_about_key
-                and not is_too_wide
-                and (evidence.pauses_key or (is_too_fast and self._is_near_limit(round)))
+            self._ask_for_sample(is_too_wide or evidence.follows_failure)
+            return is_explained
+        is_about_key = evidence.is_throttled or is_overload or start.is_sample
+        if is_too_wide and is_about_key:
+            seconds_per_call = (now - round.began_at) / max(1, round.accepted)
+            self.window.step_back(
+                start.in_flight, seconds_per_call, self._time_to_fail, verdict.seconds or 0, now
             )
+        if not (is_too_wide and start.widens):
+            round.add_failure(start, evidence.source, is_about_key)
+            self.pace.refund(start.weight, start.was_paced)
+            is_at_limit = (evidence.pauses_key and (self.has_recovered or evidence.follows_failure)) or (
+                is_too_fast and self._is_near_limit(round)
+            )
+            is_expected = is_about_key and is_at_limit and not is_too_wide
             if self._believes(round, start, evidence, is_expected):
                 return self._stop(start, evidence, is_expected, now)
             if is_too_fast and not evidence.is_suspect:
                 self.pace.push()
-        if not (evidence.is_throttled or start.is_sample) and (
-            is_at_limit or round.has_failed(*_WORTH_A_SAMPLE)
-        ):
-            self._samples = min(self._samples + 1, _MOST_SAMPLES)
-        return is_at_limit or is_overload
+        may_be_broken = evidence.is_suspect or not (evidence.is_throttled or start.is_sample)
+        self._ask_for_sample(may_be_broken and (is_explained or round.has_failed(*_WORTH_A_SAMPLE)))
+        return is_explained
+
+    def _ask_for_sample(self, is_needed: bool) -> None:
+        self._samples = min(self._samples + is_needed, _MOST_SAMPLES)
 
     def _is_near_limit(self, round: Round) -> bool:
         """Whether the key has gone on for long, with hardly a failure, since its rate was cut."""
@@ -288,21 +276,22 @@ class Controller:
             self.window = Window(size, timeout=self._time_to_fail)
         elif not start.was_paced or start.in_flight >= self.window.size > 1:
             width = len(self.in_flight)
-        verdict, retry = evidence.verdict, evidence.retry
-        longest_gap = retry.cap if evidence.is_throttled and not evidence.is_inner else _LONGEST_PROBE_GAP
-        gaps = retry.base * _FIRST_PROBE_GAP, longest_gap
-        self.stop = Stop(start.at, verdict, gaps, self.pace, self.window, width, was_expected)
+        self.stop = Stop(start.at, evidence, self.pace, self.window, width, was_expected)
         self._wait_for_probe(self.stop, now)
         return True
 
     def _wait_for_probe(self, stop: Stop, now: float) -> None:
-        self.pace, self.window, (shortest, longest) = stop.pace, stop.window, stop.gaps
+        self.pace, self.window, cause = stop.pace, stop.window, stop.cause
+        shortest, longest = cause.retry.base * _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP
+        if cause.is_throttled and not cause.is_inner:
+            stated = cause.verdict.seconds
+            longest = cause.retry.cap if stated is None else max(stated, _LEAST_STATED_GAP)
         seconds = max(shortest, self._time_to_fail, 1 / self.pace.rate, _BACKOFF * (now - stop.since))
         self.pace.next_at, stop.until = LONG_AGO, now + min(seconds, longest)
 
     def _slow_down(self, stop: Stop, now: float) -> None:
         """Set the limits at which the key goes on if the probe that is about to start is accepted."""
-        round, stopped_for, verdict = self._round, now - stop.since, stop.verdict
+        round, stopped_for, verdict = self._round, now - stop.since, stop.cause.verdict
         self.pace, self.window, stop.is_overload = copy(stop.pace), copy(stop.window), False
         if round is None or verdict.is_timeout or not (stop.was_expected or round.confirms(verdict)):
             return
@@ -314,13 +303,16 @@ class Controller:
             # A wait in whole seconds has been rounded up, by half a second on average.
             is_rounded = self.paused_until > stop.since and (verdict.seconds or 0.5) % 1 < 0.001
             seconds = now - round.began_at - (0.5 if is_rounded else 0)
-            self.pace = stop.pace.after_cut(round.accepted, seconds, stopped_for)
+            # Until slowing down has let a failed task through, those may all be broken, so it only guesses.
+            earlier = stop.pace if self.has_recovered or stop.cause.is_throttled else Pace()
+            self.pace = earlier.after_cut(round.accepted, seconds, stopped_for)
         if self.pace.rate < stop.least_rate:
             self.pace, self.window = Pace(stop.least_rate, CALLS_IN_A_CYCLE / 2), copy(stop.window)
 
     def _go_on(self, probe: Start) -> None:
         assert self.stop is not None and self._round is not None
-        self.is_overloaded |= self.stop.is_overload and self.stop.verdict.kind is not Kind.THROTTLED
+        self.is_overloaded |= self.stop.is_overload and self.stop.cause.verdict.kind is not Kind.THROTTLED
+        self.longest_stop = max(self.longest_stop, probe.at - self.stop.since)
         self.stop, self._round = None, Round(probe.number, probe.at, probe.weight)
 
     def recent_rate(self, now: float) -> float:

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 from ..limits.limiter import LONG_AGO
 from ..policy import Retry, Settings
-from .controller import Controller, Evidence
+from .controller import Controller
 from .headers import Announcement
 from .history import History
 from .outage import Outage
 from .quota import Quota
 from .retry import Blame, FailedAttempt
-from .rounds import Start
+from .rounds import Evidence, Start
 from .verdict import Kind, Verdict
 
 _SHORT_WAIT = 5.0  # seconds; a longer one is logged, and may be about one task alone
+_PERSISTENT = 15  # failures of one task
 _CLEARLY_EARLIER = 0.25  # seconds
 # These are multiples of `Retry.base`.
 _BASES_FOR_OVERLOAD = 12
@@ -53,6 +54,7 @@ class Source(NamedTuple):
     is_inner: bool
     priority: float  # of the task
     history: History  # likewise
+    has_backlog: bool  # whether many other tasks of its key wait
 
 
 def on_success(controller: Controller, start: Start, history: History, now: float) -> Reaction | None:
@@ -75,10 +77,17 @@ def on_failure(
     """The service has refused an attempt, or was unavailable. `count_at_stake` updates an outage's count."""
     verdict, retry, reaction = failed.verdict, failed.policy or Retry(), Reaction()
     assert verdict is not None
+    history, follows_failure = source.history, controller.outage is not None
     outage = controller.outage = controller.outage or Outage(now)
-    is_suspect = failed.is_suspect(source.history, controller)
+    is_suspect = failed.is_suspect(history, controller)
     is_repeat, is_probe = outage.latest_source == source.number, controller.is_probe(start)
     outage.note_failure(source.number, source.priority, start.at, now)
+    is_passed_by = controller.succeeded_at > history.blamed_at
+    outage.is_about_service |= (
+        not is_passed_by
+        or (controller.is_overloaded and controller.has_recovered)
+        or history.total == history.refusals
+    )
     controller.reason = verdict.reason
     if seconds := _pause_of_key(outage, failed, source, is_suspect):
         pause(controller, reaction, seconds, settings, now)
@@ -91,12 +100,15 @@ def on_failure(
             source.number,
             source.is_inner,
             is_suspect,
+            follows_failure,
             is_repeat,
-            seconds > 0,
-            source.history.total >= 15
-            and outage.tries < 5
-            and controller.succeeded_at > source.history.blamed_at,
-            verdict.may_be_throttling and source.history.failures >= retry.retries and not source.is_inner,
+            pauses_key=seconds > 0,
+            is_persistent=is_passed_by
+            and history.total >= _PERSISTENT
+            and not (controller.has_recovered and source.has_backlog),
+            is_last_chance=verdict.may_be_throttling
+            and history.failures >= retry.retries
+            and not source.is_inner,
         )
         reaction.blame = Blame.KEY if controller.note_failure(start, evidence, now) else Blame.TASK
     if verdict.kind is Kind.THROTTLED:

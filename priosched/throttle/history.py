@@ -10,7 +10,7 @@ class History(NamedTuple):
     failures: int = 0  # those that have spent a retry
     refusals: int = 0  # those that were throttled
     excused: int = 0  # the others, which a key's load or an outage has explained
-    blamed_at: float = math.inf  # when a failure was first put down to the task itself
+    blamed_at: float = math.inf  # when it first failed in a way that may have been its own fault
     is_on_last_retry: bool = False
 
     @property

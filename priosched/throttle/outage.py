@@ -3,6 +3,7 @@
 import math
 
 from ..policy import Retry, Settings
+from .history import History
 from .verdict import Verdict
 
 BACKLOG = 50  # with fewer tasks at stake, failing quickly usually serves the caller better than waiting
@@ -27,6 +28,7 @@ class Outage:
         self.failed_at = now
         self.latest_source = 0  # the task or the inner key that has failed last
         self.priority = -math.inf  # of the most urgent task that has failed
+        self.is_about_service = False  # whether a task has failed in it that others had not passed by
         self.first_told_to_wait: int | None = None  # a task
         # The tasks at stake are the key's unfinished ones that had not failed before the outage.
         self.at_stake = 0
@@ -38,6 +40,9 @@ class Outage:
     def note_failure(self, source: int, priority: float, started_at: float, now: float) -> None:
         self.tries += started_at >= self.failed_at
         self.failed_at, self.latest_source, self.priority = now, source, max(self.priority, priority)
+
+    def is_at_stake(self, history: History) -> bool:
+        return history.blamed_at >= self.began_at or history.total == history.refusals
 
     def note_idle(self, seconds: float) -> None:
         self.waits_from += max(0, seconds - _PROMPTLY)
@@ -51,7 +56,7 @@ class Outage:
         if settings.max_outage is not None:
             return settings.max_outage
         has_succeeded |= self.has_succeeded
-        if verdict.is_unresolved and not has_succeeded:
+        if not self.is_about_service or (verdict.is_unresolved and not has_succeeded):
             return 0
         at_stake = self.at_stake if self.stored is None else self.stored
         if at_stake >= BACKLOG and (self.is_counted_in_store or not settings.is_batch):

@@ -25,13 +25,14 @@ FEW_CALLS = 10  # a round with no more than these is too short to measure
 class Pace:
     """Spaces one key's starts. Only the calls that the service accepts count towards the rate."""
 
-    __slots__ = ("_base", "_cycle", "_made", "next_at", "proven", "rate")
+    __slots__ = ("_base", "_cycle", "_made", "_pushed", "next_at", "proven", "rate")
 
     def __init__(self, rate: float = math.inf, cycle: float = 0) -> None:
         self.rate = self._base = rate  # now, and at the start of the cycle
         self.next_at = LONG_AGO
         self._cycle = cycle  # its length in calls, or 0 while the rate is a guess
         self._made = 0.0  # the calls in it that the rate has held back
+        self._pushed = 1.0  # the factor by which `push` has raised the rate
         self.proven = 0.0  # the highest rate that the service has lately been seen to accept
 
     @property
@@ -64,7 +65,7 @@ class Pace:
 
     def push(self) -> None:
         """Go a little faster after a failure that may be chance. If it is not, more failures soon follow."""
-        self._base *= _PUSH
+        self._base, self._pushed = self._base * _PUSH, self._pushed * _PUSH
         self._grow(0)
 
     def _grow(self, calls: float) -> None:
@@ -80,9 +81,10 @@ class Pace:
         accepted = calls / max(seconds, 0.001)
         if self.rate == math.inf:
             return Pace(max(1, accepted))
-        limit = accepted**_TRUST * self.rate ** (1 - _TRUST)
+        refused = max(self.rate / self._pushed, min(self.rate, accepted))
+        limit = accepted**_TRUST * refused ** (1 - _TRUST)
         if self.is_measured:  # a ban, or a very short round, makes the accepted rate far too low
-            limit = max(limit, self.rate / 2)
+            limit = max(limit, refused / 2)
         rate = max(_MARGIN * min(self.rate, limit), _LOWEST_RATE)
         cycle = max(CALLS_IN_A_CYCLE, WAITS_BETWEEN_TRIES * stopped_for * rate)
         # A short round gives a poor estimate, which is soon tried again.

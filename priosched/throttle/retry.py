@@ -24,6 +24,7 @@ from .outage import BACKLOG
 from .verdict import UNKNOWN, Kind, Verdict, answer_in, causes, judge, judge_error, without_effect
 
 MOST_REFUSALS = 10  # how often a throttled task runs again, unless there is reason to wait for longer
+_OFTEN = 3  # failures; load seldom picks the same task so often
 _DOUBLINGS_IN_AN_OUTAGE = 2  # of a task's backoff, at the most; it is the key that waits the outage out
 _RETRIED_CLIENT_ERRORS = (408, 409, 425)
 _MARK = "_priosched_final"
@@ -64,8 +65,10 @@ class FailedAttempt(NamedTuple):
 
     def is_suspect(self, history: History, key: Controller) -> bool:
         """Whether the task has been blamed for such a failure before, and others have succeeded since."""
-        earlier = history.refusals if self.is_throttled else history.failures
-        return earlier > 0 and key.succeeded_at > history.blamed_at and not self.is_demanded
+        has_failed = (
+            history.refusals > 0 if self.is_throttled else history.failures > 0 or history.excused >= _OFTEN
+        )
+        return has_failed and key.succeeded_at > history.blamed_at and not self.is_demanded
 
 
 CUT_SHORT = FailedAttempt(UNKNOWN)  # for an attempt that was signalled to stop
@@ -109,7 +112,7 @@ class ServiceCall(Operation):
         return False
 
     def on_giving_up(self) -> None:
-        """The task has no retry left, so its future is probably about to settle. Not every ending calls this."""
+        """The task has no retry left, so it is probably about to end. Not every ending calls this."""
 
 
 def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict | None:
@@ -177,8 +180,11 @@ def decide(
         # Once a refused task has got through, refusals are known to pass. A task then keeps trying while
         # others succeed. After that it waits for less long if they have passed it by.
         patience = sum(policy.backoff(n, 0.5) for n in range(MOST_REFUSALS)) if is_passed_by else max_pause
+        patience = max(patience, *(2 * key.longest_stop for key in keys))
         refusals_pass = any(key.has_recovered and now - key.answered_at < patience for key in keys)
-        may_retry = history.refusals < MOST_REFUSALS or refusals_pass or waiting >= BACKLOG
+        may_retry = (
+            history.refusals < MOST_REFUSALS or refusals_pass or (blame is Blame.KEY and waiting >= BACKLOG)
+        )
         doublings = history.refusals / 2 if refusals_pass else history.refusals
         doublings = None if stated and not (refusals_pass and is_passed_by) else doublings
         after = history._replace(refusals=history.refusals + 1)
@@ -188,35 +194,39 @@ def decide(
         doublings = history.excused / 2 if is_passed_by else min(history.excused / 2, _DOUBLINGS_IN_AN_OUTAGE)
         after = history._replace(excused=history.excused + 1)
     else:
-        may_retry, doublings, blame = history.failures < policy.retries, history.failures, Blame.TASK
+        may_retry, doublings = history.failures < policy.retries, history.failures
         after = history._replace(failures=history.failures + 1)
-    # A stated wait may be about this task alone, and load does not pick the same task again and again.
-    is_blamed = blame is Blame.TASK or stated or after.refusals + after.excused > MOST_REFUSALS
+    # Only a refusal that the key's load explains is surely not about the task, unless that keeps happening.
+    is_blamed = blame is Blame.TASK or not failed.is_throttled or stated or after.refusals >= _OFTEN
     after = after._replace(
         blamed_at=min(history.blamed_at, now if is_blamed else math.inf),
         is_on_last_retry=0 < after.failures == policy.retries,
     )
     backoff = 0 if doublings is None else policy.backoff(doublings, _random.random())
-    return Decision(Action.RETRY if may_retry else Action.GIVE_UP, after, max(backoff, stated))
+    is_held_by_key = any(key.paused_until >= now + stated for key in keys)
+    delay = max(backoff, 0 if is_held_by_key else stated)
+    return Decision(Action.RETRY if may_retry else Action.GIVE_UP, after, delay)
 
 
-class KeyRefused(RetryAfter):
-    """The error of a waiting task whose key has been told to wait for longer than `max_pause`."""
-
-    def __init__(self, seconds: float, reason: str, key: Hashable = None) -> None:
-        # Rounded, as adding and then subtracting the time can give a little more than was asked for.
-        super().__init__(round(seconds, 6), key=key)
-        self.reason, self.args = reason, (seconds, reason)
-
-    def __str__(self) -> str:
-        return f"{super().__str__()} ({self.reason})"
+class ServiceRefusal(RetryAfter):
+    """A service's own answer. Unlike a user's `RetryAfter`, it may be about one task alone."""
 
 
-class RefusedTooLong(KeyRefused):
+class RefusedTooLong(RetryAfter):
     """The error of a waiting task whose key has been refused for `max_pause` seconds, with no success."""
 
     def __str__(self) -> str:
         return f"the service has refused every attempt for {self.seconds:,.0f} s ({self.reason})"
+
+
+def refusal(
+    seconds: float, reason: str, kind: type[RetryAfter] = RetryAfter, key: Hashable = None
+) -> RetryAfter:
+    """The error of a waiting task that fails because its key has been told to wait for too long."""
+    # Rounded, as adding and then subtracting the time can give a little more than the service asked for.
+    error = kind(round(seconds, 6), key=key)
+    error.reason = reason
+    return error
 
 
 def mark_final(outcome: object) -> None:

@@ -1,9 +1,11 @@
-"""What a controller records of its key's attempts: each start, the current round, and a stop."""
+"""What a controller records of its key's attempts: each start and failure, the current round, and a stop."""
 
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from ..policy import Retry
 from .pace import Pace
 from .verdict import Kind, Verdict
 from .window import Window
@@ -37,6 +39,25 @@ class Start:
         self.successes = successes  # of the key, before this one
 
 
+class Evidence(NamedTuple):
+    """A failed attempt, with what bears on how far a key is to believe it."""
+
+    verdict: Verdict
+    retry: Retry  # it sets the scale of the waits
+    source: int  # identifies the task, or the inner key, that it comes from
+    is_inner: bool  # whether that is an inner key
+    is_suspect: bool  # whether the task has failed before, and others have succeeded since
+    follows_failure: bool  # whether no attempt has succeeded since the key's previous failure
+    is_repeat: bool  # whether the key's previous outcome was a failure from the same source
+    pauses_key: bool  # whether it comes with a wait that holds the whole key
+    is_persistent: bool  # whether it has failed so often that load cannot be the cause
+    is_last_chance: bool  # whether it is a 502 or a 503 for a task that has no retry left
+
+    @property
+    def is_throttled(self) -> bool:
+        return self.verdict.kind is Kind.THROTTLED
+
+
 @dataclass(slots=True)
 class Round:
     """The attempts since the key last went on after a stop."""
@@ -45,7 +66,7 @@ class Round:
     began_at: float
     accepted: float = 0  # the weight of its starts that have not failed
     refusals: int = 0  # its failures that are about the key
-    recoveries: int = 0  # its successes of tasks that had spent a retry
+    recoveries: int = 0  # its successes of tasks that had failed, other than by a refusal
     samples: int = 0
     failed_samples: int = 0
     _failed: deque[int] = field(default_factory=lambda: deque(maxlen=32))  # the numbers of the latest
@@ -69,7 +90,11 @@ class Round:
 
     def confirms(self, verdict: Verdict) -> bool:
         """Whether failures like this one are about the key, and not about a run of broken tasks."""
-        return verdict.kind is Kind.THROTTLED or 3 * self.failed_samples > self.samples
+        return (
+            verdict.kind is Kind.THROTTLED
+            or self.failed_samples > max(1, self.samples / 3)
+            or self.recoveries > 1
+        )
 
     def has_many_sources(self, latest: Start) -> bool:
         return sum(latest.number - each < _RECENT_STARTS for each in self._sources.values()) >= _MANY_SOURCES
@@ -80,8 +105,7 @@ class Stop:
     """A time in which a key sends only one probe at a time, as a circuit breaker does."""
 
     since: float
-    verdict: Verdict  # on the failure that has caused it
-    gaps: tuple[float, float]  # the shortest and the longest wait for a probe
+    cause: Evidence  # the failure that began it, or that of the latest probe
     pace: Pace  # as it was then; each probe is sent at a pace that is derived from this one
     window: Window  # likewise
     width: float = math.inf  # the calls that were in flight and not refused, if their number may be the cause

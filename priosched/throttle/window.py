@@ -48,7 +48,11 @@ class Window:
         gap = min(4 * self._gap, _CALLS_BETWEEN_TRIES * seconds_per_call)
         if self._gap > time_to_fail:  # an earlier try has failed too
             gap = max(gap, WAITS_BETWEEN_TRIES * stated_wait)
-        self.size, self._gap, self._trial_starts = max(1, self.size - 1), max(gap, time_to_fail), 0
+        self.size, self._gap, self._trial_starts = (
+            max(1, self.size - 1),
+            max(gap, time_to_fail),
+            0,
+        )
         self._widens_at = now + self._gap
 
     def note_success(self, seconds: float, in_flight: int) -> None:

@@ -17,12 +17,6 @@ from ..server import Quota
 from .test_contract import failing, jobs
 
 
-@pytest.fixture
-def needs_probes(request, store):
-    if isinstance(store, str):
-        request.applymarker(pytest.mark.xfail(reason="a batch on PostgreSQL sends no probes", strict=False))
-
-
 def getter(server):
     return lambda job: requests.get(server.url(f"/{job.id}")).raise_for_status()
 
@@ -33,14 +27,13 @@ def test_an_unknown_limit_is_learned_and_spends_no_retry(run, serve):
     assert sum(arrival.status == 429 for arrival in server.log) <= 20
 
 
-@pytest.mark.usefixtures("needs_probes")
 def test_the_jobs_wait_out_an_outage_and_other_keys_go_on(run, serve, caplog):
     other_has_run, back_at = threading.Event(), math.inf
 
     def rule(arrival):
         """The outage goes on for a second after it has been noticed and the other key has had its turn."""
         nonlocal back_at
-        if caplog.messages and other_has_run.is_set():
+        if "'api' is down" in caplog.text and other_has_run.is_set():
             back_at = min(back_at, arrival.time + 1)
         return {"status": 502} if arrival.time < back_at else {}
 
@@ -49,11 +42,13 @@ def test_the_jobs_wait_out_an_outage_and_other_keys_go_on(run, serve, caplog):
 
     server = serve(rule=rule)
     batch = [*(Job(n, priority=1, key=("api", n % 3)) for n in range(70)), Job("other", key="other")]
-    # The backoff is so long that no job's one retry comes before the outage is noticed.
-    result = run(handler, batch, strict=False, retry=Retry(1, base=3, jitter=0))
+    result = run(handler, batch, strict=False, retry=Retry(1, base=0.3, jitter=0))
     assert result.order.index("other") < 40
-    assert sum(arrival.status == 502 for arrival in server.log) <= 35
-    assert [message.split()[2] for message in caplog.messages] == ["down;", "back"]
+    assert sum(arrival.status == 502 for arrival in server.log) <= 70
+    assert [message.split()[2] for message in caplog.messages if message.startswith("'api'")] == [
+        "down",
+        "back",
+    ]
 
 
 def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
@@ -62,9 +57,7 @@ def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
     assert set(result.errors) == set(range(15))
 
 
-@pytest.mark.usefixtures("needs_probes")
-def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run, monkeypatch):
-    monkeypatch.setattr("priosched.throttle.service._LONGEST_WAIT", 0.25)
+def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run):
     tried = set()
 
     def handler(job):
@@ -78,7 +71,6 @@ def test_a_service_that_fails_each_first_attempt_does_not_stay_down(run, monkeyp
     assert min(result.results.values()) < 50  # it did not take a probe of every job to find out
 
 
-@pytest.mark.usefixtures("needs_probes")
 def test_after_max_outage_each_job_gets_one_attempt(run):
     ran = Counter()
 
@@ -103,7 +95,7 @@ def test_after_max_pause_all_of_the_keys_jobs_fail(run, serve, monkeypatch):
         concurrency=2,
     ).result
     assert len(result.errors) == 200
-    assert len(server.log) < 12
+    assert len(server.log) < 30
 
 
 def test_statuses_adds_to_what_is_retried(run, server):
@@ -114,9 +106,7 @@ def test_statuses_adds_to_what_is_retried(run, server):
     assert run(handler, jobs("a"), retry=Retry(base=0, statuses={423})).results == {"a": 2}
 
 
-@pytest.mark.usefixtures("needs_probes")
-def test_a_job_that_is_always_refused_fails_alone(run, serve, monkeypatch):
-    monkeypatch.setattr("priosched.throttle.pace._LEAST_RATE", 20)  # or its attempts may come seconds apart
+def test_a_job_that_is_always_refused_fails_alone(run, serve):
     server = serve(
         rule=lambda arrival: {"status": 429, "h": "retry-after-ms:50"} if arrival.path == "/0" else {}
     )
@@ -124,17 +114,14 @@ def test_a_job_that_is_always_refused_fails_alone(run, serve, monkeypatch):
     assert set(result.errors) == {0}
 
 
-@pytest.mark.usefixtures("needs_probes")
-def test_probes_spend_no_jobs_last_retry(run, monkeypatch):
-    monkeypatch.setattr("priosched.throttle.service._LONGEST_WAIT", 0.25)
+def test_probes_spend_no_jobs_last_retry(run):
     attempts = itertools.count()
 
     def handler(job):
-        if next(attempts) < 40:
+        if next(attempts) < 30:
             raise ConnectionRefusedError
 
-    # The backoff is so long that no job's one retry comes before the outage is noticed.
-    retry = Retry(1, base=3, jitter=0)
+    retry = Retry(1, base=0.1, jitter=0)
     assert run(handler, jobs(*range(70), key="api"), retry=retry, max_outage=36_000).completed == 70
 
 

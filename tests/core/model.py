@@ -329,11 +329,12 @@ class Model:
                     [person for person in job.people if person.deadline <= key.throttled_until]
                 )
 
-    def settle_hopeless(self, people):
+    def settle_hopeless(self, people, was_refused=False):
         """Fail the people whose time would run out during the pause."""
         for person in list(people):
             if person.job and not person.job.has_slot:
                 until = max(self.key(name).throttled_until for name in path(person.job.key))
+                until = max(until, person.job.due) if was_refused else until
                 self.settle([person] * (self.now < until >= person.deadline), "error")
 
     def finish(self, job, error, backoff):
@@ -363,7 +364,7 @@ class Model:
             job.due = self.now + backoff
         if job.people:
             self.enqueue(job)
-            self.settle_hopeless([] if job.timed_out else job.people)
+            self.settle_hopeless([] if job.timed_out else job.people, isinstance(error, RetryAfter))
 
     def resolve_timeout(self, job, backoff):
         if backoff is None:

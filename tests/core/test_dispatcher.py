@@ -15,7 +15,7 @@ from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions
 from priosched.events import EVENTS
 from priosched.limits.cost import ONE
 from priosched.policy import Settings
-from priosched.throttle.retry import decide, verdict_for_callable
+from priosched.pool.attempt import assess
 
 from .model import Job, Model, Person, Wait, most, path
 
@@ -107,10 +107,9 @@ class Run:
         waiters = [wait.waiter for wait in self.model.waits]
         return [job for job in self.model.jobs if job.on_thread and job not in waiters]
 
-    def decision(self, job, error, backoff):
+    def assess(self, job, error, backoff):
         policy = None if backoff is None else Retry(1000, base=backoff, cap=backoff, jitter=0)
-        counts = self.tasks[job].ensure_options().retry_counts
-        return decide(error, verdict_for_callable(error, policy), policy, counts, job.key, 600)
+        return assess(self.tasks[job], error, Settings(1, retry=policy))
 
     def do_add(self):
         number, priority = len(self.subscribers), self.rng.choice([0, 0, 1, 5, -2.5])
@@ -149,7 +148,7 @@ class Run:
             if error is None:
                 self.core.finish(self.tasks[job], "value", self.now)
             else:
-                self.core.fail(self.tasks[job], error, self.decision(job, error, backoff), self.now)
+                self.core.fail(self.tasks[job], error, self.assess(job, error, backoff), self.now)
             self.model.finish(job, error, backoff)
             if not successfully and rng.random() < 0.2:
                 self.core.slots.hold_for_callbacks()
@@ -169,7 +168,7 @@ class Run:
     def do_resolve_timeout(self):
         if self.unresolved:
             (job, error), backoff = self.unresolved.pop(), self.rng.choice([None, 0, 0.5, 3])
-            self.core.resolve_timeout(self.tasks[job], error, self.decision(job, error, backoff), self.now)
+            self.core.resolve_timeout(self.tasks[job], error, self.assess(job, error, backoff), self.now)
             self.model.resolve_timeout(job, backoff)
 
     def is_cancellable(self, job):
@@ -211,6 +210,10 @@ class Run:
             self.core.ready.resume(name, self.now)
             key = self.model.everything if name is None else self.model.key(name)
             key.held, key.paused_until, key.throttled_until, key.refused_until = False, -1, -1, -1
+            for job in self.model.waiting() if name is not None else ():
+                if name in path(job.key) and job.retry_afters and job.due > self.now:
+                    job.due = self.now
+                    self.model.enqueue(job)
 
     def do_configure(self):
         rng = self.rng
@@ -247,7 +250,7 @@ class Run:
             wait = Wait(self.rng.choice(waiters), person)
             self.model.waits.append(wait)
             self.waits[wait] = NestedWait(self.tasks.get(wait.waiter), self.subscribers[person], None)
-            self.core.slots.begin_wait(self.waits[wait])
+            self.core.slots.begin_wait(self.waits[wait], self.now)
 
     def do_recover(self):
         self.core.recover(self.now)
@@ -336,7 +339,7 @@ class Run:
         ended = [wait for wait in self.model.waits if self.waits[wait].is_deadlocked or not wait.person.job]
         for wait in ended:
             assert not self.waits[wait].is_deadlocked or wait in stuck
-            self.core.slots.end_wait(self.waits.pop(wait))
+            self.core.slots.end_wait(self.waits.pop(wait), self.now)
             self.model.end_wait(wait)
         assert not stuck or not self.model.stuck()
         return ended
@@ -365,10 +368,8 @@ class Run:
 @pytest.mark.parametrize("first", range(0, 160, 10))
 def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
     monkeypatch.setattr("priosched.limits.limiter.WAKE_UP_ALLOWANCE", 0)
-    # The model learns nothing from refusals. `test_reactions.py` covers that.
-    monkeypatch.setattr("priosched.throttle.pace.Pace.note_refusal", lambda *_: None)
-    monkeypatch.setattr("priosched.throttle.service.Service.needs_probes", lambda *_: False)
-    monkeypatch.setattr("priosched.core.dispatcher.Dispatcher._count_backlog", lambda *_: 1)
+    # The model learns nothing from failures. `tests/throttle/` covers that.
+    monkeypatch.setattr("priosched.throttle.controller.Controller.note_failure", lambda *_: False)
     if first % 20:
         monkeypatch.setattr("priosched.core.heap._SMALLEST_HEAP_WITH_RUNS", 0)
     for seed in range(first, first + 10):

@@ -9,7 +9,7 @@ from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.task import SubscriberOptions, Task, TaskOptions
 from priosched.policy import Settings
-from priosched.throttle.retry import RetryCounts, decide, verdict_for_callable
+from priosched.pool.attempt import assess
 
 from .test_dispatcher import CheckedSubscriber
 
@@ -26,12 +26,7 @@ def refuse_many_keys(core, count):
         add(core, key=key)
     while task := core.take(0, "worker"):
         error = RetryAfter(3600)
-        core.fail(
-            task,
-            error,
-            decide(error, verdict_for_callable(error, None), None, RetryCounts(), task.key, 600),
-            0,
-        )
+        core.fail(task, error, assess(task, error, Settings(1)), 0)
 
 
 def lower_many_joiners(core, count):

@@ -201,7 +201,7 @@ def test_a_second_call_gets_no_fresh_quota_and_every_limit_of_a_host_holds(serve
     assert server.log[2].time >= began + 1 - 0.02  # limits in a store hold to within 20 ms
 
 
-def test_a_list_waits_out_an_outage(serve, tmp_path, make, clock, caplog):
+def test_a_list_waits_out_an_outage(serve, tmp_path, make, caplog):
     def observe(sched):
         sched.pause()
         schedulers.append(sched)
@@ -213,9 +213,8 @@ def test_a_list_waits_out_an_outage(serve, tmp_path, make, clock, caplog):
     running = make(1).submit(fetch, urls, tmp_path, retry=1, observe=observe)
     until(lambda: schedulers and schedulers[0].size == 70)
     schedulers[0].resume()
-    until(lambda: "is down" in caplog.text and not schedulers[0].pending)
-    failures = len(server.log) + 2  # the outage lasts for two probes, and so for longer than any backoff
-    clock.start()
+    until(lambda: "is down" in caplog.text)  # by then, it has lasted for longer than any backoff
+    failures = len(server.log)
     assert running.result(2 * PATIENCE).errors == {}
 
 

@@ -251,7 +251,9 @@ def test_default_limit_applies_to_a_host_across_its_scopes(client, server):
 
 def test_a_refusal_pauses_only_its_scope(client, server):
     http = client(1)
-    refused = http.get(server.url(status=429, h="Retry-After:500"), scope="search")
+    refused, _ = (
+        http.get(server.url(f"/{n}", status=429, h="Retry-After:500"), scope="search") for n in (1, 2)
+    )
     same_scope = http.get(server.url(), scope="search")
     assert http.get(server.url()).result(PATIENCE).ok
     assert not (refused.done() or same_scope.done())

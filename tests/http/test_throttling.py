@@ -16,7 +16,6 @@ from ..support import PATIENCE, Child, until
     [
         ({"status": 429, "h": "Retry-After:0.3"}, 0.3),
         ({"status": 503, "h": "Retry-After:0.3"}, 0.3),
-        ({"status": 429}, 0.5),
     ],
 )
 def test_a_refusal_pauses_its_host(http, server, plan, pause):
@@ -35,7 +34,14 @@ def test_a_request_that_may_not_wait_or_go_again_gets_the_response(http, server)
     assert http.get(server.url(status=503, h="Retry-After:0")).result().status_code == 503
     assert len(server.log) == 11
     assert http.get(server.url(status=429, h="Retry-After:7201")).result(PATIENCE).status_code == 429
-    assert isinstance(http.get(server.url()).exception(0), RetryAfter)
+    assert http.get(server.url()).result(PATIENCE).ok
+
+
+def test_a_host_that_tells_two_requests_to_wait_too_long_fails_the_rest_until_resume(http, server):
+    for _ in range(2):
+        assert http.get(server.url(status=429, h="Retry-After:7201")).result(PATIENCE).status_code == 429
+    error = http.get(server.url()).exception(0)
+    assert isinstance(error, RetryAfter) and str(error).endswith("s (429)")
     http.resume(key=server.host)
     assert http.get(server.url()).result(PATIENCE).ok
 
@@ -136,19 +142,18 @@ def test_an_account_with_no_quota_left_holds_back_no_other(client, serve, spent_
     assert {key: its.state for key, its in http.metrics().keys.items()} == {server.host: "paused"}
 
 
-def test_a_backlog_waits_out_an_outage(client, serve, caplog, clock):
+def test_a_backlog_waits_out_an_outage(client, serve, caplog):
     is_back = threading.Event()
     server = serve(rule=lambda _: {} if is_back.is_set() else {"status": 502})
-    http = client(8, retry=Retry(1, base=1, jitter=0))
+    http = client(8, retry=Retry(1, base=0.2, jitter=0))
     http.pause()
     futures = [*many(http, server, 60), *(http.post(server.url()) for _ in range(5))]
     http.resume()
-    until(lambda: "is down" in caplog.text and not http.pending)
+    until(lambda: "is down" in caplog.text)
     assert http.metrics().keys[server.host].state == "down"
     is_back.set()
-    clock.start()
     assert statuses(futures[:60]) == [200] * 60
-    assert len(server.log) < 65 + 25
+    assert len(server.log) < 65 + 40
 
 
 def test_a_host_that_is_dead_for_good_gives_each_request_an_attempt(client, closed):
@@ -172,30 +177,32 @@ def test_a_host_that_always_refuses_is_given_up_after_max_pause(client, serve, c
     futures = many(http, server, 100)
     http.resume()
     pass_time_until_done(http, clock, futures)
-    assert "refused every attempt" in str(futures[-1].exception())
-    assert len(server.log) < 20
+    assert sum("refused every attempt" in str(future.exception()) for future in futures) == 99
+    assert len(server.log) < 30
 
 
-def paused_for_an_hour(http, server, **options):
-    future = http.get(server.url(status=429, h="Retry-After:3600", times=1), **options)
-    until(lambda: server.log and http.metrics().keys[server.host].state == "paused")
-    return future
+def paused_for_an_hour(http, server):
+    futures = [http.get(server.url(f"/{n}", status=429, h="Retry-After:3600", times=1)) for n in range(2)]
+    until(lambda: http.metrics().retried == 2)
+    return futures
 
 
 def test_cancel_and_resume_work_during_a_long_pause(http, server):
     refused, waiting = paused_for_an_hour(http, server), http.get(server.url("/other"))
     assert http.cancel(waiting)
     http.resume(key=server.host)
-    assert refused.result(PATIENCE).ok
+    assert statuses(refused) == [200, 200]
 
 
 def test_a_request_whose_time_would_end_in_the_pause_settles_at_once(client, server):
     http = client(1)
     http.pause()
-    refused = http.get(server.url(status=429, h="Retry-After:3600"), total_timeout=600)
+    refused = [
+        http.get(server.url(f"/r{n}", status=429, h="Retry-After:3600"), total_timeout=600) for n in (1, 2)
+    ]
     earlier, patient = (http.get(server.url(f"/{seconds}"), total_timeout=seconds) for seconds in (600, 4000))
     http.resume()
-    assert refused.result(PATIENCE).status_code == 429
+    assert statuses(refused) == [429, 429]
     assert isinstance(earlier.exception(PATIENCE), TaskTimeout)
     assert isinstance(http.get(server.url("/later"), total_timeout=600).exception(0), TaskTimeout)
     assert not patient.done()

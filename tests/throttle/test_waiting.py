@@ -1,0 +1,300 @@
+"""Blame, stated waits and outages: the real core on a virtual clock, with the default durations."""
+
+import itertools
+import socket
+
+import pytest
+
+from priosched import Retry, RetryAfter
+
+from ..services import HttpError, broken, bucket, down, failing, flaky, limited, steady
+from ..simulation import Simulation
+
+seeds = pytest.mark.parametrize("seed", range(3))
+
+
+def run(service, calls, outstanding=None, key="k", **settings):
+    """A plain scheduler, unless `is_batch` is given."""
+    return (
+        Simulation(service, **{"is_batch": False, **settings}).add(calls, key, outstanding=outstanding).run()
+    )
+
+
+def up():
+    return steady(0.05)
+
+
+def gaps(times):
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def last_success(done):
+    return max(each.time for each in done.log if each.error is None)
+
+
+# Refusals
+
+
+def test_with_no_advice_a_lone_task_backs_off_and_fails_at_its_eleventh_refusal():
+    done = run(down(up(), how=429), 1, retry=Retry(jitter=0))
+    assert gaps([each.time for each in done.log]) == pytest.approx(
+        [0.5, 1, 2, 4, 8, 16, 30, 30, 30, 30], abs=0.1
+    )
+
+
+def test_a_few_calls_to_a_mock_that_always_refuses_soon_end():
+    done = run(down(up(), how=429, wait=0.01), 3)
+    assert set(done.attempts.values()) == {11}
+    assert done.now < 60
+
+
+def test_a_long_wait_that_two_tasks_are_given_holds_the_key_and_is_logged_once():
+    done = run(down(up(), end=1, how=429, wait=2400), 1000)
+    assert (len(done.lost), done.refused) == (0, 17)
+    assert done.warnings == ["'k' is throttled, and pauses for 2,400 s; 984 tasks wait"]
+    assert done.now < 2420
+
+
+def test_a_short_wait_holds_the_key_at_once():
+    done = run(down(up(), 1, 1.06, 429, wait=3), 100, workers=1)
+    assert max(gaps([each.time for each in done.log])) >= 3
+
+
+def test_a_long_wait_that_one_task_is_given_holds_only_that_task():
+    done = run(failing(up(), lambda now, number: number == 50 and now < 60, 429, wait=60), 1000)
+    assert sorted(done.ended_at.values())[-2] < 4
+    assert 60 < done.ended_at[50] < 61
+
+
+def test_a_wait_beyond_max_pause_fails_only_the_task_that_got_it():
+    done = run(broken(up(), {50}, 429, wait=86400), 1000)
+    assert (done.lost, done.attempts[50]) == ({50}, 1)
+
+
+@pytest.mark.parametrize("wait", [None, 1, 30])
+def test_tasks_that_are_refused_while_others_succeed_hardly_hold_those_up(wait):
+    bad = set(range(5, 500, 99))
+    done = run(broken(steady(0.3), bad, 429, wait=wait), 3000)
+    assert done.lost == bad
+    assert last_success(done) < 56.3 + (20 if wait == 1 else 2)
+    assert done.now < 350
+
+
+@pytest.mark.parametrize("wait", [None, 1])
+def test_a_run_of_tasks_that_are_always_refused_does_not_fail_the_healthy_ones(wait):
+    done = run(broken(up(), range(25), 429, wait=wait), 1000)
+    assert done.lost == set(range(25))
+    assert last_success(done) < 120
+
+
+@seeds
+def test_a_task_that_is_always_refused_ends_under_a_real_limit_too(seed):
+    done = run(broken(limited(up(), bucket(20, 5)), {30}, 429), 1000, seed=seed)
+    assert done.lost == {30}
+    assert done.now < 300
+
+
+def test_the_last_task_waits_for_a_quota_that_is_known_to_come_back():
+    service = failing(up(), lambda now, _: 0.2 < now < 1 or 5 < now < 1000, 429)
+    assert not run(service, 200, outstanding=1).lost
+
+
+def test_a_host_that_always_refuses_fails_its_backlog_after_max_pause_and_later_tasks_start_afresh():
+    done = run(down(up(), end=8000, how=429), 1000)
+    assert len(done.lost) == 1000
+    assert 7200 <= done.now < 7240
+    error = done.subscribers[-1]._value.error
+    assert isinstance(error, RetryAfter) and str(error).endswith(" s (429)")
+    done.now = 8000
+    assert len(done.add(1).run().lost) == 1000
+
+
+def test_time_in_which_nothing_was_tried_does_not_count_towards_max_pause():
+    done = Simulation(down(up(), end=7310, how=429, wait=1)).add(200).run(until=3)
+    done.core.pause("k", 7300, done.now)
+    assert not done.run().lost
+
+
+def test_a_throttled_task_with_no_key_waits_alone_and_one_warning_says_so():
+    done = run(failing(up(), lambda now, number: number < 2 and now < 1, 429, wait=3), 100, key=None)
+    assert sum(each.time > 1 for each in done.log) == 2
+    assert [("Give its tasks a key" in warning) for warning in done.warnings] == [True]
+
+
+# Broken tasks
+
+
+@seeds
+@pytest.mark.parametrize("how", [500, 502, 503])
+@pytest.mark.parametrize("count", [15, 200, 600])
+def test_broken_tasks_at_the_head_do_not_hold_up_the_healthy_ones(count, how, seed):
+    done = run(broken(steady(0.3, seed), range(count), how), 3000, seed=seed)
+    assert done.lost == set(range(count))
+    assert last_success(done) < 1.2 * 56.3
+
+
+@seeds
+def test_a_batch_does_not_wait_for_jobs_that_the_others_have_passed_by(seed):
+    assert (
+        run(broken(steady(0.005, seed), range(15), after=0.002), 80, workers=2, is_batch=True, seed=seed).now
+        < 10
+    )
+
+
+@pytest.mark.parametrize("how", [500, 503])
+def test_tasks_that_fail_while_others_succeed_spend_their_own_retries(how):
+    done = run(broken(up(), range(0, 1000, 20), how), 1000)
+    assert {done.attempts[number] for number in done.lost} == {4}
+
+
+@seeds
+def test_broken_tasks_do_not_collapse_the_rate_of_a_service_that_throttles_with_the_same_status(seed):
+    done = run(
+        broken(limited(steady(1, seed), bucket(6, 10), 502), range(250, 290)), 1000, workers=64, seed=seed
+    )
+    assert done.lost == set(range(250, 290))
+    assert last_success(done) < 1.6 * 160
+
+
+def test_one_failure_does_not_change_the_order_of_the_tasks():
+    done = run(failing(up(), lambda now, number: number == 10 and now < 0.9, 502), 100, workers=1)
+    assert list(done.attempts) == list(range(100))
+
+
+def test_a_sample_is_never_less_urgent_than_the_task_whose_place_it_takes():
+    done = Simulation(flaky(up(), 0.15, 502), workers=1).add(300, priority=1).add(300).run()
+    assert list(done.attempts).index(min(range(300, 600), key=list(done.attempts).index)) >= 300
+
+
+@pytest.mark.parametrize("how", [429, 502])
+@pytest.mark.parametrize("retry", [None, Retry(0), Retry(on=KeyError)])
+def test_an_error_that_is_not_retried_changes_nothing(how, retry):
+    done = run(down(up(), how=how), 800, retry=retry)
+    assert (len(done.log), done.warnings) == (800, [])
+    assert done.now < 1.5
+
+
+def test_an_unavailable_task_goes_again_no_sooner_than_retry_after():
+    assert run(down(up(), end=1, how=522, wait=30), 1).log[1].time == pytest.approx(30, abs=0.1)
+
+
+# Outages
+
+
+@pytest.mark.parametrize("how", [500, 502, 503, ConnectionRefusedError, ConnectionResetError])
+def test_an_outage_costs_a_few_probes_and_no_task(how):
+    done = run(down(up(), 0.5, 200, how), 800)
+    assert not done.lost
+    assert max(gaps([each.time for each in done.log])) <= 6.1
+    assert done.refused < 90
+    assert done.now < 200 + 7 + 2
+    assert [warning.split()[2] for warning in done.warnings] == ["down", "back"]
+
+
+@pytest.mark.parametrize("how", [500, 502])
+@pytest.mark.parametrize("retries", [1, 2])
+def test_probes_spend_no_tasks_last_retry(retries, how):
+    assert not run(down(up(), 0.5, 1500, how), 500, retry=Retry(retries)).lost
+
+
+def test_a_failure_that_may_have_had_its_effect_always_spends_a_retry():
+    assert max(run(down(up(), 0.5, how=500), 200, is_batch=True).attempts.values()) <= 4
+
+
+def test_an_outage_does_not_lower_a_rate_that_was_learned_before_it():
+    done = run(down(limited(up(), bucket(10, 10)), 30, 330), 1000)
+    assert done.now < 300 + 1.1 * 100
+
+
+def test_a_second_outage_is_waited_out_like_the_first():
+    assert not run(down(down(up(), 0.5, 20), 24, 200), 2000).lost
+
+
+def test_attempts_that_take_minutes_to_fail_make_one_outage():
+    assert len(run(down(up(), 0.1, after=100), 400).warnings) == 1
+
+
+@pytest.mark.parametrize("how", [502, 503])
+def test_a_service_that_fails_each_first_request_does_not_stay_down(how):
+    seen = set()
+    done = run(failing(up(), lambda _, number: number not in seen and not seen.add(number), how), 300)
+    assert not done.lost
+    assert done.now < 60
+
+
+@pytest.mark.parametrize(
+    ("service", "calls", "settings", "seconds"),
+    [
+        pytest.param(down(up(), 0.5), 2000, {}, 3600, id="a large backlog"),
+        pytest.param(down(up(), 0.01), 116, {}, 600, id="100 tasks at stake"),
+        pytest.param(down(up()), 800, {}, 120, id="it has never worked"),
+        pytest.param(down(up(), 0.01), 30, {"is_batch": True}, 60, id="a small batch"),
+        pytest.param(down(up(), 0.01), 20, {"max_outage": 500}, 500, id="max_outage"),
+    ],
+)
+def test_a_dead_host_is_waited_for_by_the_tasks_at_stake_and_then_each_task_is_tried(
+    service, calls, settings, seconds
+):
+    done = run(service, calls, **settings)
+    assert seconds <= done.now < seconds + 15
+    assert len(done.attempts) == calls
+    assert sum(each.time > seconds + 0.6 for each in done.log) <= calls
+
+
+@pytest.mark.parametrize(
+    ("how", "calls", "settings"),
+    [(503, 20, {}), (503, 20, {"is_batch": True}), (502, 800, {"max_outage": 0}), (socket.gaierror, 800, {})],
+)
+def test_with_no_wait_each_task_gets_its_own_retries(how, calls, settings):
+    done = run(down(up(), how=how), calls, **settings)
+    assert (set(done.attempts.values()), done.warnings) == ({4}, [])
+    assert done.now < 8
+
+
+def test_a_backlog_that_arrives_during_an_outage_waits_for_it():
+    done = Simulation(down(up(), end=240, how=ConnectionRefusedError), is_batch=False)
+    for second in range(200):
+        done.after(second, done.add, 2)
+    done.after(200, done.add, 300).run()
+    assert not {number for number in done.lost if number >= 400}
+
+
+@pytest.mark.parametrize("how", [500, 502, ConnectionRefusedError])
+def test_a_paginated_export_survives_a_restart(how):
+    assert not run(down(up(), 1, 41, how), 100, outstanding=1, is_batch=True).lost
+
+
+def test_an_untried_urgent_task_is_the_next_probe():
+    done = Simulation(down(up(), 0.5, 100)).add(800).run(until=50)
+    earlier = len(done.log)
+    assert done.add(1, priority=5).run().log[earlier].number == 800
+
+
+def test_an_urgent_task_that_has_failed_is_not_every_probe():
+    done = Simulation(down(up(), 0.5, 100, 500)).add(800).run(until=50)
+    assert not done.add(1, priority=5).run().lost
+
+
+@pytest.mark.parametrize(
+    ("service", "state"),
+    [
+        (down(up(), 0.5), "down"),
+        (down(up(), how=429, wait=60), "paused"),
+        (limited(up(), bucket(5, 5), advice=float), "limited"),
+    ],
+)
+def test_the_state_of_a_key_says_why_its_tasks_wait(service, state):
+    done = Simulation(service).add(800, key=("api", "inner")).run(until=10.5)
+    assert done.core.metrics(done.now).keys["api", "inner"].state == state
+
+
+@pytest.mark.parametrize("service", [down(up(), 0.5, 25), down(up(), end=25, how=429, wait=7000)])
+def test_resume_ends_the_wait_at_once(service):
+    done = Simulation(service).add(800).run(until=25)
+    done.core.ready.resume("k", done.now)
+    assert done.run().now < 28.5
+
+
+def test_the_warning_of_an_outage_gives_its_reason():
+    done = run(lambda now, number: (0.01, HttpError(502)), 100)
+    assert "(502)" in done.warnings[0]
