@@ -8,7 +8,7 @@ from .harness import Outcomes
 
 # Each panel's figure, its title, and its left edge.
 PANELS = (("lost", "Calls lost", 210), ("refused", "Calls refused", 390), ("seconds", "Seconds", 570))
-WIDTH, LONGEST_BAR, TOP, LINE = 740, 120, 30, 20
+WIDTH, LONGEST_BAR, TOP, LINE = 770, 120, 30, 20
 OURS, THEIRS = "#2a6fb0", "#999"
 
 
@@ -21,13 +21,16 @@ def draw(outcomes: Outcomes, path: Path) -> None:
     for service, clients in outcomes.items():
         y += LINE
         parts.append(f'<text x="12" y="{y}" font-weight="bold">{escape(service)}</text>')
-        for (client, figures), colour in zip(clients.items(), (OURS, THEIRS), strict=True):
+        for client, figures in clients.items():
+            colour = OURS if client == "priosched" else THEIRS
             y += LINE
             parts.append(f'<text x="24" y="{y}">{escape(client)}</text>')
             for name, _, x in PANELS:
                 value = statistics.median(figures[name])
                 width = LONGEST_BAR * value / largest[name]
                 label = f"{value:.1f}" if name == "seconds" else f"{value:,.0f}"
+                if name == "seconds" and any(figures.get("unfinished", ())):
+                    label = "unfinished"
                 parts += [
                     f'<rect x="{x}" y="{y - 12}" width="{width:.1f}" height="15" fill="{colour}"/>',
                     f'<text x="{x + width + 5:.1f}" y="{y}">{label}</text>',

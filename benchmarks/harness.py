@@ -13,6 +13,7 @@ Outcomes = dict[str, dict[str, dict[str, list[float]]]]
 @dataclass
 class Report:
     rounds: int
+    rows: list[str] = field(default_factory=list)  # parts of the names of the `throttling` rows to run
     has_missed_a_bound: bool = False
     outcomes: Outcomes = field(default_factory=dict)
 

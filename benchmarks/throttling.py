@@ -1,17 +1,24 @@
-"""Services that throttle or go down, with nothing configured: 16 workers, and each client's usual retries."""
+"""Services that throttle or go down, with nothing configured but each client's usual retries.
+
+A client has 16 workers, or 32 against the queue. Only Inspect chooses its own concurrency.
+"""
 
 import logging
 import math
+import random
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import github
+import openai
 import requests
+import tenacity
 import urllib3
 from requests.adapters import HTTPAdapter
 
@@ -21,9 +28,13 @@ from tests.sdks.clients import SLOW_DOWN, with_boto3, with_openai, with_pygithub
 from tests.server import AnnouncedQuota, Arrival
 
 from .harness import Report
+from .inspect_peer import inspect_adaptive
 from .servers import hosts
 
 WORKERS, TIMEOUT = 16, 30
+SLOTS, LATENCY = 4, 0.2  # a model server works on so many requests at once, each for so many seconds
+CHOICE = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "hello"}}
+COMPLETION = {"wait": LATENCY, "json": {"id": "1", "model": "m", "choices": [CHOICE]}}
 Figures = dict[str, float]
 Client = Callable[[str, int], Figures]  # it is given a base URL and a number of calls
 
@@ -52,10 +63,24 @@ def pool_with_retry(base: str, count: int) -> Figures:
         return timed(lambda n: pool.submit(session.get, f"{base}/file?{n}"), count)
 
 
-def our_callables(sdk: Callable[..., Any], base: str, count: int) -> Figures:
-    call = sdk(base, TIMEOUT)
-    with Scheduler(WORKERS, retry=3) as sched:
+def our_callables(
+    sdk: Callable[..., Any], base: str, count: int, workers: int = WORKERS, timeout: float = TIMEOUT
+) -> Figures:
+    call = sdk(base, timeout)
+    with Scheduler(workers, retry=3) as sched:
         return timed(lambda n: sched.schedule(call, key="api"), count)
+
+
+def pool_with_tenacity(base: str, count: int, workers: int, timeout: float) -> Figures:
+    """The waits and the number of attempts are those that OpenAI's cookbook suggests."""
+    retry = tenacity.retry(
+        retry=tenacity.retry_if_exception_type(openai.APIError),
+        wait=tenacity.wait_random_exponential(min=1, max=60),
+        stop=tenacity.stop_after_attempt(6),
+    )
+    call = retry(with_openai(base, timeout))
+    with ThreadPoolExecutor(workers) as pool:
+        return timed(lambda n: pool.submit(call), count)
 
 
 def own_retries(sdk: Callable[..., Any], base: str, count: int, **options: Any) -> Figures:
@@ -65,14 +90,30 @@ def own_retries(sdk: Callable[..., Any], base: str, count: int, **options: Any) 
 
 
 class Outage:
-    """Answers in 50 ms, but with 502 for 12 s from half a second after the first request."""
+    """Answers with `status` for so many seconds, from half a second after the first request."""
 
-    def __init__(self) -> None:
+    def __init__(self, status: int, seconds: float, healthy: dict[str, Any]) -> None:
+        self.status, self.end, self.healthy = status, 0.5 + seconds, healthy
         self.first = math.inf
 
     def __call__(self, arrival: Arrival) -> dict[str, Any]:
         self.first = min(self.first, arrival.time)
-        return {"status": 502} if 0.5 <= arrival.time - self.first < 12.5 else {"wait": 0.05}
+        return {"status": self.status} if 0.5 <= arrival.time - self.first < self.end else self.healthy
+
+    def recovery(self, log: list[Arrival]) -> Figures:
+        """The seconds from the end of the outage to the next request, and to full speed.
+
+        A client is at full speed once the past second has had 90% of the requests that 16 workers can send
+        to the healthy service. The figure is infinite if the client's calls run out before that.
+        """
+        back_at = log[0].time + self.end
+        times = [each.time - back_at for each in log if each.time >= back_at]
+        enough = math.ceil(0.9 * WORKERS / self.healthy["wait"])
+        spans = zip(times, times[enough - 1 :], strict=False)
+        return {
+            "going again after": min(times, default=0),
+            "full speed after": next((last for first, last in spans if last - first < 1), math.inf),
+        }
 
 
 class Window:
@@ -107,13 +148,47 @@ class Bucket:
         return {"wait": 0.05, "text": ""}
 
 
+class Cap:
+    """Takes 4 requests at once, and answers 503 beyond that."""
+
+    def __init__(self) -> None:
+        self.ends = deque([0.0] * SLOTS, maxlen=SLOTS)
+
+    def __call__(self, arrival: Arrival) -> dict[str, Any]:
+        if self.ends[0] > arrival.time:
+            return {"status": 503, "json": {}}
+        self.ends.append(arrival.time + LATENCY)
+        return COMPLETION
+
+
+class Queue:
+    """Works on 4 requests at once, and queues the rest. It still works for a client that has timed out."""
+
+    def __init__(self) -> None:
+        self.ends = deque([0.0] * SLOTS, maxlen=SLOTS)
+
+    def __call__(self, arrival: Arrival) -> dict[str, Any]:
+        self.ends.append(max(self.ends[0], arrival.time) + LATENCY)
+        return COMPLETION | {"wait": self.ends[-1] - arrival.time}
+
+
+class RandomRefusals:
+    """Answers 30% of the requests with 529, whatever the load."""
+
+    def __init__(self) -> None:
+        self.rng = random.Random(0)
+
+    def __call__(self, arrival: Arrival) -> dict[str, Any]:
+        return {"status": 529, "json": {}} if self.rng.random() < 0.3 else COMPLETION
+
+
 def against(rule: Callable[[], Any], count: int, client: Client) -> Figures:
     with hosts([its_rule := rule()]) as servers:
         figures, log = client(servers.bases[0], count), servers.log()
     if isinstance(its_rule, Outage):
-        back_at = log[0].time + 12.5
-        figures["going again after"] = next((each.time - back_at for each in log if each.time >= back_at), 0)
-    return figures | {"refused": sum(each.status >= 400 for each in log)}
+        figures |= its_rule.recovery(log)
+    # A request whose client timed out has no status, and it counts as refused.
+    return figures | {"refused": sum(each.status != 200 for each in log)}
 
 
 def against_nginx(client: Client) -> Figures:
@@ -124,67 +199,116 @@ def against_nginx(client: Client) -> Figures:
         return client(server.base, 300) | {"refused": sum(status != 200 for status, _ in server.log())}
 
 
-# For each service: how to run a client against it, our client, the peer and its name, and our bounds.
-CASES: dict[str, tuple[Callable[[Client], Figures], Client, Client, str, Figures]] = {
-    "502 for 12 s": (
-        partial(against, Outage, 800),
+class Case(NamedTuple):
+    """One row of the results."""
+
+    measure: Callable[[Client], Figures]  # it runs a client against the service
+    ours: Client
+    peers: dict[str, Client]
+    bounds: Figures  # the most that each of our figures may be
+
+
+def model_clients(workers: int = WORKERS, timeout: float = TIMEOUT) -> tuple[Client, dict[str, Client]]:
+    """Our client of a model server, and its peers. They all call it through the openai SDK."""
+    peers = {"a pool with tenacity": partial(pool_with_tenacity, workers=workers, timeout=timeout)}
+    if find_spec("inspect_ai"):
+        peers["Inspect's adaptive mode"] = partial(inspect_adaptive, timeout=timeout)
+    return partial(our_callables, with_openai, workers=workers, timeout=timeout), peers
+
+
+CASES = {
+    "502 for 12 s": Case(
+        partial(against, partial(Outage, 502, 12, {"wait": 0.05}), 800),
         our_requests,
-        pool_with_retry,
-        "a pool with urllib3's Retry",
+        {"a pool with urllib3's Retry": pool_with_retry},
         {"lost": 0, "refused": 80, "going again after": 5.5},
     ),
-    "GitHub's quota": (
+    "GitHub's quota": Case(
         partial(against, partial(AnnouncedQuota, 100, 5), 300),
         our_requests,
-        partial(own_retries, with_pygithub, retry=github.GithubRetry(), pool_size=WORKERS),
-        "PyGithub's retries",
+        {
+            "PyGithub's retries": partial(
+                own_retries, with_pygithub, retry=github.GithubRetry(), pool_size=WORKERS
+            )
+        },
         {"lost": 0, "refused": 0},
     ),
-    "nginx's limit_req": (
+    "nginx's limit_req": Case(
         against_nginx,
         our_requests,
-        pool_with_retry,
-        "a pool with urllib3's Retry",
+        {"a pool with urllib3's Retry": pool_with_retry},
         {"lost": 0, "seconds": 25},
     ),
-    "the openai SDK": (
+    "the openai SDK": Case(
         partial(against, Window, 200),
         partial(our_callables, with_openai),
-        partial(own_retries, with_openai, max_retries=2),
-        "its own retries",
+        {"its own retries": partial(own_retries, with_openai, max_retries=2)},
         {"lost": 0, "refused": 60, "seconds": 13},
     ),
-    "boto3 and SlowDown": (
+    "boto3 and SlowDown": Case(
         partial(against, Bucket, 800),
         partial(our_callables, with_boto3),
-        partial(own_retries, with_boto3, retries={"mode": "adaptive"}),
-        "its adaptive mode",
+        {"its adaptive mode": partial(own_retries, with_boto3, retries={"mode": "adaptive"})},
         {"lost": 0},
+    ),
+    # The least time is 15 s.
+    "a cap of 4 at once": Case(
+        partial(against, Cap, 300),
+        *model_clients(),
+        {"lost": 0, "seconds": 1.3 * 15},
+    ),
+    # The least time is 15 s. With 32 requests in the queue, an answer takes 1.6 s.
+    "an overloaded queue": Case(
+        partial(against, Queue, 300),
+        *model_clients(workers=32, timeout=1),
+        {"lost": 0, "seconds": 1.3 * 15},
+    ),
+    # The least time for 16 workers is 12.5 s.
+    "529 for 30% at random": Case(
+        partial(against, RandomRefusals, 1000),
+        *model_clients(),
+        {"lost": 0},
+    ),
+    # The least time for 16 workers is 19 s.
+    "500 for 10 s": Case(
+        partial(against, partial(Outage, 500, 10, COMPLETION), 720),
+        *model_clients(),
+        {"lost": 0, "full speed after": 7},
     ),
 }
 
 
+def run_case(report: Report, name: str, case: Case) -> None:
+    clients = {"priosched": case.ours, **case.peers}
+    rounds = [{who: case.measure(client) for who, client in clients.items()} for _ in range(report.rounds)]
+    outcomes = report.outcomes[name] = {
+        who: {figure: [each[who][figure] for each in rounds] for figure in rounds[0][who]} for who in clients
+    }
+    mine = outcomes["priosched"]
+    for peer in case.peers:
+        if any(outcomes[peer].get("unfinished", ())):
+            print(f"{name}: {peer} did not finish")
+        else:
+            report.add(name, "s", mine["seconds"], peer, outcomes[peer]["seconds"])
+    for who, figures in outcomes.items():
+        print(
+            f"  {who}:",
+            "; ".join(
+                f"{k} {statistics.median(v):.4g} ({min(v):.4g} to {max(v):.4g})" for k, v in figures.items()
+            ),
+        )
+    claim = ", ".join(f"{figure} at most {bound}" for figure, bound in case.bounds.items())
+    is_met = all(max(mine[figure]) <= bound for figure, bound in case.bounds.items())
+    report.check(f"  in every round: {claim}", is_met)
+
+
 def run(report: Report) -> None:
     logging.disable(logging.WARNING)
-    with hosts(["instant"]) as servers:
-        with_openai(servers.bases[0], TIMEOUT)()  # the SDK imports much at its first call
-    for name, (measure, ours, peer, peer_name, bounds) in CASES.items():
-        rounds = [(measure(ours), measure(peer)) for _ in range(report.rounds)]
-        mine, theirs = (
-            {figure: [each[side][figure] for each in rounds] for figure in rounds[0][side]} for side in (0, 1)
-        )
-        report.add(name, "s", mine["seconds"], peer_name, theirs["seconds"])
-        report.outcomes[name] = {"priosched": mine, peer_name: theirs}
-        for who, figures in report.outcomes[name].items():
-            print(
-                f"  {who}:",
-                "; ".join(
-                    f"{k} {statistics.median(v):.3g} ({min(v):.3g} to {max(v):.3g})"
-                    for k, v in figures.items()
-                ),
-            )
-        claim = ", ".join(f"{figure} at most {bound}" for figure, bound in bounds.items())
-        report.check(
-            f"  in every round: {claim}", all(max(mine[figure]) <= bound for figure, bound in bounds.items())
-        )
+    ours, peers = model_clients()
+    with hosts([Queue()]) as servers:
+        for client in (ours, *peers.values()):
+            client(servers.bases[0], 1)  # the SDK and Inspect import much at their first call
+    for name, case in CASES.items():
+        if not report.rows or any(text in name for text in report.rows):
+            run_case(report, name, case)
     logging.disable(logging.NOTSET)
