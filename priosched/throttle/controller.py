@@ -221,9 +221,7 @@ class Controller:
         is_about_key = evidence.is_throttled or is_overload or start.is_sample
         if is_too_wide and is_about_key:
             seconds_per_call = (now - round.began_at) / max(1, round.accepted)
-            self.window.step_back(
-                start.in_flight, seconds_per_call, self._time_to_fail, verdict.seconds or 0, now
-            )
+            self.window.step_back(seconds_per_call, self._time_to_fail, verdict.seconds or 0, now)
         if not (is_too_wide and start.widens):
             round.add_failure(start, evidence.source, is_about_key)
             self.pace.refund(start.weight, start.was_paced)
