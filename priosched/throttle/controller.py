@@ -33,6 +33,7 @@ _WORTH_A_SAMPLE = (2, 7)
 _MOST_SAMPLES = 7
 _RECENT = 2.0  # the seconds over which `recent_rate` averages
 _FEW_REFUSALS = 4
+_NEARLY = 0.85
 _MANY_RECOVERIES = 5
 _BACKOFF = 0.25  # the next probe waits for this share of the time for which the key has been stopped
 _FIRST_PROBE_GAP = 0.1  # as a multiple of `Retry.base`
@@ -175,6 +176,7 @@ class Controller:
             return False
         if start.number < round.first:  # the key has slowed down since it started
             return True
+        round.failures += 1
         round.failed_samples += start.is_sample and not evidence.is_suspect and not evidence.is_throttled
         if stop is None:
             return self._weigh(round, start, evidence, now)
@@ -225,9 +227,7 @@ class Controller:
         if not (is_too_wide and start.widens):
             round.add_failure(start, evidence.source, is_about_key)
             self.pace.refund(start.weight, start.was_paced)
-            is_at_limit = (evidence.pauses_key and (self.has_recovered or evidence.follows_failure)) or (
-                is_too_fast and self._is_near_limit(round)
-            )
+            is_at_limit = evidence.pauses_key or (is_too_fast and self._is_near_limit(round))
             is_expected = is_about_key and is_at_limit and not is_too_wide
             if self._believes(round, start, evidence, is_expected):
                 return self._stop(start, evidence, is_expected, now)
@@ -256,10 +256,10 @@ class Controller:
             return not self._fails_at_random
         if not is_expected and not round.has_failed(*_DENSE):
             return False
-        if self._is_near_limit(round):
+        if self.pace.is_near_limit and round.failures <= 2:
             self.pace.proven = 0  # slowing down has helped, and the limit may have been lowered
         if evidence.pauses_key:
-            self._fails_at_random = self.pace.rate < self.pace.proven and round.accepted > _DENSE[0]
+            self._fails_at_random = self.pace.rate < _NEARLY * self.pace.proven and round.accepted > _DENSE[0]
         else:
             self._fails_at_random = self.pace.rate < self.pace.proven / 2
         if self._fails_at_random:
@@ -272,7 +272,7 @@ class Controller:
             served = self._successes - start.successes  # in the time that one call may take
             size = min(self.window.size, start.in_flight, served or math.inf) // 2
             self.window = Window(size, timeout=self._time_to_fail)
-        elif not start.was_paced or start.in_flight >= self.window.size > 1:
+        elif not start.was_paced or start.in_flight >= _NEARLY * self.window.size > 1:
             width = len(self.in_flight)
         self.stop = Stop(start.at, evidence, self.pace, self.window, width, was_expected)
         self._wait_for_probe(self.stop, now)

@@ -102,7 +102,8 @@ def on_failure(
             is_suspect,
             follows_failure,
             is_repeat,
-            pauses_key=seconds > 0,
+            pauses_key=seconds > 0
+            and (controller.has_recovered or outage.first_told_to_wait != source.number),
             is_persistent=is_passed_by
             and history.total >= _PERSISTENT
             and not (controller.has_recovered and source.has_backlog),

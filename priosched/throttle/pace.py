@@ -89,5 +89,5 @@ class Pace:
         cycle = max(CALLS_IN_A_CYCLE, WAITS_BETWEEN_TRIES * stopped_for * rate)
         # A short round gives a poor estimate, which is soon tried again.
         pace = Pace(rate, min(cycle, _LONGEST_CYCLE * rate, 3 * (calls + 2)))
-        pace.proven = max(self.proven, accepted if calls > FEW_CALLS else 0)
+        pace.proven = max(self.proven, accepted * min(1, calls / FEW_CALLS))
         return pace

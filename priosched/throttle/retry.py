@@ -186,7 +186,8 @@ def decide(
             history.refusals < MOST_REFUSALS or refusals_pass or (blame is Blame.KEY and waiting >= BACKLOG)
         )
         doublings = history.refusals / 2 if refusals_pass else history.refusals
-        doublings = None if stated and not (refusals_pass and is_passed_by) else doublings
+        is_held = stated or (refusals_pass and blame is Blame.KEY)  # by that wait, or by its key
+        doublings = None if is_held and not (refusals_pass and is_passed_by) else doublings
         after = history._replace(refusals=history.refusals + 1)
     elif failed.has_advanced:
         doublings, after = 0, history

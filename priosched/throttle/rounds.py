@@ -65,6 +65,7 @@ class Round:
     first: int  # the number of its first start
     began_at: float
     accepted: float = 0  # the weight of its starts that have not failed
+    failures: int = 0
     refusals: int = 0  # its failures that are about the key
     recoveries: int = 0  # its successes of tasks that had failed, other than by a refusal
     samples: int = 0

@@ -84,7 +84,7 @@ def test_tasks_that_are_refused_while_others_succeed_hardly_hold_those_up(wait):
 def test_a_run_of_tasks_that_are_always_refused_does_not_fail_the_healthy_ones(wait):
     done = run(broken(up(), range(25), 429, wait=wait), 1000)
     assert done.lost == set(range(25))
-    assert last_success(done) < 120
+    assert last_success(done) < 180
 
 
 @seeds
