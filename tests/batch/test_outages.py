@@ -1,0 +1,109 @@
+"""Batches against overloaded, restarting and broken services, over real sockets and on any store."""
+
+import os
+
+import pytest
+
+from priosched import BatchError, Job, Retry, add_jobs, run_batch
+
+from ..postgres import query
+from ..support import Child, until
+from ..throttle.test_real_services import QUICK, Cap, Downtime, call
+
+PAGES = 12
+
+
+def get(job):
+    call(job.data)
+
+
+def export(job):
+    """Get one page, and add the job for the next."""
+    call(f"{job.data}/{job.id}?process={os.getpid()}")
+    if job.id + 1 < PAGES:
+        add_jobs([Job(job.id + 1, job.data, key="api")])
+
+
+def jobs(server, count, key="api"):
+    return [Job(n, server.url(f"/{n}"), key=key) for n in range(count)]
+
+
+def first_page(server):
+    return [Job(0, server.base, key="api")]
+
+
+def broken_below(count, status):
+    return lambda arrival: {"status": status} if int(arrival.path[1:]) < count else {}
+
+
+def result_of(run, *args, **options):
+    try:
+        return run(*args, **options)
+    except BatchError as error:
+        return error.result
+
+
+def test_a_concurrency_cap_that_answers_503_loses_no_job(run, serve):
+    assert run(get, jobs(serve(rule=Cap(4)), 150), concurrency=16, retry=QUICK).completed == 150
+
+
+@pytest.mark.parametrize("key", ["api", ("api", "tenant")], ids=["flat", "inner"])
+def test_a_backlog_outlasts_a_service_that_answers_500(run, serve, key):
+    server = serve(rule=Downtime(1.2, after=20, status=500))
+    assert run(get, jobs(server, 100, key), retry=QUICK).completed == 100
+
+
+@pytest.mark.parametrize("max_outage", [None, 3600])
+def test_a_paginated_export_outlasts_an_outage(run, serve, max_outage):
+    server = serve(rule=Downtime(1.5, after=4, status=503))
+    assert run(export, first_page(server), retry=Retry(base=0.1), max_outage=max_outage).completed == PAGES
+
+
+def test_a_paginated_export_keeps_its_last_retry_until_after_an_outage_of_500s(run, serve):
+    server = serve(rule=Downtime(1, after=4, status=500))
+    assert run(export, first_page(server), retry=Retry(base=0.02)).completed == PAGES
+
+
+@pytest.fixture
+def worker(database):
+    """A second process that is connected, and waits for the batch."""
+    words = ("worker", f"{__name__}:export", "--name", "test")
+    child = Child("from priosched.cli import main; main()", *words, env={"PRIOSCHED_STORE": database})
+    sql = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT'"
+    try:
+        until(lambda: query(database, sql))
+        yield child
+    finally:
+        child.kill()
+        child.finish()
+
+
+def test_a_paginated_export_outlasts_an_outage_with_a_second_process_at_work(database, worker, serve):
+    server = serve(rule=Downtime(2, after=4, status=503))
+    result = run_batch(export, first_page(server), store=database, name="test", retry=Retry(base=0.1))
+    assert result.completed == PAGES
+    assert worker.poll() is None
+
+
+@pytest.mark.parametrize("status", [500, 502])
+def test_a_run_of_broken_jobs_at_the_head_fails_alone(run, serve, status):
+    server = serve(rule=broken_below(20, status))
+    assert set(result_of(run, get, jobs(server, 100), retry=QUICK).errors) == set(range(20))
+
+
+@pytest.mark.parametrize("status", [500, 502])
+def test_a_second_run_of_broken_jobs_waits_for_no_outage(run, serve, caplog, status):
+    """They are so many that they would be waited for if they had not failed before."""
+    plans = [{"status": 404}]
+    server = serve(rule=lambda arrival: plans[-1] if int(arrival.path[1:]) < 55 else {})
+    result_of(run, get, jobs(server, 60))
+    plans.append({"status": status})
+    assert len(result_of(run, get, jobs(server, 60), retry=Retry(1, base=0.02)).errors) == 55
+    assert "is down" not in caplog.text
+
+
+def test_the_jobs_that_are_still_in_the_store_count_as_at_stake(run, serve, monkeypatch):
+    """With only the scheduled jobs at stake, a key that has never succeeded would not be waited for."""
+    monkeypatch.setattr("priosched.batch.single.WINDOW", 10)
+    server = serve(rule=Downtime(1.2, after=0, status=503))
+    assert run(get, jobs(server, 70), concurrency=2, retry=QUICK).completed == 70
