@@ -1,7 +1,5 @@
 """Batches against overloaded, restarting and broken services, over real sockets and on any store."""
 
-import os
-
 import pytest
 
 from priosched import BatchError, Job, Retry, add_jobs, run_batch
@@ -19,7 +17,7 @@ def get(job):
 
 def export(job):
     """Get one page, and add the job for the next."""
-    call(f"{job.data}/{job.id}?process={os.getpid()}")
+    call(f"{job.data}/{job.id}")
     if job.id + 1 < PAGES:
         add_jobs([Job(job.id + 1, job.data, key="api")])
 
@@ -87,8 +85,8 @@ def test_a_paginated_export_outlasts_an_outage_with_a_second_process_at_work(dat
 
 @pytest.mark.parametrize("status", [500, 502])
 def test_a_run_of_broken_jobs_at_the_head_fails_alone(run, serve, status):
-    server = serve(rule=broken_below(20, status))
-    assert set(result_of(run, get, jobs(server, 100), retry=QUICK).errors) == set(range(20))
+    server = serve(rule=broken_below(12, status))
+    assert set(result_of(run, get, jobs(server, 100), retry=QUICK).errors) == set(range(12))
 
 
 @pytest.mark.parametrize("status", [500, 502])

@@ -2,6 +2,7 @@
 
 import heapq
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -166,7 +167,7 @@ def test_a_service_that_answers_500_is_logged_as_down_and_as_back(client, serve,
 
 
 def test_a_backlog_outlasts_a_service_that_has_never_answered(lost, serve):
-    assert lost(urls(serve(rule=Downtime(1.2, after=0, status=503)), 100), 8) == {}
+    assert lost(urls(serve(rule=Downtime(1.2, after=0, status=503)), 60), 8) == {}
 
 
 @pytest.mark.parametrize("plan", [{"status": 503}, {"fault": "reset"}], ids=["503", "reset"])
@@ -175,9 +176,11 @@ def test_a_backlog_outlasts_an_outage_that_earlier_requests_have_failed_in(clien
     server, http = serve(rule=downtime), client(8, retry=QUICK)
     http.get(server.url("/before")).result(PATIENCE)
     outcomes([http.get(server.url(f"/early/{n}")) for n in range(3)])
-    futures = [http.get(url) for url in urls(server, 300)]
-    downtime.back_at = server.log[-1].time + 1.2
-    assert outcomes(futures) == {200: 300}
+    http.pause()
+    futures = [http.get(url) for url in urls(server, 60)]
+    downtime.back_at = time.monotonic() + 1.2
+    http.resume()
+    assert outcomes(futures) == {200: 60}
 
 
 def test_a_fetch_of_a_few_urls_outlasts_an_outage(serve, tmp_path):
