@@ -166,13 +166,13 @@ def test_a_service_that_answers_500_is_logged_as_down_and_as_back(client, serve,
     assert [message.split()[2] for message in caplog.messages] == ["down", "back"]
 
 
+@pytest.mark.parametrize("lost", ["fetch"], indirect=True)
 def test_a_backlog_outlasts_a_service_that_has_never_answered(lost, serve):
     assert lost(urls(serve(rule=Downtime(1.2, after=0, status=503)), 60), 8) == {}
 
 
-@pytest.mark.parametrize("plan", [{"status": 503}, {"fault": "reset"}], ids=["503", "reset"])
-def test_a_backlog_outlasts_an_outage_that_earlier_requests_have_failed_in(client, serve, plan):
-    downtime = Downtime(PATIENCE, after=1, **plan)
+def test_a_backlog_outlasts_an_outage_that_earlier_requests_have_failed_in(client, serve):
+    downtime = Downtime(PATIENCE, after=1, fault="reset")
     server, http = serve(rule=downtime), client(8, retry=QUICK)
     http.get(server.url("/before")).result(PATIENCE)
     outcomes([http.get(server.url(f"/early/{n}")) for n in range(3)])

@@ -1,7 +1,7 @@
 """Keys inside one host, over real sockets.
 
-The scheduler and the quotas both read a clock that moves only while no request is on its way. So the waits
-and the shares do not depend on how busy the machine is.
+The scheduler and the quotas both read a clock that moves only while no request is on its way. So a busy
+machine adds nothing to a wait.
 """
 
 import math
