@@ -51,7 +51,7 @@ class Chooser:
             self._held_until.pop(each, None)
 
     def note_end(self, claim: ClusterClaim) -> None:
-        if claim.has_failed:
+        if claim.has_failed or claim.is_recalled:
             self._failing.add(claim.key)
         while self._held_for_answers:
             self._held_until.pop(self._held_for_answers.pop(), None)

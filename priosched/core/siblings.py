@@ -38,6 +38,12 @@ class RightOfWay:
             self._until, self.next_at = now, max(self.next_at, now + _BETWEEN_MOMENTS)
 
 
+def _is_limited(queue: Any) -> bool:
+    """The rate of a request's key is learned by the hidden key of its account."""
+    controllers = (each.controller for each in (queue, *islice(queue.inner, _MOST_SIBLINGS)))
+    return any(each.pace.rate < math.inf or each.stop is not None for each in controllers)
+
+
 def make_way(refused: Any, priority: float, now: float) -> None:
     """A `KeyQueue` has just stopped. Have its less urgent siblings wait, if they may be the cause."""
     controller, stop = refused.controller, refused.controller.stop
@@ -47,7 +53,7 @@ def make_way(refused: Any, priority: float, now: float) -> None:
             return
         # A sibling that shares the quota has been refused too, and so has a rate.
         siblings = (each for each in islice(outer.inner, _MOST_SIBLINGS) if each is not inner and each.size)
-        limited = (each for each in siblings if each.controller.pace.rate < math.inf)
+        limited = (each for each in siblings if _is_limited(each))
         if any(next(each.waiting_tasks()).priority < priority for each in limited):
             rate = _SHARE_OF_TOTAL * outer.controller.recent_rate(now)
             is_for_backlog = refused.size >= BACKLOG and stop.pace.rate < math.inf

@@ -18,6 +18,8 @@ from .spec import RequestSpec
 
 _CREDENTIAL_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
 _NOT_KNOWN_YET = b"?"
+# An auth that signs each request sends these beside the credentials.
+_PER_REQUEST = re.compile(r"(nonce|signature|timestamp|date|sha256|hash)=[^,]*", re.IGNORECASE)
 # The part of a path that decides which quota applies. GitHub Enterprise puts /api/v3 in front of it.
 _SECTION = re.compile(r"(?:/api/v3)?(/search/code|/[^/]*)?")
 
@@ -51,7 +53,8 @@ class Accounts:
         else:
             added = [each for each in authorized.headers.items() if each[1] != request.headers.get(each[0])]
             old, new = (set(urlsplit(each.url or "").query.split("&")) for each in (request, authorized))
-            digest = _digest((added, sorted(new - old), given))
+            parts = [*(f"{name}={value!r}" for name, value in added), *sorted(new - old)]
+            digest = _digest(([_PER_REQUEST.sub("", part) for part in parts], given))
         return Account(digest, self._quotas.get(_section(spec), "") if self._quotas else "")
 
     def note_answer(self, spec: RequestSpec, response: Response) -> bool:

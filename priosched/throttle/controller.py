@@ -248,13 +248,14 @@ class Controller:
         """Whether the failures so far are reason to stop. This may instead find that they are random."""
         if evidence.is_inner and not (round.has_many_sources(start) or self.pace.is_past_limit):
             return False
-        if evidence.is_repeat and not self.in_flight:  # with one task at a time, failures are never dense
-            return True
+        is_alone = (
+            evidence.is_repeat and not self.in_flight
+        )  # with one task at a time, failures are never dense
         if self._fails_at_random:
             dense = _NEARLY_ALL_WITH_WAITS if evidence.verdict.seconds else _NEARLY_ALL
             self._fails_at_random = not round.has_failed(*dense)
-            return not self._fails_at_random
-        if not is_expected and not round.has_failed(*_DENSE):
+            return is_alone or not self._fails_at_random
+        if not (is_expected or is_alone or round.has_failed(*_DENSE)):
             return False
         if self.pace.is_near_limit and round.failures <= 2:
             self.pace.proven = 0  # slowing down has helped, and the limit may have been lowered
@@ -291,11 +292,17 @@ class Controller:
         """Set the limits at which the key goes on if the probe that is about to start is accepted."""
         round, stopped_for, verdict = self._round, now - stop.since, stop.cause.verdict
         self.pace, self.window, stop.is_overload = copy(stop.pace), copy(stop.window), False
-        if round is None or verdict.is_timeout or not (stop.was_expected or round.confirms(verdict)):
+        if (
+            round is None
+            or verdict.is_timeout
+            or self._fails_at_random
+            or not (stop.was_expected or round.confirms(verdict))
+        ):
             return
         if stop.width < math.inf:
             self.window = Window(stop.width)
         is_outage = stopped_for > _LONGEST_OVERLOAD and round.accepted > FEW_CALLS
+        is_outage |= not self._successes and not self.in_flight
         stop.is_overload = verdict.kind is Kind.THROTTLED or not is_outage
         if stop.is_overload:
             # A wait in whole seconds has been rounded up, by half a second on average.

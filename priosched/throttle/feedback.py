@@ -80,8 +80,8 @@ def on_failure(
     history, follows_failure = source.history, controller.outage is not None
     outage = controller.outage = controller.outage or Outage(now)
     is_suspect = failed.is_suspect(history, controller)
-    is_repeat, is_probe = outage.latest_source == source.number, controller.is_probe(start)
-    outage.note_failure(source.number, source.priority, start.at, now)
+    is_probe = controller.is_probe(start)
+    outage.priority = max(outage.priority, source.priority)
     is_passed_by = controller.succeeded_at > history.blamed_at
     outage.is_about_service |= (
         not is_passed_by
@@ -101,7 +101,7 @@ def on_failure(
             source.is_inner,
             is_suspect,
             follows_failure,
-            is_repeat,
+            is_repeat=history.blamed_at < now and not is_passed_by,
             pauses_key=seconds > 0
             and (controller.has_recovered or outage.first_told_to_wait != source.number),
             is_persistent=is_passed_by
@@ -113,7 +113,8 @@ def on_failure(
         )
         reaction.blame = Blame.KEY if controller.note_failure(start, evidence, now) else Blame.TASK
     if verdict.kind is Kind.THROTTLED:
-        _give_up_after_max_pause(controller, outage, reaction, settings, now)
+        if is_probe and start.is_sample:  # or else one task that is always refused could fail all the others
+            _give_up_after_max_pause(controller, outage, reaction, settings, now)
     elif controller.stop is not None or outage.is_over:
         count_at_stake(outage)
         seconds = outage.longest_wait(verdict, controller.succeeded_at > LONG_AGO, settings, retry)
@@ -166,9 +167,8 @@ def pause(controller: Controller, reaction: Reaction, seconds: float, settings: 
 def _give_up_after_max_pause(
     controller: Controller, outage: Outage, reaction: Reaction, settings: Settings, now: float
 ) -> None:
-    """At least one of the tries must have been a sample, or one task could fail all the others."""
     waited = now - outage.waits_from
-    if waited >= settings.max_pause and outage.tries > 1 and reaction.blame is not Blame.TASK:
+    if waited >= settings.max_pause:
         reaction.blame, reaction.refused_for = Blame.HOPELESS, waited
         reaction.warning = (
             f"{{key}} has refused everything for {waited:,.0f} s; {{waiting}} waiting tasks fail"

@@ -24,9 +24,6 @@ class Outage:
         self.ends_at = math.inf  # when the tasks stop waiting for it
         self.is_over = False  # whether they have
         self.is_logged = False
-        self.tries = 0  # failed attempts, one after the other
-        self.failed_at = now
-        self.latest_source = 0  # the task or the inner key that has failed last
         self.priority = -math.inf  # of the most urgent task that has failed
         self.is_about_service = False  # whether a task has failed in it that others had not passed by
         self.first_told_to_wait: int | None = None  # a task
@@ -36,10 +33,6 @@ class Outage:
         # A batch counts in its store too, and may know that the key has succeeded in another process.
         self.is_counted_in_store = self.has_succeeded = False
         self.stored: int | None = None
-
-    def note_failure(self, source: int, priority: float, started_at: float, now: float) -> None:
-        self.tries += started_at >= self.failed_at
-        self.failed_at, self.latest_source, self.priority = now, source, max(self.priority, priority)
 
     def is_at_stake(self, history: History) -> bool:
         return history.blamed_at >= self.began_at or history.total == history.refusals

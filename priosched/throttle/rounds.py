@@ -48,7 +48,7 @@ class Evidence(NamedTuple):
     is_inner: bool  # whether that is an inner key
     is_suspect: bool  # whether the task has failed before, and others have succeeded since
     follows_failure: bool  # whether no attempt has succeeded since the key's previous failure
-    is_repeat: bool  # whether the key's previous outcome was a failure from the same source
+    is_repeat: bool  # whether the task has failed before, and nothing has succeeded since
     pauses_key: bool  # whether it comes with a wait that holds the whole key
     is_persistent: bool  # whether it has failed so often that load cannot be the cause
     is_last_chance: bool  # whether it is a 502 or a 503 for a task that has no retry left
