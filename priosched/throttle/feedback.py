@@ -1,5 +1,6 @@
 """What the end of an attempt does to one key: what it learns, how long it pauses, and when it gives up."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -94,6 +95,10 @@ def on_failure(
     if verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
         controller.discount(start)
     else:
+        states_wait = seconds > 0 or (
+            failed.is_throttled and 0 < (verdict.seconds or 0) <= _SHORT_WAIT and not source.is_inner
+        )
+        is_second = outage.first_told_to_wait != source.number
         evidence = Evidence(
             verdict,
             retry,
@@ -101,9 +106,8 @@ def on_failure(
             source.is_inner,
             is_suspect,
             follows_failure,
-            is_repeat=history.blamed_at < now and not is_passed_by,
-            pauses_key=seconds > 0
-            and (controller.has_recovered or outage.first_told_to_wait != source.number),
+            is_repeat=history.blamed_at < math.inf and not is_passed_by,
+            pauses_key=states_wait and (controller.has_recovered or (seconds > 0 and is_second)),
             is_persistent=is_passed_by
             and history.total >= _PERSISTENT
             and not (controller.has_recovered and source.has_backlog),

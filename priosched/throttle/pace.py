@@ -12,11 +12,11 @@ import math
 from ..limits.limiter import LONG_AGO, WAKE_UP_ALLOWANCE
 
 _MARGIN = 0.95  # the share of the estimated limit at which a cycle starts
-_TRUST = 0.7  # the weight of the accepted rate in that estimate, against the rate that was refused
+_TRUST = 0.6  # the weight of the accepted rate in that estimate, against the rate that was refused
 _PUSH = 1.05
 CALLS_IN_A_CYCLE = 50
 # Each try of a limit costs a wait, so tries are at least this many such waits apart.
-WAITS_BETWEEN_TRIES = 10
+WAITS_BETWEEN_TRIES = 20
 _LOWEST_RATE = 1 / 30  # below this, the probes alone keep the key slow enough
 _LONGEST_CYCLE = 90  # seconds
 FEW_CALLS = 10  # a round with no more than these is too short to measure

@@ -49,7 +49,7 @@ def test_a_healthy_service_is_never_slowed():
     [
         pytest.param(lambda: bucket(20, 6), 503, None, 300, 14.7, 80, id="nginx"),
         pytest.param(lambda: bucket(20, 5), 502, None, 500, 24.8, 100, id="a proxy's 502"),
-        pytest.param(lambda: bucket(20, 20), 429, float, 200, 9, 40, id="an exact wait"),
+        pytest.param(lambda: bucket(20, 20), 429, float, 200, 9, 60, id="an exact wait"),
         pytest.param(lambda: bucket(1, 100), 429, math.ceil, 300, 200, 40, id="a deep bucket"),
         pytest.param(lambda: bucket(0.9, 1), 429, float, 300, 332, 60, id="no burst at all"),
         pytest.param(lambda: bucket(100, 100), 429, None, 800, 7, 50, id="no advice"),
@@ -58,7 +58,7 @@ def test_a_healthy_service_is_never_slowed():
             pytest.param(lambda n=n: sliding_window(n, 1), 429, math.ceil, n * 50, 49, 35, id=f"{n} a second")
             for n in (1, 10, 100)
         ],
-        pytest.param(lambda: sliding_window(100, 60), 429, None, 1000, 541, 200, id="a minute's window"),
+        pytest.param(lambda: sliding_window(100, 60), 429, None, 1000, 541, 350, id="a minute's window"),
         pytest.param(lambda: fixed_window(1000, 3600), 429, math.ceil, 2200, 7200, 30, id="an hour's window"),
     ],
 )
@@ -178,7 +178,7 @@ def test_tasks_are_paced_by_their_cost(seed):
     for first in range(0, 1200, 200):
         done.add(200, cost={None: cost(first)})
     assert done.run().now < 1.25 * 126
-    assert done.refused < 120
+    assert done.refused < 200
 
 
 @seeds

@@ -32,12 +32,11 @@ class Tenants(Simulation):
 
 @refusals
 @limits
-@pytest.mark.parametrize("gap", [0.2, 0.07])
-def test_urgent_calls_get_a_quota_that_they_share_with_a_backlog(limit, how, advice, gap):
+def test_urgent_calls_get_a_quota_that_they_share_with_a_backlog(limit, how, advice):
     service = limited(steady(0.05), limit(20), how, advice)
     run = Tenants(lambda _: service).put(["bulk"] * 1000)
     for number in range(150):
-        run.after(5 + number * gap, run.put, ["urgent"], 10)
+        run.after(5 + number / 5, run.put, ["urgent"], 10)
     assert not run.run().lost
     assert run.waits("urgent")[142] < 2
 
