@@ -37,8 +37,9 @@ class LimitStoreFailed(StoreError):
 class RetryAfter(Exception):
     """Raise this in a task to pause the task's key, and to run the task again after the pause.
 
-    The key then goes on at a rate that the service accepts. If the task has no key, only the task waits. A
-    task can be run again in this way up to 10 times, and that uses none of its retries.
+    One such error is enough to pause the key. If that keeps happening, the key also learns the rate
+    that the service accepts. If the task has no key, only the task waits. The whole function runs again, up
+    to 10 times, and that uses none of its retries.
 
     Args:
         seconds: How long to pause. A negative number counts as 0. If it is over `max_pause`, the key's tasks

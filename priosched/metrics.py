@@ -69,9 +69,9 @@ class KeyMetrics:
         tokens: How many permits the key could spend now, by the strictest of its rates. Rates with a `unit`
             count only if the key has no others, and what other processes have spent is not counted. It is
             None if the key has no rate limit.
-        state: "down" during an outage, "paused" during a pause, "limited" if a task waits for a limit or for
-            the rate that was learned, and otherwise "ready". A key also has the state of a key that it is
-            inside.
+        state: "down" during an outage, "paused" during a pause, "limited" if a task waits for a stated or
+            learned limit or for the next probe, and otherwise "ready". A key also has the state of a key that
+            it is inside.
     """
 
     size: int

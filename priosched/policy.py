@@ -63,7 +63,8 @@ class Retry:
     """A policy for retrying a failed task, with exponential backoff.
 
     Args:
-        retries: How many more attempts may follow the first one.
+        retries: How many more attempts may follow the first one. Each runs the whole function again. An
+            attempt that fails because its service throttles or is down may not count, so there can be more.
         base: The wait before the first retry, in seconds. The wait doubles with each further retry.
         cap: The longest wait, in seconds, before jitter is applied.
         jitter: The fraction, from 0 to 1, by which each wait is randomly made longer or shorter.

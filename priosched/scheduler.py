@@ -87,9 +87,12 @@ class Scheduler(ThreadPoolExecutor):
             their place in their key's cap. Such a task does so one second after it is signalled, and a new
             thread replaces its thread. With 0, it keeps both until its function returns.
         max_pause: The most seconds for which a key waits when its service throttles it. If the service asks
-            for longer, or refuses every attempt for that long, the key's waiting tasks fail.
+            one task to wait for longer, that task fails. If it asks that of the whole key, or refuses every
+            attempt for that long, the key's waiting tasks fail.
         max_outage: The most seconds for which a key's backlog waits when its service is down. After that,
-            each task gets one attempt. With 0, tasks do not wait, and only their own retries apply.
+            each task gets one attempt. With 0, tasks do not wait, and only their own retries apply. With
+            None, 50 or more tasks wait for 6 seconds each, up to an hour, or for 2 minutes if the key has
+            never succeeded. Fewer tasks do not wait.
 
     Attributes:
         default_limit_covers_inner_keys: A subclass sets this to have `default_limit` apply to each outermost
@@ -217,7 +220,8 @@ class Scheduler(ThreadPoolExecutor):
                 off.
             delay: The least number of seconds to wait before the task starts.
             attempt_timeout: How many seconds one attempt may take. After that, the attempt is signalled to
-                stop and fails with `TaskTimeout`, which may be retried. None means no limit.
+                stop and fails with `TaskTimeout`, which may be retried. If the task has retries, its key
+                counts that as a time-out of the service. None means no limit.
             total_timeout: How many seconds may pass from this call to the outcome, including all waits and
                 retries. After that, the future fails with `TaskTimeout`. None means no limit.
             cost: How many permits each attempt spends from the limits that have no `unit`. A mapping such as
@@ -471,7 +475,7 @@ class Scheduler(ThreadPoolExecutor):
         self._pool.pause(check_key("key", key), seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        """End a pause, whether `pause` or the service began it, and forget the key's outage and learned rate.
+        """End a pause, whether `pause` or the service began it, and forget what the key has learned.
 
         Args:
             key: The key to resume. None ends the pause of the whole scheduler, and leaves paused keys paused.

@@ -105,7 +105,8 @@ def run_batch(
             store, so a resumed batch gets no fresh quota, and all batches in one store share a key's rate.
         default_limit: The same for each key that is not in `limits`. Jobs with no key share one such limit.
         max_pause: The most seconds for which a key's jobs wait when their service throttles them.
-        max_outage: The most seconds for which a key's jobs wait when their service is down.
+        max_outage: The most seconds for which a key's jobs wait when their service is down. 0 means no wait.
+            With None, it depends on how many jobs remain: usually a minute for a few, and up to an hour.
         attempt_timeout: How many seconds one attempt may take. It is then signalled, and has failed. If it
             has not returned a second later, it is left behind and not retried in this call.
         load_results: Whether to read all the results into memory at the end. With False, the returned

@@ -110,7 +110,9 @@ def _trace_path(path: str) -> str:
 @option("--path-column", metavar="NAME", help="The column of the list that names the files.")
 @option("--encoding", metavar="NAME", help="The list's code page, such as cp1251.")
 @_wait_option("--max-pause", default=MAX_PAUSE, help="The longest wait for a host that throttles.")
-@_wait_option("--max-outage", help="The longest wait for a host that is down.")
+@_wait_option(
+    "--max-outage", help="The longest wait for a host that is down. By default, more files wait for longer."
+)
 @_parsed_option(_headers, "-H", "--header", "headers", multiple=True, help='"Name: value", for every URL.')
 @_parsed_option(
     _headers_for,

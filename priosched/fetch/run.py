@@ -97,7 +97,8 @@ def fetch(
             since the page is usually a sign-in page or an error.
         max_size: The most bytes that a file may have. A larger one fails.
         max_pause: The most seconds for which a host's downloads wait when it throttles them.
-        max_outage: The most seconds for which a host's downloads wait when it is down.
+        max_outage: The most seconds for which a host's downloads wait when it is down. 0 means no wait. With
+            None, it depends on how many files remain: usually a minute for a few, and up to an hour.
         headers: Headers to send with every URL. If the list has several hosts, only `User-Agent`, `Referer`,
             `Range` and the `Accept` headers are allowed, so that credentials do not reach the wrong host.
         headers_for: Headers for each host that it names. The name "*" means every host.
