@@ -74,7 +74,7 @@ class Simulation:
             core.finish(task, None, self.now)
         else:
             core.fail(task, error, assess(task, error, self.settings), self.now)
-        for outage in core.feedback.take_uncounted(None, self.now):
+        for outage in core.reactions.take_uncounted(None, self.now):
             outage.note_stored(None, False)  # every job is on the scheduler
         if self.subscribers[number]._status:
             self.ended_at[number] = self.now

@@ -76,7 +76,7 @@ class _ClusterRunner(Runner):
         self._scheduled: dict[ClusterClaim, tuple[Future[Any] | None, float]] = {}  # with when that was
         self._suspects: list[ClusterClaim] = []  # each starts when all other jobs here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
-        self._new_pauses: list[tuple[str, float, bool]] = []  # likewise
+        self._new_pauses: list[tuple[str, float, bool, str]] = []  # likewise
         # This has each key that was paused in this call. If it was not also refused, its time has passed.
         self._refused_until: dict[Hashable, float] = {}
         self._pauses_read = self._slots = self._completed_before = 0
@@ -128,7 +128,7 @@ class _ClusterRunner(Runner):
         for key, reaction in call.reactions:
             # After `max_pause` of refusals, the pause is endless, so all processes fail the key's jobs.
             if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
-                pause = (encode(key), seconds, seconds > self.config.patience.max_pause)
+                pause = (encode(key), seconds, seconds > self.config.patience.max_pause, reaction.reason)
                 self._thread.call(self._new_pauses.append, pause)
 
     def _release(self, claim: Claim) -> None:
@@ -294,22 +294,22 @@ class _ClusterRunner(Runner):
                 self.sched.resume(key=key)
             self._refused_until, self._refusals = {}, {}
 
-    async def _share_pauses(self, transaction: ClaimTransaction, new: list[tuple[str, float, bool]]) -> None:
+    async def _share_pauses(
+        self, transaction: ClaimTransaction, new: list[tuple[str, float, bool, str]]
+    ) -> None:
         """Write the pauses that began here, and apply those of all processes."""
         for pause in new:
             await transaction.write_pause(*pause)
         now = clock.now()
         is_news = transaction.batch.pauses > self._pauses_read
-        for text, paused_for, refused_for in (
+        for text, paused_for, refused_for, reason in (
             await transaction.read_pauses(self._pauses_read) if is_news else ()
         ):
             self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
-                self._refusals[key] = refusal(
-                    self.config.patience.max_pause, "throttled", RefusedTooLong, key
-                )
+                self._refusals[key] = refusal(self.config.patience.max_pause, reason, RefusedTooLong, key)
             elif refused_for > 0:
-                self._refusals[key] = refusal(refused_for, "throttled")
+                self._refusals[key] = refusal(refused_for, reason)
             elif paused_for > 0:
                 self.sched.pause(key=key, seconds=paused_for)
             if refused_for > 0:

@@ -44,7 +44,7 @@ from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines
 from .key_queue import KeyQueue
-from .reactions import Feedback
+from .reactions import Reactions
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .store_gate import StoreGate
@@ -96,7 +96,7 @@ class Dispatcher:
         self.keys = self.ready.keys
         self.gate = StoreGate(settings, self.ready, sink) if settings.shares_rates else None
         self.slots = Slots(settings, self.ready, self.gate, sink)
-        self.feedback = Feedback(settings, self.keys, self.slots, sink)
+        self.reactions = Reactions(settings, self.keys, self.slots, sink)
         self._serial = 0
         self._is_stopped = False  # whether nothing is queued or retried any more
         self._has_seen_key = self._has_seen_cost = self._has_warned_of_no_key = False
@@ -568,7 +568,7 @@ class Dispatcher:
 
     def _react(self, task: Task, failed: FailedAttempt | None, now: float) -> Decision | None:
         """`failed` and the result are None after a success. The task must still keep its key in use."""
-        reactions = self.feedback.tell(task, failed, now)
+        reactions = self.reactions.tell(task, failed, now)
         for queue, reaction in reactions:
             if reaction.pause is not None or reaction.refused_for is not None:
                 self._hold_back(queue, reaction, now)

@@ -299,7 +299,7 @@ class Turns:
 
 
 def _state(queue: KeyQueue, now: float) -> KeyState:
-    if queue.controller.outage is not None and queue.controller.outage.is_logged:
+    if queue.controller.outage is not None and queue.controller.outage.is_down:
         return "down"
     paused_until = max(queue.paused_until, queue.controller.paused_until, queue.controller.refused_until)
     if queue.is_paused_indefinitely or now < paused_until:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from ..policy import Settings
 from ..throttle.feedback import Notice, Reaction, Source, follow_quota, on_failure, on_success, pause
-from ..throttle.outage import BACKLOG, MOST_AT_STAKE, Outage
+from ..throttle.outage import MOST_AT_STAKE, Outage
 from ..throttle.retry import FailedAttempt, ServiceCall
 from ..throttle.rounds import Start
 from ..throttle.verdict import Kind
@@ -21,17 +21,17 @@ from .siblings import make_way
 from .slots import Slots
 from .task import Task
 
-Reactions = list[tuple[KeyQueue, Reaction]]
+KeyReactions = list[tuple[KeyQueue, Reaction]]
 
 
-class Feedback:
+class Reactions:
     """Passes the outcomes of attempts to the controllers of their keys."""
 
     def __init__(self, settings: Settings, keys: KeyTree, slots: Slots, sink: EffectSink) -> None:
         self._settings, self._keys, self._slots, self._sink = settings, keys, slots, sink
         self.uncounted: dict[Outage, Hashable] = {}
 
-    def tell(self, task: Task, failed: FailedAttempt | None, now: float) -> Reactions:
+    def tell(self, task: Task, failed: FailedAttempt | None, now: float) -> KeyReactions:
         """`failed` is None after a success. Returns what has happened to the keys."""
         verdict, reactions = failed and failed.verdict, []
         path = list(zip(task.queue.path(), task.starts, strict=False))
@@ -61,25 +61,25 @@ class Feedback:
 
     def _tell_of_failure(
         self, task: Task, path: list[tuple[KeyQueue, Start]], failed: FailedAttempt, now: float
-    ) -> Reactions:
+    ) -> KeyReactions:
         assert failed.verdict is not None
         if failed.is_demanded:  # the user has said which key it is about
             if (key := task.key if failed.key is None else failed.key) is None:
                 return []
             named = self._keys.queue_of(key)
             if not (path := [(queue, start) for queue, start in path if queue is named]):
+                named.controller.reason = failed.verdict.reason
                 pause(
                     named.controller, reaction := Reaction(), failed.verdict.seconds or 0, self._settings, now
                 )
-                named.controller.reason = failed.verdict.reason
                 return [(named, reaction)]
-        source = Source(task.serial, False, task.priority, task.history, task.queue.size >= BACKLOG)
+        source = Source(task.serial, False, task.priority, task.history)
         reactions, is_explained = [], False
         # That a service sheds load with a 503 is true of all its keys, whichever has found it out.
-        is_overloaded = any(queue.controller.is_overloaded for queue, _ in path)
+        sheds_load = any(queue.controller.sheds_load for queue, _ in path)
         for queue, start in path:
             controller = queue.controller
-            controller.is_overloaded = is_overloaded
+            controller.sheds_load = sheds_load
             if is_explained and not controller.is_probe(start):
                 controller.discount(start)
                 continue
@@ -89,7 +89,7 @@ class Feedback:
             reaction = on_failure(controller, start, failed, source, self._settings, count, now)
             reactions.append((queue, reaction))
             has_stopped = stop is None and controller.stop is not None
-            if has_stopped and (failed.is_throttled or is_overloaded):
+            if has_stopped and (failed.is_throttled or sheds_load):
                 make_way(queue, task.priority, now)
             source = source._replace(number=id(queue), is_inner=True)
         return reactions

@@ -192,8 +192,8 @@ class Pool:
         self._settings.is_batch = True
 
     def take_uncounted(self) -> dict[Outage, Hashable]:
-        feedback = self._dispatcher.feedback
-        return self.monitor.transact(feedback.take_uncounted) if feedback.uncounted else {}
+        reactions = self._dispatcher.reactions
+        return self.monitor.transact(reactions.take_uncounted) if reactions.uncounted else {}
 
     def samples_wanted(self, key: Hashable) -> int:
         return self.monitor.read_locked(partial(self._dispatcher.keys.samples_wanted, key))

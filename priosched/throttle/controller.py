@@ -69,7 +69,9 @@ class Controller:
         self._round: Round | None = None
         self._failed_at = LONG_AGO
         self._time_to_fail = 0.0  # the longest that a recent failure took to arrive
-        self.is_overloaded = False  # whether it has slowed down for failures other than refusals
+        self.sheds_load = (
+            False  # whether it has had to slow down for failures other than refusals, such as 503s
+        )
         self._fails_at_random = False
 
     # Starting
@@ -93,9 +95,9 @@ class Controller:
         if (stop := self.stop) is None or stop.probe is not None:
             return self._samples
         if stop.cause.verdict.kind is Kind.THROTTLED:
-            return stop.failed_probes > 0
+            return int(stop.failed_probes > 0)
         # Some services fail the first request for each thing, so some probes are tasks that have failed.
-        return stop.failed_probes % 4 != 3
+        return int(stop.failed_probes % 4 != 3)
 
     def start(self, cost: float, now: float) -> Start:
         if self.outage is not None and not self.in_flight:
@@ -174,8 +176,6 @@ class Controller:
         self._time_to_fail, self._failed_at = max(now - start.at, 0.9 * self._time_to_fail), now
         if round is None or (self.outage is not None and self.outage.is_over):
             return False
-        if start.number < round.first:  # the key has slowed down since it started
-            return True
         round.failures += 1
         round.failed_samples += start.is_sample and not evidence.is_suspect and not evidence.is_throttled
         if stop is None:
@@ -197,77 +197,77 @@ class Controller:
 
     def _weigh(self, round: Round, start: Start, evidence: Evidence, now: float) -> bool:
         """Act on a failure of a key that is not stopped. Returns whether the key's load explains it."""
-        verdict = evidence.verdict
-        may_be_load = evidence.is_throttled or (self.is_overloaded and not verdict.is_timeout)
-        is_too_wide, is_too_fast = may_be_load and start.is_trial, may_be_load and start.was_paced
-        # A 503 is as good as a refusal, once slowing down has let a task through that had got one.
-        is_overload = (
-            may_be_load and self.has_recovered and not (evidence.is_throttled or verdict.may_have_had_effect)
-        )
-        is_explained = (
-            is_too_wide
-            or is_too_fast
-            or (may_be_load and not evidence.is_throttled and not evidence.is_persistent)
-        )
-        if (
-            evidence.is_last_chance
-            and round.recoveries >= _MANY_RECOVERIES
-            and not (is_overload or self._fails_at_random)
-        ):
-            return self._stop(start, evidence, True, now)
-        is_telling = start.is_sample or ((is_too_wide or is_too_fast) and not evidence.is_persistent)
-        if evidence.is_suspect and not self._fails_at_random and not (self.has_recovered and is_telling):
+        may_be_load = evidence.is_throttled or (self.sheds_load and not evidence.verdict.is_timeout)
+        is_at_limit = may_be_load and (start.is_trial or start.was_paced)
+        if self._would_lose_task_to_overload(round, evidence):
+            self._stop(start, evidence, True, now)
+        elif evidence.is_suspect and not (is_at_limit and self.has_recovered and not evidence.is_persistent):
+            # This task's failures say nothing about the key, but many such tasks must not keep others out.
             self.pace.refund(start.weight, start.was_paced)
-            self._ask_for_sample(is_too_wide or evidence.follows_failure)
-            return is_explained
-        is_about_key = evidence.is_throttled or is_overload or start.is_sample
+            self._ask_for_sample(start.is_trial or evidence.follows_failure)
+        else:
+            self._count_against_key(round, start, evidence, may_be_load, now)
+        is_shed = may_be_load and not evidence.is_throttled and not evidence.is_persistent
+        return self.stop is not None or is_at_limit or is_shed
+
+    def _would_lose_task_to_overload(self, round: Round, evidence: Evidence) -> bool:
+        """A service that is only a little too slow gives few 503s, but other tasks recover from them."""
+        is_unexplained = not (self._is_refusal(evidence) or self._fails_at_random)
+        return evidence.is_last_chance and is_unexplained and round.recoveries >= _MANY_RECOVERIES
+
+    def _is_refusal(self, evidence: Evidence) -> bool:
+        """A 503 is as good as a refusal, once slowing down has let a task through that had got one."""
+        is_shed = self.sheds_load and self.has_recovered and not evidence.verdict.may_have_had_effect
+        return evidence.is_throttled or (is_shed and not evidence.verdict.is_timeout)
+
+    def _count_against_key(
+        self, round: Round, start: Start, evidence: Evidence, may_be_load: bool, now: float
+    ) -> None:
+        is_about_key = self._is_refusal(evidence) or start.is_sample
+        is_too_wide, is_too_fast = may_be_load and start.is_trial, may_be_load and start.was_paced
         if is_too_wide and is_about_key:
             seconds_per_call = (now - round.began_at) / max(1, round.accepted)
-            self.window.step_back(seconds_per_call, self._time_to_fail, verdict.seconds or 0, now)
-        if not (is_too_wide and start.widens):
+            self.window.step_back(seconds_per_call, self._time_to_fail, evidence.verdict.seconds or 0, now)
+        if not (is_too_wide and start.widens):  # that one was only a try
             round.add_failure(start, evidence.source, is_about_key)
             self.pace.refund(start.weight, start.was_paced)
-            is_at_limit = evidence.pauses_key or (is_too_fast and self._is_near_limit(round))
-            is_expected = is_about_key and is_at_limit and not is_too_wide
+            is_near_limit = is_too_fast and self.pace.is_near_limit and round.refusals <= _FEW_REFUSALS
+            is_expected = is_about_key and not is_too_wide and (is_near_limit or evidence.states_wait)
             if self._believes(round, start, evidence, is_expected):
                 return self._stop(start, evidence, is_expected, now)
-            if is_too_fast and not evidence.is_suspect:
+            if is_too_fast:
                 self.pace.push()
         may_be_broken = evidence.is_suspect or not (evidence.is_throttled or start.is_sample)
-        self._ask_for_sample(may_be_broken and (is_explained or round.has_failed(*_WORTH_A_SAMPLE)))
-        return is_explained
+        self._ask_for_sample(may_be_broken and (may_be_load or round.has_failed(*_WORTH_A_SAMPLE)))
 
     def _ask_for_sample(self, is_needed: bool) -> None:
         self._samples = min(self._samples + is_needed, _MOST_SAMPLES)
 
-    def _is_near_limit(self, round: Round) -> bool:
-        """Whether the key has gone on for long, with hardly a failure, since its rate was cut."""
-        return self.pace.is_near_limit and round.refusals <= _FEW_REFUSALS
-
     def _believes(self, round: Round, start: Start, evidence: Evidence, is_expected: bool) -> bool:
-        """Whether the failures so far are reason to stop. This may instead find that they are random."""
+        """Whether the failures so far are reason to stop."""
         if evidence.is_inner and not (round.has_many_sources(start) or self.pace.is_past_limit):
             return False
-        is_alone = (
-            evidence.is_repeat and not self.in_flight
-        )  # with one task at a time, failures are never dense
+        # With one task at a time, failures are never dense.
+        is_alone = evidence.is_repeat and not self.in_flight
         if self._fails_at_random:
-            dense = _NEARLY_ALL_WITH_WAITS if evidence.verdict.seconds else _NEARLY_ALL
-            self._fails_at_random = not round.has_failed(*dense)
+            nearly_all = _NEARLY_ALL_WITH_WAITS if evidence.verdict.seconds else _NEARLY_ALL
+            self._fails_at_random = not round.has_failed(*nearly_all)
             return is_alone or not self._fails_at_random
         if not (is_expected or is_alone or round.has_failed(*_DENSE)):
             return False
-        if self.pace.is_near_limit and round.failures <= 2:
-            self.pace.proven = 0  # slowing down has helped, and the limit may have been lowered
-        if evidence.pauses_key:
-            self._fails_at_random = self.pace.rate < _NEARLY * self.pace.proven and round.accepted > _DENSE[0]
-        else:
-            self._fails_at_random = self.pace.rate < self.pace.proven / 2
-        if self._fails_at_random:
-            self.pace, self.window = Pace(), Window()
+        if self._has_slowed_in_vain(round, evidence):
+            self.pace, self.window, self._fails_at_random = Pace(), Window(), True
         return not self._fails_at_random
 
-    def _stop(self, start: Start, evidence: Evidence, was_expected: bool, now: float) -> bool:
+    def _has_slowed_in_vain(self, round: Round, evidence: Evidence) -> bool:
+        """Whether failures go on at a rate well below one that the service has accepted."""
+        if self.pace.is_near_limit and round.failures <= 2:
+            self.pace.proven = 0  # slowing down has helped, so the limit may have been lowered since
+        if evidence.states_wait:  # each further cut would cost a wait, so less proof is needed
+            return self.pace.rate < _NEARLY * self.pace.proven and round.accepted > FEW_CALLS / 2
+        return self.pace.rate < self.pace.proven / 2
+
+    def _stop(self, start: Start, evidence: Evidence, was_expected: bool, now: float) -> None:
         width = math.inf
         if evidence.verdict.is_timeout:
             served = self._successes - start.successes  # in the time that one call may take
@@ -277,7 +277,6 @@ class Controller:
             width = len(self.in_flight)
         self.stop = Stop(start.at, evidence, self.pace, self.window, width, was_expected)
         self._wait_for_probe(self.stop, now)
-        return True
 
     def _wait_for_probe(self, stop: Stop, now: float) -> None:
         self.pace, self.window, cause = stop.pace, stop.window, stop.cause
@@ -291,7 +290,7 @@ class Controller:
     def _slow_down(self, stop: Stop, now: float) -> None:
         """Set the limits at which the key goes on if the probe that is about to start is accepted."""
         round, stopped_for, verdict = self._round, now - stop.since, stop.cause.verdict
-        self.pace, self.window, stop.is_overload = copy(stop.pace), copy(stop.window), False
+        self.pace, self.window, stop.is_for_limit = copy(stop.pace), copy(stop.window), False
         if (
             round is None
             or verdict.is_timeout
@@ -303,8 +302,8 @@ class Controller:
             self.window = Window(stop.width)
         is_outage = stopped_for > _LONGEST_OVERLOAD and round.accepted > FEW_CALLS
         is_outage |= not self._successes and not self.in_flight
-        stop.is_overload = verdict.kind is Kind.THROTTLED or not is_outage
-        if stop.is_overload:
+        stop.is_for_limit = verdict.kind is Kind.THROTTLED or not is_outage
+        if stop.is_for_limit:
             # A wait in whole seconds has been rounded up, by half a second on average.
             is_rounded = self.paused_until > stop.since and (verdict.seconds or 0.5) % 1 < 0.001
             seconds = now - round.began_at - (0.5 if is_rounded else 0)
@@ -316,7 +315,7 @@ class Controller:
 
     def _go_on(self, probe: Start) -> None:
         assert self.stop is not None and self._round is not None
-        self.is_overloaded |= self.stop.is_overload and self.stop.cause.verdict.kind is not Kind.THROTTLED
+        self.sheds_load |= self.stop.is_for_limit and self.stop.cause.verdict.kind is not Kind.THROTTLED
         self.longest_stop = max(self.longest_stop, probe.at - self.stop.since)
         self.stop, self._round = None, Round(probe.number, probe.at, probe.weight)
 

@@ -45,6 +45,7 @@ class Reaction:
     blame: Blame = Blame.TASK
     pause: float | None = None  # how long its service has told it to wait
     refused_for: float | None = None  # if set, its waiting tasks are to fail with `RefusedTooLong`
+    reason: str = ""  # for either of those
     warning: str | None = None  # the template of a `Notice`
 
 
@@ -55,13 +56,12 @@ class Source(NamedTuple):
     is_inner: bool
     priority: float  # of the task
     history: History  # likewise
-    has_backlog: bool  # whether many other tasks of its key wait
 
 
 def on_success(controller: Controller, start: Start, history: History, now: float) -> Reaction | None:
     outage = controller.outage
     controller.note_success(start, history, now)
-    if outage is None or not outage.is_logged or controller.outage is not None:
+    if outage is None or not outage.is_down or controller.outage is not None:
         return None
     return Reaction(warning=f"{{key}} is back after {now - outage.began_at:,.1f} s; {{waiting}} tasks go on")
 
@@ -76,61 +76,68 @@ def on_failure(
     now: float,
 ) -> Reaction:
     """The service has refused an attempt, or was unavailable. `count_at_stake` updates an outage's count."""
-    verdict, retry, reaction = failed.verdict, failed.policy or Retry(), Reaction()
+    verdict, history, reaction = failed.verdict, source.history, Reaction()
     assert verdict is not None
-    history, follows_failure = source.history, controller.outage is not None
+    follows_failure, is_probe = controller.outage is not None, controller.is_probe(start)
     outage = controller.outage = controller.outage or Outage(now)
-    is_suspect = failed.is_suspect(history, controller)
-    is_probe = controller.is_probe(start)
-    outage.priority = max(outage.priority, source.priority)
-    is_passed_by = controller.succeeded_at > history.blamed_at
-    outage.is_about_service |= (
-        not is_passed_by
-        or (controller.is_overloaded and controller.has_recovered)
-        or history.total == history.refusals
-    )
-    controller.reason = verdict.reason
-    if seconds := _pause_of_key(outage, failed, source, is_suspect):
+    outage.priority, controller.reason = max(outage.priority, source.priority), verdict.reason
+    is_passed_by = controller.succeeded_at > history.blamed_at and history.total > history.refusals
+    outage.is_about_service |= not is_passed_by or (controller.sheds_load and controller.has_recovered)
+    if seconds := _pause_of_key(outage, failed, source, failed.is_suspect(history, controller)):
         pause(controller, reaction, seconds, settings, now)
     if verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
         controller.discount(start)
-    else:
-        states_wait = seconds > 0 or (
-            failed.is_throttled and 0 < (verdict.seconds or 0) <= _SHORT_WAIT and not source.is_inner
-        )
-        is_second = outage.first_told_to_wait != source.number
-        evidence = Evidence(
-            verdict,
-            retry,
-            source.number,
-            source.is_inner,
-            is_suspect,
-            follows_failure,
-            is_repeat=history.blamed_at < math.inf and not is_passed_by,
-            pauses_key=states_wait and (controller.has_recovered or (seconds > 0 and is_second)),
-            is_persistent=is_passed_by
-            and history.total >= _PERSISTENT
-            and not (controller.has_recovered and source.has_backlog),
-            is_last_chance=verdict.may_be_throttling
-            and history.failures >= retry.retries
-            and not source.is_inner,
-        )
-        reaction.blame = Blame.KEY if controller.note_failure(start, evidence, now) else Blame.TASK
-    if verdict.kind is Kind.THROTTLED:
+        return reaction
+    evidence = _evidence(controller, outage, failed, source, follows_failure, seconds > 0)
+    reaction.blame = Blame.KEY if controller.note_failure(start, evidence, now) else Blame.TASK
+    if failed.is_throttled:
         if is_probe and start.is_sample:  # or else one task that is always refused could fail all the others
             _give_up_after_max_pause(controller, outage, reaction, settings, now)
     elif controller.stop is not None or outage.is_over:
         count_at_stake(outage)
-        seconds = outage.longest_wait(verdict, controller.succeeded_at > LONG_AGO, settings, retry)
+        seconds = outage.longest_wait(verdict, controller.succeeded_at > LONG_AGO, settings, evidence.retry)
         outage.ends_at = outage.waits_from + seconds
         if not seconds and settings.max_outage is None and verdict.may_be_throttling:
-            outage.ends_at = _last_sign_of_life(controller, start, now) + _BASES_FOR_OVERLOAD * retry.base
+            outage.ends_at = (
+                _last_sign_of_life(controller, start, now) + _BASES_FOR_OVERLOAD * evidence.retry.base
+            )
         if now < outage.ends_at:
-            _wait_for_outage(controller, outage, reaction, seconds, retry, now)
+            _wait_for_outage(controller, outage, reaction, seconds, evidence.retry, now)
         else:
             is_counted = outage.is_counted_in_store or not settings.is_batch
             _stop_waiting(controller, outage, reaction, seconds, is_probe and is_counted, now)
     return reaction
+
+
+def _evidence(
+    controller: Controller,
+    outage: Outage,
+    failed: FailedAttempt,
+    source: Source,
+    follows_failure: bool,
+    has_paused_key: bool,
+) -> Evidence:
+    verdict, retry, history = failed.verdict, failed.policy or Retry(), source.history
+    assert verdict is not None
+    is_passed_by = controller.succeeded_at > history.blamed_at
+    if controller.has_recovered:
+        is_short = failed.is_throttled and 0 < (verdict.seconds or 0) <= _SHORT_WAIT
+        states_wait = has_paused_key or (is_short and not source.is_inner)
+    else:  # the first task that is told to wait may be a broken one
+        states_wait = has_paused_key and outage.first_told_to_wait != source.number
+    has_no_retry = history.failures >= retry.retries
+    return Evidence(
+        verdict=verdict,
+        retry=retry,
+        source=source.number,
+        is_inner=source.is_inner,
+        is_suspect=failed.is_suspect(history, controller),
+        follows_failure=follows_failure,
+        is_repeat=history.blamed_at < math.inf and not is_passed_by,
+        states_wait=states_wait,
+        is_persistent=is_passed_by and history.total >= _PERSISTENT,
+        is_last_chance=verdict.may_be_throttling and has_no_retry and not source.is_inner,
+    )
 
 
 # Waits that the service states
@@ -152,7 +159,7 @@ def _pause_of_key(outage: Outage, failed: FailedAttempt, source: Source, is_susp
 
 
 def pause(controller: Controller, reaction: Reaction, seconds: float, settings: Settings, now: float) -> None:
-    reaction.pause = seconds
+    reaction.pause, reaction.reason = seconds, controller.reason
     if seconds > settings.max_pause:
         if controller.refused_until <= now:
             reaction.warning = (
@@ -173,7 +180,7 @@ def _give_up_after_max_pause(
 ) -> None:
     waited = now - outage.waits_from
     if waited >= settings.max_pause:
-        reaction.blame, reaction.refused_for = Blame.HOPELESS, waited
+        reaction.blame, reaction.refused_for, reaction.reason = Blame.HOPELESS, waited, controller.reason
         reaction.warning = (
             f"{{key}} has refused everything for {waited:,.0f} s; {{waiting}} waiting tasks fail"
         )
@@ -220,9 +227,9 @@ def _wait_for_outage(
 ) -> None:
     outage.is_over = False  # more tasks may have arrived since it was given up
     # A key that has learned a low rate may have to wait for a few of its intervals when all is well.
-    is_down = now - outage.began_at > _BASES_UNTIL_DOWN * retry.base + 3 / controller.pace.rate
-    if is_down and seconds and not outage.is_logged:
-        outage.is_logged = True
+    has_lasted = now - outage.began_at > _BASES_UNTIL_DOWN * retry.base + 3 / controller.pace.rate
+    if has_lasted and seconds and not outage.is_down:
+        outage.is_down = True
         reaction.warning = (
             f"{{key}} is down ({controller.reason}); "
             f"{{waiting}} tasks wait for up to {seconds:,.0f} s, and then get one attempt each"

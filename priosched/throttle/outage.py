@@ -23,7 +23,7 @@ class Outage:
         self.waits_from = now  # later, by the time in which nothing was tried for other reasons
         self.ends_at = math.inf  # when the tasks stop waiting for it
         self.is_over = False  # whether they have
-        self.is_logged = False
+        self.is_down = False  # whether it has lasted for long enough to be reported
         self.priority = -math.inf  # of the most urgent task that has failed
         self.is_about_service = False  # whether a task has failed in it that others had not passed by
         self.first_told_to_wait: int | None = None  # a task

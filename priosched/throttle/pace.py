@@ -18,7 +18,6 @@ CALLS_IN_A_CYCLE = 50
 # Each try of a limit costs a wait, so tries are at least this many such waits apart.
 WAITS_BETWEEN_TRIES = 20
 _LOWEST_RATE = 1 / 30  # below this, the probes alone keep the key slow enough
-_LONGEST_CYCLE = 90  # seconds
 FEW_CALLS = 10  # a round with no more than these is too short to measure
 
 
@@ -83,11 +82,11 @@ class Pace:
             return Pace(max(1, accepted))
         refused = max(self.rate / self._pushed, min(self.rate, accepted))
         limit = accepted**_TRUST * refused ** (1 - _TRUST)
-        if self.is_measured:  # a ban, or a very short round, makes the accepted rate far too low
+        if self.is_measured:  # an outage, a ban or a very short round makes the accepted rate far too low
             limit = max(limit, refused / 2)
         rate = max(_MARGIN * min(self.rate, limit), _LOWEST_RATE)
         cycle = max(CALLS_IN_A_CYCLE, WAITS_BETWEEN_TRIES * stopped_for * rate)
         # A short round gives a poor estimate, which is soon tried again.
-        pace = Pace(rate, min(cycle, _LONGEST_CYCLE * rate, 3 * (calls + 2)))
+        pace = Pace(rate, min(cycle, 3 * (calls + 2)))
         pace.proven = max(self.proven, accepted * min(1, calls / FEW_CALLS))
         return pace

@@ -177,17 +177,16 @@ def decide(
         may_retry, doublings = history.refusals < MOST_REFUSALS, None
         after = history._replace(refusals=history.refusals + 1)
     elif failed.is_throttled:
-        # Once a refused task has got through, refusals are known to pass. A task then keeps trying while
-        # others succeed. After that it waits for less long if they have passed it by.
-        patience = sum(policy.backoff(n, 0.5) for n in range(MOST_REFUSALS)) if is_passed_by else max_pause
-        patience = max(patience, *(2 * key.longest_stop for key in keys))
-        refusals_pass = any(key.has_recovered and now - key.answered_at < patience for key in keys)
-        may_retry = (
-            history.refusals < MOST_REFUSALS or refusals_pass or (blame is Blame.KEY and waiting >= BACKLOG)
-        )
-        doublings = history.refusals / 2 if refusals_pass else history.refusals
-        is_held = stated or (refusals_pass and blame is Blame.KEY)  # by that wait, or by its key
-        doublings = None if is_held and not (refusals_pass and is_passed_by) else doublings
+        refusals_pass = _refusals_pass(keys, policy, is_passed_by, max_pause, now)
+        has_backlog = blame is Blame.KEY and waiting >= BACKLOG
+        may_retry = history.refusals < MOST_REFUSALS or refusals_pass or has_backlog
+        if (
+            refusals_pass
+        ):  # the task backs off slowly, and only if nothing else holds it or it may be at fault
+            is_held = (stated or blame is Blame.KEY) and not is_passed_by
+            doublings = None if is_held else history.refusals / 2
+        else:
+            doublings = None if stated else history.refusals
         after = history._replace(refusals=history.refusals + 1)
     elif failed.has_advanced:
         doublings, after = 0, history
@@ -207,6 +206,21 @@ def decide(
     is_held_by_key = any(key.paused_until >= now + stated for key in keys)
     delay = max(backoff, 0 if is_held_by_key else stated)
     return Decision(Action.RETRY if may_retry else Action.GIVE_UP, after, delay)
+
+
+def _refusals_pass(
+    keys: Sequence[Controller], policy: Retry, is_passed_by: bool, max_pause: float, now: float
+) -> bool:
+    """Whether a refused task has got through, and the service has answered recently enough to go on hoping.
+
+    A task that others have passed by may be at fault itself, so it is given less time: as much as its first
+    refusals take, or twice the longest that the key has had to stop for.
+    """
+    patience = max_pause
+    if is_passed_by:
+        backoffs = sum(policy.backoff(n, 0.5) for n in range(MOST_REFUSALS))
+        patience = max(backoffs, *(2 * key.longest_stop for key in keys))
+    return any(key.has_recovered and now - key.answered_at < patience for key in keys)
 
 
 class ServiceRefusal(RetryAfter):

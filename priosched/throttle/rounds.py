@@ -49,7 +49,7 @@ class Evidence(NamedTuple):
     is_suspect: bool  # whether the task has failed before, and others have succeeded since
     follows_failure: bool  # whether no attempt has succeeded since the key's previous failure
     is_repeat: bool  # whether the task has failed before, and nothing has succeeded since
-    pauses_key: bool  # whether it comes with a wait that holds the whole key
+    states_wait: bool  # whether it comes with a wait that is probably about the whole key
     is_persistent: bool  # whether it has failed so often that load cannot be the cause
     is_last_chance: bool  # whether it is a 502 or a 503 for a task that has no retry left
 
@@ -91,11 +91,8 @@ class Round:
 
     def confirms(self, verdict: Verdict) -> bool:
         """Whether failures like this one are about the key, and not about a run of broken tasks."""
-        return (
-            verdict.kind is Kind.THROTTLED
-            or self.failed_samples > max(1, self.samples / 3)
-            or self.recoveries > 1
-        )
+        have_samples_failed = self.failed_samples > max(1, self.samples / 3)
+        return verdict.kind is Kind.THROTTLED or have_samples_failed or self.recoveries > 1
 
     def has_many_sources(self, latest: Start) -> bool:
         return sum(latest.number - each < _RECENT_STARTS for each in self._sources.values()) >= _MANY_SOURCES
@@ -111,7 +108,7 @@ class Stop:
     window: Window  # likewise
     width: float = math.inf  # the calls that were in flight and not refused, if their number may be the cause
     was_expected: bool = False  # whether one failure was enough, because the key was known to be near a limit
-    is_overload: bool = False  # whether it is taken for a limit, as opposed to an outage or a false alarm
+    is_for_limit: bool = False  # whether it is put down to a limit, as opposed to an outage or a false alarm
     least_rate: float = 0  # at which the key is to go on
     until: float = 0  # when the next probe may go, or when the one in flight counts as accepted
     probe: Start | None = None  # the one in flight

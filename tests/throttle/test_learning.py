@@ -3,6 +3,7 @@
 Each rule of the controller has a test here, or in the files beside this one, that fails without it.
 """
 
+import itertools
 import math
 import statistics
 
@@ -192,3 +193,31 @@ def test_a_task_that_is_only_too_costly_for_the_moment_is_not_lost(advice, seed)
 @pytest.mark.parametrize("service", [lambda: limited(steady(0.4), bucket(0.3)), lambda: capped(steady(2), 4)])
 def test_two_clients_on_one_limit_lose_nothing(service, seed):
     assert not Simulation(service(), 8, clients=2, seed=seed).add(600).run().lost
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_client_that_another_starves_keeps_trying_and_loses_nothing(seed):
+    done = Simulation(limited(steady(0.4, seed), bucket(0.25)), 6, clients=2, seed=seed).add(500).run()
+    times = [
+        each.time
+        for each in done.log
+        if each.number % 2 == min(done.ended_at, key=lambda n: -done.ended_at[n]) % 2
+    ]
+    assert not done.lost
+    assert max(later - earlier for earlier, later in itertools.pairwise(times)) < 65
+
+
+@seeds
+def test_a_limit_with_stated_waits_is_learned_after_a_time_of_random_ones(seed):
+    noisy = flaky(steady(0.3, seed), 0.05, 429, seed, wait=1)
+    slow = limited(steady(0.3, seed), bucket(2, 2), advice=float)
+    done = run(lambda now, number: (noisy if now < 100 else slow)(now, number), 3000, 4, seed)
+    assert sum(each.error is not None for each in done.log if each.time > 130) < 0.3 * (done.now - 130) * 2
+
+
+def test_a_service_that_was_down_from_the_start_teaches_no_rate():
+    assert run(down(steady(0.05), end=1.2, how=503), 100).now < 2.5
+
+
+def test_the_last_tasks_wait_for_a_window_as_long_as_the_key_has_seen():
+    assert [score(random_case("two rates", seed), seed).lost for seed in (13, 30)] == [0, 0]

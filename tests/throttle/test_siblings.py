@@ -65,6 +65,7 @@ def test_bursts_of_urgent_calls_with_a_quota_of_their_own_cost_a_backlog_little(
     for second in 2, 11, 20:
         run.after(second, run.put, [4] * 30, 10)
     assert run.run().waits(40)[-1] < 30 / 0.9
+    assert run.refused < 200
 
 
 @pytest.mark.parametrize(("how", "wait"), [(502, None), (500, None), (429, None), (429, 600)])
@@ -98,3 +99,13 @@ def test_when_many_siblings_fail_the_outer_key_is_down():
     run = Tenants(lambda _: service).put(list(range(800))).run()
     assert not run.lost
     assert run.warnings[0].startswith("'api' is down")
+
+
+@limits
+def test_urgent_calls_are_not_lost_to_503s_that_a_siblings_load_causes(limit):
+    service = limited(steady(0.05), limit(20), 503)
+    run = Tenants(lambda _: service).put(["bulk"] * 1000)
+    for number in range(150):
+        run.after(5 + number / 14, run.put, ["urgent"], 10)
+    assert not run.run().lost
+    assert run.waits("urgent")[142] < 2

@@ -7,7 +7,7 @@ import pytest
 
 from priosched import Retry, RetryAfter
 
-from ..services import HttpError, broken, bucket, down, failing, flaky, limited, steady
+from ..services import HttpError, broken, bucket, capped, down, failing, flaky, limited, steady
 from ..simulation import Simulation
 
 seeds = pytest.mark.parametrize("seed", range(3))
@@ -298,3 +298,29 @@ def test_resume_ends_the_wait_at_once(service):
 def test_the_warning_of_an_outage_gives_its_reason():
     done = run(lambda now, number: (0.01, HttpError(502)), 100)
     assert "(502)" in done.warnings[0]
+
+
+def test_a_broken_task_ends_although_the_service_sheds_load_with_the_same_status():
+    service = broken(capped(steady(0.5), 4), {100})
+    done = run(service, 2000)
+    assert done.lost == {100}
+    assert done.attempts[100] < 30
+    assert done.now < 1.2 * 250
+
+
+def test_a_backlog_does_not_wait_for_an_outage_that_only_its_broken_tasks_show():
+    done = run(broken(steady(0.001), range(16), after=0.001), 100, is_batch=True)
+    assert len(done.lost) == 16
+    assert done.now < 30
+
+
+def test_no_task_of_a_backlog_is_given_up_while_load_explains_its_refusals():
+    """Nothing shows that refusals pass, since only a task's first attempt is ever accepted at first."""
+    seen, limit = set(), bucket(0.1)
+
+    def is_refused(now, number):
+        is_retry = number in seen
+        seen.add(number)
+        return (is_retry and now < 600) or limit(now, number) > 0
+
+    assert not run(failing(up(), is_refused, 429, wait=1), 200).lost

@@ -121,19 +121,20 @@ class ClaimTransaction:
             if not self.batch.outstanding and self.batch.rank is not None:
                 await open_tier(self.db, self.batch)
 
-    async def write_pause(self, key: str, seconds: float, is_refusal: bool) -> None:
+    async def write_pause(self, key: str, seconds: float, is_refusal: bool, reason: str) -> None:
         """Leave word for the batch's other processes that a key's service has asked for a wait."""
         await upsert_keys(self.db, self.batch, [key])
         self.batch.pauses += 1
         column = "refused_until" if is_refusal else "paused_until"
         await self.db.connection.execute(
-            f"UPDATE keys SET {column} = greatest({column}, $2), pause_number = $3 WHERE entrypoint = $1",
-            *(self.batch.entrypoint(key), self.batch.now + seconds, self.batch.pauses),
+            f"""UPDATE keys SET {column} = greatest({column}, $2), pause_number = $3, reason = $4
+            WHERE entrypoint = $1""",
+            *(self.batch.entrypoint(key), self.batch.now + seconds, self.batch.pauses, reason),
         )
 
-    async def read_pauses(self, after: int) -> list[tuple[str, float, float]]:
-        """The pauses after the first so many: each key, and the seconds left of its pause and refusal."""
-        sql = """SELECT key, paused_until - $3, refused_until - $3 FROM keys
+    async def read_pauses(self, after: int) -> list[tuple[str, float, float, str]]:
+        """The pauses after the first so many: each key, what is left of its pause and refusal, and why."""
+        sql = """SELECT key, paused_until - $3, refused_until - $3, reason FROM keys
             WHERE batch = $1 AND pause_number > $2 AND pause_number > 0"""
         return [*map(tuple, await self.db.connection.fetch(sql, self.batch.number, after, self.batch.now))]
 

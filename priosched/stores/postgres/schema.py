@@ -72,6 +72,7 @@ ALTER TABLE jobs ADD excused int NOT NULL DEFAULT 0,       -- failures that have
     ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/history.py
     ADD has_failed bool NOT NULL DEFAULT false;            -- in an earlier call
 ALTER TABLE keys DROP cap, DROP picked, DROP token_at,
+    ADD reason text NOT NULL DEFAULT '',                   -- for its pause
     ADD pause_number bigint NOT NULL DEFAULT 0;            -- of the key's latest pause
 DROP INDEX keys_batch_paused_until_idx;
 CREATE INDEX ON keys (batch, pause_number) WHERE pause_number > 0;
