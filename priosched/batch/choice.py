@@ -21,6 +21,7 @@ from ..stores.format import decode, decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
 
 _LEAD = 0.02  # a job is claimed so many seconds before its turn, so that claiming does not lower a rate
+_MOST_FAILING = 10_000  # keys
 _LONG_WAIT = 5.0  # a key that waits for more seconds than this is set aside in the store, and not in memory
 
 
@@ -52,6 +53,8 @@ class Chooser:
 
     def note_end(self, claim: ClusterClaim) -> None:
         if claim.has_failed or claim.is_recalled:
+            if len(self._failing) >= _MOST_FAILING:
+                self._failing.clear()
             self._failing.add(claim.key)
         while self._held_for_answers:
             self._held_until.pop(self._held_for_answers.pop(), None)

@@ -518,7 +518,8 @@ class Dispatcher:
 
     def _set_key(self, task: Task, key: Hashable) -> None:
         account = task.fn.account if isinstance(task.fn, ServiceCall) else None
-        task.ensure_options().key = key
+        options = task.ensure_options()
+        options.key, options.starts = key, ()
         task.queue = self.keys.queue_of(key if account is None else (key, account))
         self._has_seen_key |= key is not None
         self._has_seen_cost |= task.cost is not ONE

@@ -105,10 +105,11 @@ class ReadyQueue:
             self.promote_due(now)
         if self.is_paused:
             return None
-        keyless, keyed = self.keyless, self.keys.ready.entries
+        keyless = self.keyless
         plain = keyless.queued.entries if keyless.bypasses_limiter else None
-        if keyed and not (plain and plain[0] < keyed[0]):
-            return self._probes.in_place_of(keyed[0][2].best, now) or self.peek(now)
+        while (keyed := self.keys.ready.entries) and not (plain and plain[0] < keyed[0]):
+            if (task := self._probes.in_place_of(keyed[0][2].best, now)) is not None:
+                return task
         return plain[0][2] if plain else None
 
     def can_be_bypassed(self) -> bool:

@@ -50,6 +50,8 @@ class Accounts:
             digest = _digest((auth, given)) if auth or any(given) else b""
         elif authorized is None:
             digest = _NOT_KNOWN_YET
+        elif any(sent := [authorized.headers.get(name) for name in _CREDENTIAL_HEADERS]):
+            digest = _digest([_PER_REQUEST.sub("", str(each)) for each in sent])
         else:
             added = [each for each in authorized.headers.items() if each[1] != request.headers.get(each[0])]
             old, new = (set(urlsplit(each.url or "").query.split("&")) for each in (request, authorized))

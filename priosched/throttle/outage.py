@@ -21,7 +21,7 @@ class Outage:
     def __init__(self, now: float) -> None:
         self.began_at = now
         self.waits_from = now  # later, by the time in which nothing was tried for other reasons
-        self.ends_at = math.inf  # when the tasks stop waiting for it
+        self.ends_at = now  # when the tasks stop waiting for it
         self.is_over = False  # whether they have
         self.is_down = False  # whether it has lasted for long enough to be reported
         self.priority = -math.inf  # of the most urgent task that has failed
@@ -33,6 +33,11 @@ class Outage:
         # A batch counts in its store too, and may know that the key has succeeded in another process.
         self.is_counted_in_store = self.has_succeeded = False
         self.stored: int | None = None
+
+    @property
+    def holds_last_retries_until(self) -> float:
+        """Until then, no task's last retry is spent on a probe."""
+        return min(self.ends_at, self.waits_from + _LONGEST_WAIT)
 
     def is_at_stake(self, history: History) -> bool:
         return history.blamed_at >= self.began_at or history.total == history.refusals

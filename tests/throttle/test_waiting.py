@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from priosched import Retry, RetryAfter
+from priosched import Requeue, Retry, RetryAfter
 
 from ..services import HttpError, broken, bucket, capped, down, failing, flaky, limited, steady
 from ..simulation import Simulation
@@ -324,3 +324,28 @@ def test_no_task_of_a_backlog_is_given_up_while_load_explains_its_refusals():
         return (is_retry and now < 600) or limit(now, number) > 0
 
     assert not run(failing(up(), is_refused, 429, wait=1), 200).lost
+
+
+def test_a_stop_that_outlasts_its_outage_does_not_hold_the_last_retries_for_ever():
+    def service(now, number):
+        if now > 2:
+            return 0.01, None
+        return {0: (1.5, None), 1: (1.7, HttpError(429))}.get(number, (0.01, HttpError(500)))
+
+    done = Simulation(service, retry=Retry(1)).add(2).after(0.1, lambda: done.add(8))
+    assert done.run(until=100).now < 100
+
+
+def test_a_last_retry_is_not_held_for_ever_by_an_endless_max_outage():
+    assert run(down(up(), end=3, how=500), 1, retry=Retry(2), max_outage=1e12).now < 3700
+
+
+def test_very_many_keys_may_put_their_probes_off_at_once():
+    done = Simulation(down(up(), how=500), retry=Retry(2), max_outage=30).add(1500, key=str).run(until=10)
+    done.core.pause(None, 2, done.now)
+    assert len(done.run().lost) == 1500
+
+
+def test_a_task_that_has_moved_to_no_key_obeys_a_stated_wait():
+    errors = [None, HttpError(429, {"retry-after": "1"}), Requeue(None)]
+    assert run(lambda now, number: (0.01, errors.pop()), 1).now > 1
