@@ -88,9 +88,8 @@ class Reactions:
             count = partial(self._count_at_stake, queue)
             reaction = on_failure(controller, start, failed, source, self._settings, count, now)
             reactions.append((queue, reaction))
-            has_stopped = stop is None and controller.stop is not None
-            if has_stopped and (failed.is_throttled or sheds_load):
-                make_way(queue, task.priority, now)
+            if stop is None and (failed.is_throttled or sheds_load):
+                make_way(queue, task.priority, controller.stop is not None, now)
             source = source._replace(number=id(queue), is_inner=True)
         return reactions
 

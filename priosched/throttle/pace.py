@@ -81,7 +81,9 @@ class Pace:
         if self.rate == math.inf:
             return Pace(max(1, accepted))
         refused = max(self.rate / self._pushed, min(self.rate, accepted))
-        limit = accepted**_TRUST * refused ** (1 - _TRUST)
+        # A rate that has risen slowly is refused close to the limit, and so counts for more.
+        trust = _TRUST / 2 if self.is_near_limit else _TRUST
+        limit = accepted**trust * refused ** (1 - trust)
         if self.is_measured:  # an outage, a ban or a very short round makes the accepted rate far too low
             limit = max(limit, refused / 2)
         rate = max(_MARGIN * min(self.rate, limit), _LOWEST_RATE)

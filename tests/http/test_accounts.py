@@ -155,3 +155,15 @@ def test_a_hook_that_raises_for_the_status_does_not_hide_that_a_403_is_a_refusal
     server = serve(rule=lambda _: next(refusals, {}))
     future = http.get(server.url(), hooks={"response": lambda response, **_: response.raise_for_status()})
     assert future.result(PATIENCE).ok
+
+
+def test_an_auth_that_adds_a_request_id_is_still_one_account(client, serve, clock):
+    def auth(request):
+        request.headers.update({"Authorization": "Bearer one", "X-Request-Id": str(uuid.uuid4())})
+        return request
+
+    server, http = serve(rule=AnnouncedQuota(5, seconds=600)), client(1)
+    for url in urls(server, 60):
+        http.get(url, auth=auth, priority=1)
+    http.get(serve("127.0.0.2").url()).result(PATIENCE)
+    assert len(server.log) == 5

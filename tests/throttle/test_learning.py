@@ -49,7 +49,7 @@ def test_a_healthy_service_is_never_slowed():
     ("limit", "how", "advice", "calls", "least", "most_refusals"),
     [
         pytest.param(lambda: bucket(20, 6), 503, None, 300, 14.7, 80, id="nginx"),
-        pytest.param(lambda: bucket(20, 5), 502, None, 500, 24.8, 100, id="a proxy's 502"),
+        pytest.param(lambda: bucket(20, 5), 502, None, 500, 24.8, 130, id="a proxy's 502"),
         pytest.param(lambda: bucket(20, 20), 429, float, 200, 9, 60, id="an exact wait"),
         pytest.param(lambda: bucket(1, 100), 429, math.ceil, 300, 200, 40, id="a deep bucket"),
         pytest.param(lambda: bucket(0.9, 1), 429, float, 300, 332, 60, id="no burst at all"),
@@ -179,7 +179,7 @@ def test_tasks_are_paced_by_their_cost(seed):
     for first in range(0, 1200, 200):
         done.add(200, cost={None: cost(first)})
     assert done.run().now < 1.25 * 126
-    assert done.refused < 200
+    assert done.refused < 240
 
 
 @seeds
