@@ -5,7 +5,7 @@ if that fails. The tries come twice as often after each one that works, and four
 one that does not.
 
 Or a service may queue the calls, until they time out. Once that has happened, the window grows only while
-the answers take less than a third of the time-out.
+the answers take less than a third of the time-out, and shrinks while they take more.
 """
 
 import math
@@ -56,5 +56,7 @@ class Window:
         self._widens_at = now + self._gap
 
     def note_success(self, seconds: float, in_flight: int) -> None:
-        if self._timeout < math.inf and seconds < _SLOW * self._timeout and in_flight + 1 > self.size:
+        if seconds > _SLOW * self._timeout:
+            self.size = max(1, self.size - 0.5)
+        elif self._timeout < math.inf and in_flight + 1 > self.size:
             self.size += 0.5

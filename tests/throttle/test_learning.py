@@ -219,5 +219,7 @@ def test_a_service_that_was_down_from_the_start_teaches_no_rate():
     assert run(down(steady(0.05), end=1.2, how=503), 100).now < 2.5
 
 
-def test_the_last_tasks_wait_for_a_window_as_long_as_the_key_has_seen():
-    assert [score(random_case("two rates", seed), seed).lost for seed in (13, 30)] == [0, 0]
+def test_once_calls_have_timed_out_the_concurrency_falls_when_answers_get_slow_again():
+    work = queueing(lambda now, number: (min(4, max(1, now / 100)), None), 8, timeout=20)
+    done = run(work, 2500, 250)
+    assert not [each for each in done.log if each.error is not None and each.time > 100]

@@ -349,3 +349,8 @@ def test_very_many_keys_may_put_their_probes_off_at_once():
 def test_a_task_that_has_moved_to_no_key_obeys_a_stated_wait():
     errors = [None, HttpError(429, {"retry-after": "1"}), Requeue(None)]
     assert run(lambda now, number: (0.01, errors.pop()), 1).now > 1
+
+
+def test_the_last_task_is_waited_for_as_long_as_the_key_has_had_to_wait_before():
+    service = failing(up(), lambda now, number: now < (700 if number == 0 else 300), 429)
+    assert not run(service, 200).lost
