@@ -304,12 +304,10 @@ class Controller:
         is_outage |= not self._successes and not self.in_flight
         stop.is_for_limit = verdict.kind is Kind.THROTTLED or not is_outage
         if stop.is_for_limit:
-            # A wait in whole seconds has been rounded up, by half a second on average.
             is_rounded = self.paused_until > stop.since and (verdict.seconds or 0.5) % 1 < 0.001
-            seconds = now - round.began_at - (0.5 if is_rounded else 0)
             # Until slowing down has let a failed task through, those may all be broken, so it only guesses.
             earlier = stop.pace if self.has_recovered or stop.cause.is_throttled else Pace()
-            self.pace = earlier.after_cut(round.accepted, seconds, stopped_for)
+            self.pace = earlier.after_cut(round.accepted, now - round.began_at, stopped_for, is_rounded)
         if self.pace.rate < stop.least_rate:
             self.pace, self.window = Pace(stop.least_rate, CALLS_IN_A_CYCLE / 2), copy(stop.window)
 

@@ -17,8 +17,9 @@ _PUSH = 1.05
 CALLS_IN_A_CYCLE = 50
 # Each try of a limit costs a wait, so tries are at least this many such waits apart.
 WAITS_BETWEEN_TRIES = 20
+_SHORT_STOP = 5  # seconds
 _LOWEST_RATE = 1 / 30  # below this, the probes alone keep the key slow enough
-FEW_CALLS = 10  # a round with no more than these is too short to measure
+FEW_CALLS = 10  # a round with fewer is too short to measure
 
 
 class Pace:
@@ -74,12 +75,19 @@ class Pace:
         else:
             self.rate = self._base + self._made
 
-    def after_cut(self, calls: float, seconds: float, stopped_for: float) -> "Pace":
-        """The pace to go on at, when the service has accepted so many calls in so many seconds."""
+    def after_cut(self, calls: float, seconds: float, stopped_for: float, is_rounded: bool) -> "Pace":
+        """The pace to go on at, when the service has accepted so many calls in so many seconds.
+
+        `is_rounded` says that the stop was for a wait in whole seconds, so half a second too long on average.
+        """
         calls = max(calls, 1)
-        accepted = calls / max(seconds, 0.001)
         if self.rate == math.inf:
-            return Pace(max(1, accepted))
+            rate = calls / max(seconds, 0.001)
+            # A guess would soon overshoot, and another wait in whole seconds would then be mostly wasted.
+            if is_rounded and stopped_for < _SHORT_STOP and calls >= FEW_CALLS:
+                return Pace(_MARGIN * rate, cycle=2 * (calls + 2))
+            return Pace(max(1, rate))
+        accepted = calls / max(seconds - (0.5 if is_rounded else 0), 0.001)
         refused = max(self.rate / self._pushed, min(self.rate, accepted))
         # A rate that has risen slowly is refused close to the limit, and so counts for more.
         trust = _TRUST / 2 if self.is_near_limit else _TRUST

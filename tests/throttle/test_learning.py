@@ -223,3 +223,9 @@ def test_once_calls_have_timed_out_the_concurrency_falls_when_answers_get_slow_a
     work = queueing(lambda now, number: (min(4, max(1, now / 100)), None), 8, timeout=20)
     done = run(work, 2500, 250)
     assert not [each for each in done.log if each.error is not None and each.time > 100]
+
+
+@seeds
+def test_a_short_run_loses_little_to_waits_in_whole_seconds(seed):
+    service = limited(steady(0.1, seed), sliding_window(10, 1), advice=math.ceil, after=0.002)
+    assert run(service, 100, seed=seed).now < 1.33 * 9.1
