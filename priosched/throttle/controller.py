@@ -34,7 +34,6 @@ _MOST_SAMPLES = 7
 _RECENT = 2.0  # the seconds over which `recent_rate` averages
 _FEW_REFUSALS = 4
 _NEARLY = 0.85
-_MANY_RECOVERIES = 5
 _BACKOFF = 0.25  # the next probe waits for this share of the time for which the key has been stopped
 _FIRST_PROBE_GAP = 0.1  # as a multiple of `Retry.base`
 _LONGEST_PROBE_GAP = 5.0  # seconds; it is `Retry.cap` for a key that is itself throttled
@@ -213,7 +212,7 @@ class Controller:
     def _would_lose_task_to_overload(self, round: Round, evidence: Evidence) -> bool:
         """A service that is only a little too slow gives few 503s, but other tasks recover from them."""
         is_unexplained = not (self._is_refusal(evidence) or self._fails_at_random)
-        return evidence.is_last_chance and is_unexplained and round.recoveries >= _MANY_RECOVERIES
+        return evidence.is_last_chance and is_unexplained and round.recoveries > 0
 
     def _is_refusal(self, evidence: Evidence) -> bool:
         """A 503 is as good as a refusal, once slowing down has let a task through that had got one."""

@@ -53,7 +53,8 @@ def test_the_jobs_wait_out_an_outage_and_other_keys_go_on(run, serve, caplog):
 
 def test_broken_jobs_at_the_head_do_not_keep_a_healthy_host_down(run, serve):
     server = serve(rule=lambda arrival: {"status": 502} if int(arrival.path[1:]) < 15 else {})
-    result = failing(run, getter(server), jobs(*range(80), key="api"), retry=1, concurrency=2).result
+    retry = Retry(1, base=0.02)  # if a broken job is first tried last, it is waited for as an outage would be
+    result = failing(run, getter(server), jobs(*range(80), key="api"), retry=retry, concurrency=2).result
     assert set(result.errors) == set(range(15))
 
 

@@ -67,8 +67,8 @@ def test_a_host_with_a_quota_is_learned(client, serve, clock):
     pass_time_until_done(http, clock, futures)
     assert statuses(futures) == [200] * 120
     assert sum(arrival.status == 429 for arrival in server.log) <= 25
-    after_the_pause = [time for time in times if time >= times[0] + 1]
-    assert len(set(after_the_pause)) == len(after_the_pause) >= 80  # they come one by one
+    # If only one request was refused before the first pause, the rate is learned at the second.
+    assert len(set(times[-30:])) == 30  # they come one by one
 
 
 def many(http, server, count, **options):

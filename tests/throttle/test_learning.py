@@ -9,6 +9,8 @@ import statistics
 
 import pytest
 
+from priosched import Retry
+
 from ..services import (
     KINDS,
     bucket,
@@ -229,3 +231,13 @@ def test_once_calls_have_timed_out_the_concurrency_falls_when_answers_get_slow_a
 def test_a_short_run_loses_little_to_waits_in_whole_seconds(seed):
     service = limited(steady(0.1, seed), sliding_window(10, 1), advice=math.ceil, after=0.002)
     assert run(service, 100, seed=seed).now < 1.33 * 9.1
+
+
+@pytest.mark.parametrize("after", [0.002, 0.01])
+def test_a_dozen_tasks_with_a_short_backoff_seldom_lose_one_before_a_cap_is_learned(after):
+    def lost(seed):
+        service = capped(steady(0.02, seed), 2, after=after)
+        done = Simulation(service, 12, seed=seed, is_batch=False, retry=Retry(base=0.05))
+        return len(done.add(60, outstanding=12).run().lost)
+
+    assert sum(map(lost, range(25))) <= 5

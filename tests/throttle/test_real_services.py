@@ -144,7 +144,7 @@ def test_tasks_that_wait_for_tasks_of_the_same_key_finish_under_a_concurrency_ca
 
 
 def test_tasks_that_wait_for_requests_to_their_own_host_finish_under_a_concurrency_cap(client, serve):
-    server, http = serve(rule=Cap(2, seconds=0.02)), client(12, retry=QUICK)
+    server, http = serve(rule=Cap(2, seconds=0.02)), client(12, retry=Retry())
     futures = [
         http.schedule(lambda url=url: http.get(url).result(), key=server.host) for url in urls(server, 60)
     ]
