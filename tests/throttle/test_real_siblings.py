@@ -91,7 +91,8 @@ def test_urgent_calls_get_a_quota_that_they_share_with_a_backlog(tenants, kind):
 
 @each_kind_of_quota
 def test_siblings_with_separate_quotas_each_get_most_of_their_own(tenants, kind):
-    rates, seconds = {"urgent": 5, "bulk": 10}, 60
+    # The first waits that are stated in whole seconds weigh on a short run, so this one takes three minutes.
+    rates, seconds = {"urgent": 5, "bulk": 10}, 180
     host = tenants({tenant: kind(rate) for tenant, rate in rates.items()}.get)
     host.get("bulk", rates["bulk"] * (seconds + 2), priority="low")
     host.get("urgent", rates["urgent"] * (seconds + 2), priority="high")
