@@ -135,6 +135,7 @@ class TaskHeap(Heap):
             if place < len(run):
                 return task if (task := run[int(place)]).entry is run else None
             place -= len(run)
+        # Fractions that come here are all near 1, so their later digits are used in place of them.
         return super().pick(fraction * 64 % 1)
 
     def rebuild(self, entries: list[Entry]) -> None:

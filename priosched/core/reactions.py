@@ -45,14 +45,10 @@ class Reactions:
         else:
             for queue, start in path:
                 queue.controller.note_no_outcome(start, failed is not None and failed.is_move, now)
-        announced, controller = (
-            isinstance(task.fn, ServiceCall) and task.fn.announcement,
-            task.queue.controller,
-        )
-        if announced or controller.quota is not None:
-            reaction = follow_quota(
-                controller, task.started_at, announced or None, verdict, self._settings, now
-            )
+        announced = task.fn.announcement if isinstance(task.fn, ServiceCall) else None
+        if announced is not None or task.queue.controller.quota is not None:
+            controller = task.queue.controller
+            reaction = follow_quota(controller, task.started_at, announced, verdict, self._settings, now)
             reactions.append((task.queue, reaction))
         for queue, reaction in reactions:
             if reaction.warning is not None:
@@ -64,14 +60,15 @@ class Reactions:
     ) -> KeyReactions:
         assert failed.verdict is not None
         if failed.is_demanded:  # the user has said which key it is about
-            if (key := task.key if failed.key is None else failed.key) is None:
-                return []
-            named = self._keys.queue_of(key)
-            if not (path := [(queue, start) for queue, start in path if queue is named]):
-                named.controller.reason = failed.verdict.reason
-                pause(
-                    named.controller, reaction := Reaction(), failed.verdict.seconds or 0, self._settings, now
-                )
+            key = task.key if failed.key is None else failed.key
+            named = None if key is None else self._keys.queue_of(key)
+            for queue, start in path:
+                if queue is not named:
+                    queue.controller.discount(start)
+            path = [(queue, start) for queue, start in path if queue is named]
+            if named is not None and not path:
+                named.controller.reason, reaction = failed.verdict.reason, Reaction()
+                pause(named.controller, reaction, failed.verdict.seconds or 0, self._settings, now)
                 return [(named, reaction)]
         source = Source(task.serial, False, task.priority, task.history)
         reactions, is_explained = [], False

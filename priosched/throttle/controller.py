@@ -6,7 +6,8 @@
 3. It goes on a little below the rate that the service has accepted (`pace.py`). If the rate had not held the
    failed call back, it also keeps to the number of calls that the service took at once (`window.py`).
 4. Only a refusal is certainly about the key. Any other failure may come from a run of broken tasks, so it is
-   followed by a *sample*, which is a task picked at random. Nothing is learned unless a sample fails too.
+   followed by a *sample*, which is a task picked at random. Nothing is learned unless samples fail too, or
+   tasks that have failed go on to succeed.
 5. If failures go on at a rate well below one that the service has accepted, they are random. The key then
    returns to full speed, until nearly all of its calls fail.
 
@@ -32,8 +33,8 @@ _NEARLY_ALL_WITH_WAITS = (4, 7)  # a service accepts the first call after the wa
 _WORTH_A_SAMPLE = (2, 7)
 _MOST_SAMPLES = 7
 _RECENT = 2.0  # the seconds over which `recent_rate` averages
-_FEW_REFUSALS = 4
-_NEARLY = 0.85
+_FEW_REFUSALS = 4  # after more than this in one round, being near the limit no longer explains a refusal
+_NEARLY = 0.85  # from this share of a limit on, a rate or a number of calls counts as being at that limit
 _BACKOFF = 0.25  # the next probe waits for this share of the time for which the key has been stopped
 _FIRST_PROBE_GAP = 0.1  # as a multiple of `Retry.base`
 _LONGEST_PROBE_GAP = 5.0  # seconds; it is `Retry.cap` for a key that is itself throttled
@@ -68,9 +69,7 @@ class Controller:
         self._round: Round | None = None
         self._failed_at = LONG_AGO
         self._time_to_fail = 0.0  # the longest that a recent failure took to arrive
-        self.sheds_load = (
-            False  # whether it has had to slow down for failures other than refusals, such as 503s
-        )
+        self.sheds_load = False  # whether it has had to slow down for failures such as 503s
         self._fails_at_random = False
 
     # Starting
@@ -84,10 +83,13 @@ class Controller:
 
     def is_full_after(self, starts: int) -> bool:
         """Whether another start would have to wait for an answer, if so many were made now."""
-        return starts > 0 and (self.stop is not None or len(self.in_flight) + starts + 1 > self.window.size)
+        return starts > 0 and self._is_full(len(self.in_flight) + starts)
 
     def waits_for_an_answer(self) -> bool:
-        return bool(self.in_flight) and len(self.in_flight) + 1 > (0 if self.stop else self.window.size)
+        return bool(self.in_flight) and self._is_full(len(self.in_flight))
+
+    def _is_full(self, in_flight: int) -> bool:
+        return self.stop is not None or self.window.is_full(in_flight)
 
     def samples_wanted(self) -> int:
         """How many of the next tasks are to be picked at random. After a refusal, the first probe is not."""
@@ -118,10 +120,8 @@ class Controller:
         start.is_sample, self._samples = self.samples_wanted() > 0, max(0, self._samples - 1)
         self._round.samples += start.is_sample
         if (stop := self.stop) is not None:
-            stop.probe, stop.until = (
-                start,
-                now + max(2 * self._time_to_fail, min(1, _BACKOFF * (now - stop.since))),
-            )
+            stop.probe = start
+            stop.until = now + max(2 * self._time_to_fail, min(1, _BACKOFF * (now - stop.since)))
         return start
 
     def withdraw(self, start: Start) -> None:
@@ -139,6 +139,10 @@ class Controller:
 
     def is_probe(self, start: Start) -> bool:
         return self.stop is not None and self.stop.probe is start
+
+    def has_passed_by(self, history: History) -> bool:
+        """Whether an attempt has succeeded that started after the task was first blamed."""
+        return self.succeeded_at > history.blamed_at
 
     def expects_failure(self, start: Start) -> bool:
         """Whether what the key already knows would explain a failure, so no outer key need hear of it."""
@@ -290,12 +294,8 @@ class Controller:
         """Set the limits at which the key goes on if the probe that is about to start is accepted."""
         round, stopped_for, verdict = self._round, now - stop.since, stop.cause.verdict
         self.pace, self.window, stop.is_for_limit = copy(stop.pace), copy(stop.window), False
-        if (
-            round is None
-            or verdict.is_timeout
-            or self._fails_at_random
-            or not (stop.was_expected or round.confirms(verdict))
-        ):
+        assert round is not None
+        if verdict.is_timeout or self._fails_at_random or not (stop.was_expected or round.confirms(verdict)):
             return
         if stop.width < math.inf:
             self.window = Window(stop.width)

@@ -81,9 +81,9 @@ def on_failure(
     follows_failure, is_probe = controller.outage is not None, controller.is_probe(start)
     outage = controller.outage = controller.outage or Outage(now)
     outage.priority, controller.reason = max(outage.priority, source.priority), verdict.reason
-    is_passed_by = controller.succeeded_at > history.blamed_at and history.total > history.refusals
+    is_passed_by = controller.has_passed_by(history) and history.total > history.refusals
     outage.is_about_service |= not is_passed_by or (controller.sheds_load and controller.has_recovered)
-    if seconds := _pause_of_key(outage, failed, source, failed.is_suspect(history, controller)):
+    if seconds := _pause_of_key(controller, outage, failed, source):
         pause(controller, reaction, seconds, settings, now)
     if verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
         controller.discount(start)
@@ -98,9 +98,8 @@ def on_failure(
         seconds = outage.longest_wait(verdict, controller.succeeded_at > LONG_AGO, settings, evidence.retry)
         outage.ends_at = outage.waits_from + seconds
         if not seconds and settings.max_outage is None and verdict.may_be_throttling:
-            outage.ends_at = (
-                _last_sign_of_life(controller, start, now) + _BASES_FOR_OVERLOAD * evidence.retry.base
-            )
+            overload = _BASES_FOR_OVERLOAD * evidence.retry.base
+            outage.ends_at = _last_sign_of_life(controller, start, now) + overload
         if now < outage.ends_at:
             _wait_for_outage(controller, outage, reaction, seconds, evidence.retry, now)
         else:
@@ -119,7 +118,7 @@ def _evidence(
 ) -> Evidence:
     verdict, retry, history = failed.verdict, failed.policy or Retry(), source.history
     assert verdict is not None
-    is_passed_by = controller.succeeded_at > history.blamed_at
+    is_passed_by = controller.has_passed_by(history)
     if controller.has_recovered:
         is_short = failed.is_throttled and 0 < (verdict.seconds or 0) <= _SHORT_WAIT
         states_wait = has_paused_key or (is_short and not source.is_inner)
@@ -143,14 +142,15 @@ def _evidence(
 # Waits that the service states
 
 
-def _pause_of_key(outage: Outage, failed: FailedAttempt, source: Source, is_suspect: bool) -> float:
+def _pause_of_key(controller: Controller, outage: Outage, failed: FailedAttempt, source: Source) -> float:
     """For how long a wait that is stated to one task holds the whole key."""
     verdict = failed.verdict
-    if verdict is None or verdict.kind is not Kind.THROTTLED or not verdict.seconds or source.is_inner:
+    assert verdict is not None
+    if not (failed.is_throttled and verdict.seconds) or source.is_inner:
         return 0
     if failed.is_demanded or verdict.is_quota_used_up:
         return verdict.seconds
-    if is_suspect:
+    if failed.is_suspect(source.history, controller):
         return 0
     if outage.first_told_to_wait is None:
         outage.first_told_to_wait = source.number

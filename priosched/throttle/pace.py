@@ -13,7 +13,7 @@ from ..limits.limiter import LONG_AGO, WAKE_UP_ALLOWANCE
 
 _MARGIN = 0.95  # the share of the estimated limit at which a cycle starts
 _TRUST = 0.6  # the weight of the accepted rate in that estimate, against the rate that was refused
-_PUSH = 1.05
+_PUSH = 1.05  # the factor by which `push` raises the rate
 CALLS_IN_A_CYCLE = 50
 # Each try of a limit costs a wait, so tries are at least this many such waits apart.
 WAITS_BETWEEN_TRIES = 20

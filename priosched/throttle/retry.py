@@ -68,7 +68,7 @@ class FailedAttempt(NamedTuple):
         has_failed = (
             history.refusals > 0 if self.is_throttled else history.failures > 0 or history.excused >= _OFTEN
         )
-        return has_failed and key.succeeded_at > history.blamed_at and not self.is_demanded
+        return has_failed and key.has_passed_by(history) and not self.is_demanded
 
 
 CUT_SHORT = FailedAttempt(UNKNOWN)  # for an attempt that was signalled to stop
@@ -171,7 +171,7 @@ def decide(
     stated = verdict.seconds or 0
     if policy is None or blame is Blame.HOPELESS or verdict.kind is Kind.PERMANENT or stated > max_pause:
         return Decision(Action.GIVE_UP, history)
-    is_passed_by, may_retry = keys[0].succeeded_at > history.blamed_at, True
+    is_passed_by, may_retry = keys[0].has_passed_by(history), True
     doublings: float | None  # of the backoff, or None for no backoff
     if failed.is_demanded:
         may_retry, doublings = history.refusals < MOST_REFUSALS, None
@@ -180,9 +180,8 @@ def decide(
         refusals_pass = _refusals_pass(keys, policy, is_passed_by, max_pause, now)
         has_backlog = blame is Blame.KEY and waiting >= BACKLOG
         may_retry = history.refusals < MOST_REFUSALS or refusals_pass or has_backlog
-        if (
-            refusals_pass
-        ):  # the task backs off slowly, and only if nothing else holds it or it may be at fault
+        if refusals_pass:
+            # The task backs off slowly, and only if nothing else holds it or it may be at fault.
             is_held = (stated or blame is Blame.KEY) and not is_passed_by
             doublings = None if is_held else history.refusals / 2
         else:

@@ -16,7 +16,7 @@ from .pace import WAITS_BETWEEN_TRIES
 # The service may refuse another call than the extra one, so a try consists of this many full-window starts.
 _STARTS_IN_A_TRY = 3
 _CALLS_BETWEEN_TRIES = 16  # at the most, unless a try costs a stated wait
-_SLOW = 1 / 3
+_SLOW = 1 / 3  # an answer that takes more than this share of the time-out shows that calls are queued
 
 
 class Window:
@@ -30,8 +30,11 @@ class Window:
         self._gap = 0.0  # the seconds between two tries
         self._trial_starts = 0  # what is left of the latest try
 
+    def is_full(self, in_flight: int) -> bool:
+        return in_flight + 1 > self.size
+
     def ready_at(self, in_flight: int) -> float:
-        return self._widens_at if in_flight + 1 > self.size else LONG_AGO
+        return self._widens_at if self.is_full(in_flight) else LONG_AGO
 
     def start(self, in_flight: int, time_to_fail: float, now: float) -> bool:
         """Count a start that makes so many calls in flight, and return whether it is part of a try."""
@@ -48,15 +51,12 @@ class Window:
         gap = min(4 * self._gap, _CALLS_BETWEEN_TRIES * seconds_per_call)
         if self._gap > time_to_fail:  # an earlier try has failed too
             gap = max(gap, WAITS_BETWEEN_TRIES * stated_wait)
-        self.size, self._gap, self._trial_starts = (
-            max(1, self.size - 1),
-            max(gap, time_to_fail),
-            0,
-        )
+        self.size, self._trial_starts = max(1, self.size - 1), 0
+        self._gap = max(gap, time_to_fail)
         self._widens_at = now + self._gap
 
     def note_success(self, seconds: float, in_flight: int) -> None:
         if seconds > _SLOW * self._timeout:
             self.size = max(1, self.size - 0.5)
-        elif self._timeout < math.inf and in_flight + 1 > self.size:
+        elif self._timeout < math.inf and self.is_full(in_flight):
             self.size += 0.5

@@ -4,7 +4,9 @@ import math
 
 import pytest
 
-from ..services import bucket, down, limited, sliding_window, steady
+from priosched import RetryAfter
+
+from ..services import bucket, down, failing, limited, sliding_window, steady
 from ..simulation import Simulation
 
 refusals = pytest.mark.parametrize(("how", "advice"), [(429, None), (429, float), (503, None)])
@@ -109,3 +111,10 @@ def test_urgent_calls_are_not_lost_to_503s_that_a_siblings_load_causes(limit):
         run.after(5 + number / 14, run.put, ["urgent"], 10)
     assert not run.run().lost
     assert run.waits("urgent")[142] < 2
+
+
+def test_a_probe_that_names_the_outer_key_does_not_count_as_accepted():
+    refuses_all = failing(steady(0.05), lambda now, _: now < 1, 429)
+    service = failing(refuses_all, lambda now, _: 1 <= now < 4, lambda: RetryAfter(0.5, key="api"))
+    done = Simulation(service).add(200, ("api", "search")).run(until=4)
+    assert done.core.keys.find(("api", "search")).controller.stop is not None
