@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from . import checks
 
 MOST_PARTS = 100
+# The hidden key under which the tasks that have retries and no key learn together. It is inside the key None.
+NO_KEY: Hashable = object()
 
 
 def canonical(key: Hashable) -> Hashable:
@@ -16,6 +18,8 @@ def canonical(key: Hashable) -> Hashable:
 
 def path_of(key: Hashable) -> list[Hashable]:
     """The key, followed by each key that it is inside, the outermost last."""
+    if key is NO_KEY:
+        return [NO_KEY, None]
     path = [key := canonical(key)]
     while isinstance(key, tuple) and len(key) > 1:
         path.append(key := canonical(key[:-1]))

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from . import checks
 from .errors import RetryAfter, TaskTimeout
-from .keys import canonical, path_of
+from .keys import NO_KEY, canonical, path_of
 
 Priority = float | Literal["critical", "high", "normal", "low"]
 TIERS = {"critical": 20, "high": 10, "normal": 0, "low": -10}
@@ -211,12 +211,13 @@ class LimitTable:
     def limits_of(self, key: Hashable) -> Limits:
         if key in self.limits:
             return self.limits[key]
-        is_covered = self.default_limit_covers_inner_keys and len(path_of(key)) > 1
+        is_covered = key is NO_KEY or (self.default_limit_covers_inner_keys and len(path_of(key)) > 1)
         return () if is_covered else self.default_limit
 
     def covers_inner_keys(self, key: Hashable) -> bool:
         """Whether the key's limits apply to the keys inside it too, and not only to its own tasks."""
-        return not self.default_limit or self.default_limit_covers_inner_keys or key in self.limits
+        has_own_limits = key is None or key in self.limits
+        return not self.default_limit or self.default_limit_covers_inner_keys or has_own_limits
 
     def levels(self, key: Hashable) -> list[Level]:
         """All the limits that a task with this key has to pass, those of the innermost key first."""
@@ -258,6 +259,11 @@ class Settings(LimitTable, Patience):
                 self.limits.pop(key, None)
             else:
                 self.limits[key] = limits
+
+
+def hidden_key(key: Hashable, retry: Retry | None) -> Hashable:
+    """The key under which a task with this key and this policy waits."""
+    return NO_KEY if key is None and retry is not None and retry.retries else key
 
 
 class ChangeableSettings(TypedDict, total=False):

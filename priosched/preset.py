@@ -1,6 +1,7 @@
 """The executor that `Scheduler.with_options` returns."""
 
 import functools
+import inspect
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from types import TracebackType
@@ -190,8 +191,16 @@ class PresetExecutor(Executor):
 
         Args:
             fn: The function to wrap.
+
+        Raises:
+            TypeError: It is a generator function, whose body would run after the task has ended.
         """
         checks.function("fn", fn)
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(
+                "wrap cannot limit a generator, whose body runs after the call has returned: "
+                "write `with executor.slot():` inside it instead"
+            )
 
         @functools.wraps(fn)
         def call(*args: Any, **kwargs: Any) -> Any:

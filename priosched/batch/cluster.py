@@ -288,7 +288,10 @@ class _ClusterRunner(Runner):
             self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
             self._completed_before = batch.completed
             self.sched.configure(
-                limits=limits, default_limit=config.limits.default_limit, **vars(config.patience)
+                limits=limits,
+                default_limit=config.limits.default_limit,
+                retry=config.retry,
+                **vars(config.patience),
             )
             for key in self._refused_until:
                 self.sched.resume(key=key)

@@ -173,7 +173,7 @@ class HandlerExecutor:
             # A worker goes on with the batch's next call.
             if is_too_many := len(self._hanging) > MOST_HANGING:
                 self._hanging = [each for each in self._hanging if each()]
-        text = f"{decode(timed_out.value)}, and did not return"
+        text = f"{decode(timed_out.value)}, and did not return, so it was not retried"
         if is_too_many:
             text += f"; {MOST_HANGING} jobs had hung before it, so the batch was stopped"
         return timed_out._replace(value=encode(text), stops_batch=is_too_many)

@@ -38,7 +38,7 @@ def _run(runner: Runner, location: str, handler: Handler) -> int:
     command = f"priosched reset {shown} --name={shlex.quote(runner.config.name)} --failed"
     executor = HandlerExecutor(runner, handler, command)
     with recording_sigterm(runner):
-        runner.run(runner.new_scheduler(max_abandoned=MOST_HANGING), executor)
+        runner.run(runner.new_scheduler(max_abandoned=MOST_HANGING, retry=runner.config.retry), executor)
     return executor.started
 
 

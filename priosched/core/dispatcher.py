@@ -25,8 +25,9 @@ from ..keys import check_storable
 from ..limits.cost import ONE, Cost, check_cost_fits, negated
 from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
-from ..policy import GRACE, Operation, Settings
+from ..policy import GRACE, Operation, Settings, hidden_key
 from ..throttle.feedback import Reaction
+from ..throttle.responses import FailedResponse
 from ..throttle.retry import (
     CUT_SHORT,
     Action,
@@ -39,7 +40,6 @@ from ..throttle.retry import (
     mark_final,
     refusal,
 )
-from ..throttle.verdict import TIMED_OUT_HERE, UNKNOWN
 from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines
@@ -68,11 +68,6 @@ from .task import (
     TaskOptions,
 )
 
-_THROTTLED_WITH_NO_KEY = (
-    "a service has throttled a task that has no key, so only that task waits. "
-    "Give its tasks a key, and they will pause and slow down together."
-)
-
 
 class Dispatcher:
     """Decides which task runs when, and what becomes of it afterwards."""
@@ -99,7 +94,7 @@ class Dispatcher:
         self.reactions = Reactions(settings, self.keys, self.slots, sink)
         self._serial = 0
         self._is_stopped = False  # whether nothing is queued or retried any more
-        self._has_seen_key = self._has_seen_cost = self._has_warned_of_no_key = False
+        self._has_seen_key = self._has_seen_cost = False
 
     # Questions
 
@@ -157,15 +152,14 @@ class Dispatcher:
         self._counters.scheduled += 1
         task.serial = self._serial = self._serial + 1
         task.scheduled_at = task.ready_at = now
-        options = task.options
-        if options is None:
+        if task.options is None and self._settings.retry is None:
             if self._hooked_events:
                 self.subscriptions.emit("queued", task, now)
             task.queue = self.ready.keyless
             if not self.slots.assign_if_free(task):
                 self.ready.put(task, now)
             return
-        (subscriber,) = task.subscribers()
+        (subscriber,), options = task.subscribers(), task.ensure_options()
         if isinstance(task.fn, ServiceCall):
             options.history = task.fn.earlier_history
         if self._subscribe(task, options, now):
@@ -270,6 +264,8 @@ class Dispatcher:
             if decision.action is Action.MOVE:
                 self._sink.drop_after_unlock(task.key)
                 self._set_key(task, decision.new_key)
+            elif task.key is None:  # `configure` may have given it retries since it was scheduled
+                self._set_key(task, None)
             self._enqueue_again(task, now + decision.delay, now)
             for subscriber in task.subscribers():
                 self._settle_if_hopeless(subscriber, error if is_throttled else None, now)
@@ -313,7 +309,9 @@ class Dispatcher:
             elif deadline is subject.attempt.grace_deadline:
                 self.slots.note_unresponsive(subject)
             elif subject.state is TIMED_OUT:  # its retry is due, and attempts must not overlap
-                self._give_up(subject, subject.attempt.timeout_error, now)
+                error = subject.attempt.timeout_error
+                error.args = (f"{error.args[0]}, and was not retried because it has still not returned",)
+                self._give_up(subject, error, now)
             else:
                 timed_out.append((subject, self._time_out(subject, now)))
         return timed_out
@@ -332,8 +330,6 @@ class Dispatcher:
         """Say what follows an attempt that has timed out. Its function may have returned by now."""
         if task.state not in (TIMED_OUT, DELAYED):
             return
-        if failed.verdict == UNKNOWN and failed.policy and failed.policy.retries:
-            failed = failed._replace(verdict=TIMED_OUT_HERE)  # the key's own load may have made it slow
         decision = self._react(task, failed, now)
         self.keys.reindex(task.queue, now)
         if decision is None or not self._retry_or_end(task, error, decision, now):
@@ -520,7 +516,8 @@ class Dispatcher:
         account = task.fn.account if isinstance(task.fn, ServiceCall) else None
         options = task.ensure_options()
         options.key, options.starts = key, ()
-        task.queue = self.keys.queue_of(key if account is None else (key, account))
+        waits_under = hidden_key(key, task.retry_under(self._settings)) if account is None else (key, account)
+        task.queue = self.keys.queue_of(waits_under)
         self._has_seen_key |= key is not None
         self._has_seen_cost |= task.cost is not ONE
 
@@ -575,13 +572,6 @@ class Dispatcher:
                 self._hold_back(queue, reaction, now)
         if failed is None:
             return None
-        if (
-            failed.is_throttled
-            and task.key is None
-            and not (failed.is_demanded or self._has_warned_of_no_key)
-        ):
-            self._has_warned_of_no_key = True
-            self._sink.effects().warnings.append(_THROTTLED_WITH_NO_KEY)
         blame = max((reaction.blame for _, reaction in reactions), default=Blame.TASK)
         controllers = [queue.controller for queue in task.queue.path()]
         decision = decide(
@@ -595,7 +585,8 @@ class Dispatcher:
         )
         if isinstance(task.fn, ServiceCall):
             task.fn.decision = decision
-            task.fn.reactions = [(queue.public_key, reaction) for queue, reaction in reactions]
+            keyed = (each for each in reactions if each[0].public_key is not None)
+            task.fn.reactions = [(queue.public_key, reaction) for queue, reaction in keyed]
         return decision
 
     def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
@@ -628,7 +619,7 @@ class Dispatcher:
             return
         controller = max((queue.controller for queue in task.queue.path()), key=lambda its: its.paused_until)
         until = max(controller.paused_until, now if error is None else task.ready_at)
-        if until <= now or until < deadline.entry[0]:
+        if until <= now or until < deadline.entry[0] or (controller.is_mixed and not task.attempts):
             return
         if not isinstance(error, Provisional):
             text = (
@@ -648,6 +639,8 @@ class Dispatcher:
         self._end(task, DONE, result, now, copy=may_be_kept)
 
     def _give_up(self, task: Task, error: BaseException, now: float, only: Subscriber | None = None) -> None:
+        if isinstance(error, FailedResponse):
+            mark_final(error.result)
         if isinstance(error, Provisional):
             return self._end(task, DONE, error.result, now, only)
         if isinstance(task.fn, Operation) and task.fn.failure_is_final and task.attempts:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from ..keys import NO_KEY
 from ..limits.cost import Cost
 from ..limits.limiter import LONG_AGO, Limiter
 from ..throttle.controller import Controller
@@ -56,7 +57,7 @@ class KeyQueue(HeapItem):
 
         self.is_paused_indefinitely = False
         self.paused_until = LONG_AGO  # by `pause`
-        self.controller = Controller()
+        self.controller = Controller(is_mixed=key is NO_KEY)
         self.right_of_way: RightOfWay | None = None  # of one of the keys inside it
 
     @property
@@ -65,14 +66,15 @@ class KeyQueue(HeapItem):
         return self.queued.count() + len(self.delayed) + self.inner_size
 
     @property
-    def is_account(self) -> bool:
-        """Whether this is a hidden key, for those tasks of the key around it that use one account."""
-        return type(self.key) is tuple and bool(self.outers) and type(self.key[-1]) is Account
+    def is_hidden(self) -> bool:
+        """Whether this is `NO_KEY`, or stands for those tasks of the key around it that use one account."""
+        is_account = type(self.key) is tuple and bool(self.outers) and type(self.key[-1]) is Account
+        return is_account or self.key is NO_KEY
 
     @property
     def public_key(self) -> Hashable:
         """The key as the user knows it."""
-        return self.outers[0].key if self.is_account else self.key
+        return self.outers[0].key if self.is_hidden else self.key
 
     def open_at(self) -> float:
         """When its pauses and its service let a task through."""
@@ -100,10 +102,8 @@ class KeyQueue(HeapItem):
         """Returns the attempt as the controller of each key sees it."""
         for queue in self.limiting():
             queue.limiter.reserve(cost, now)
-        if self.key is None:
-            return ()
         amount = sum(cost.values())
-        return [queue.controller.start(amount, now) for queue in self.path()]
+        return [queue.controller.start(amount, now) for queue in self.path() if queue.key is not None]
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> bool:
         """Returns whether any rate was involved. If none was, nothing has changed for the other tasks."""

@@ -18,7 +18,7 @@ from ..keys import canonical, path_of
 from ..limits.cost import Cost
 from ..limits.limiter import LONG_AGO, Limiter, SharedLimiter
 from ..metrics import KEY_STATES, KeyMetrics, KeyState
-from ..policy import Settings
+from ..policy import Settings, hidden_key
 from .effects import EffectSink
 from .heap import Deadlines, Heap, discard
 from .key_queue import KeyQueue
@@ -63,7 +63,7 @@ class KeyTree:
             return queue
         outers: tuple[KeyQueue, ...] = ()
         for each in reversed(path_of(key)):
-            if (queue := self._queues.get(each)) is None:
+            if (queue := self.find(each)) is None:
                 queue = KeyQueue(each, self._new_limiter(self._settings.limits_of(each)), outers)
                 queue.covers_inner = self._settings.covers_inner_keys(each)
                 queue.controller.succeeded_at = self._succeeded_at.pop(hash(each), LONG_AGO)
@@ -85,9 +85,7 @@ class KeyTree:
             self._list(outer, now)
 
     def _list(self, queue: KeyQueue, now: float) -> None:
-        position, wake_at, queue.best = None, math.inf, None
-        if not queue.bypasses_limiter:
-            position, wake_at = self._choose_best(queue, now)
+        position, wake_at = self._choose_best(queue, now)
         heap = queue.outers[0].ready_inner if queue.outers else self.ready
         if (entry := queue.entry) is None or entry[:2] != position:
             queue.entry = None
@@ -105,7 +103,7 @@ class KeyTree:
     def _choose_best(self, queue: KeyQueue, now: float) -> tuple[tuple[float, int] | None, float]:
         """Set `queue.best`. Returns the key's position if it is ready, and when to look at it again."""
         best, position, wake_at = None, (0.0, 0), math.inf
-        if entries := queue.queued.entries:
+        if (entries := queue.queued.entries) and not queue.bypasses_limiter:
             rank, serial, task = entries[0]
             # A limiter that applies only to the key's own tasks is passed here, before the comparison.
             if queue.covers_inner or (wake_at := queue.limiter.ready_at(task.cost)) <= now:
@@ -180,7 +178,7 @@ class KeyTree:
         starts: Counter[Hashable] = Counter()
         spent: defaultdict[Hashable, Counter[Any]] = defaultdict(Counter)
         for key, cost in tasks:
-            queue, hold = self.queue_of(key), None
+            queue, hold = self.queue_of(hidden_key(key, self._settings.retry)), None
             for each in queue.path():
                 controller, earlier = each.controller, starts[each.key]
                 at = max(each.open_at(), now) + earlier / controller.pace.rate
@@ -193,7 +191,9 @@ class KeyTree:
                 if at > now + horizon or is_full:
                     # Permits that are only set aside may come back at any moment.
                     hold = Hold(
-                        each.key, 0 if each.limiter.reserving else at - now, controller.waits_for_an_answer()
+                        each.public_key,
+                        0 if each.limiter.reserving else at - now,
+                        controller.waits_for_an_answer(),
                     )
             for each in queue.path() if hold is None else ():
                 starts[each.key] += 1
@@ -206,7 +206,7 @@ class KeyTree:
         return holds
 
     def samples_wanted(self, key: Hashable) -> int:
-        queues = filter(None, map(self.find, path_of(key)))
+        queues = filter(None, map(self.find, path_of(hidden_key(key, self._settings.retry))))
         return max((each.controller.samples_wanted() for each in queues), default=0)
 
     def follow_limits(self, keys: Iterable[Hashable] | None, in_caps: Iterable[Task], now: float) -> None:
@@ -231,13 +231,13 @@ class KeyTree:
 
     def metrics(self, running: Iterable[Task], now: float) -> dict[Hashable, KeyMetrics]:
         pending = Counter(queue for task in running for queue in task.queue.path())
-        states = {queue: _state(queue, now) for queue in self._queues.values()}
+        states = {queue: _state(queue, now) for queue in self.all_queues()}
         for queue, state in list(states.items()):
-            if queue.is_account:
+            if queue.is_hidden:
                 states[queue.outers[0]] = max(state, states[queue.outers[0]], key=KEY_STATES.index)
         metrics = {}
         for key, queue in self._queues.items():
-            if not queue.is_account:
+            if not queue.is_hidden:
                 state = max((states[each] for each in queue.path()), key=KEY_STATES.index)
                 metrics[key] = KeyMetrics(queue.size, pending[queue], queue.limiter.permits(now), state)
         return metrics

@@ -33,15 +33,12 @@ class Probes:
             tasks[:0] = [task for task in self._candidates(queue) if self._keys.start_time(task) <= now]
         if stop is None or stop.probe is not None:
             return min((task for task in tasks if task.priority >= first.priority), key=_failures)
-        if (
-            stop.cause.verdict.may_have_had_effect
-            and outage is not None
-            and now < outage.holds_last_retries_until
-        ):
+        held_until = min(outage.holds_last_retries_until if outage else now, controller.next_start_by)
+        if stop.cause.verdict.may_have_had_effect and now < held_until:
             # Such a probe spends a retry, and a task's last one is kept for when the service is back.
             tasks = [task for task in tasks if not task.history.is_on_last_retry]
             if not tasks:
-                stop.until, stop.failed_probes = min(now + _LOOK_AGAIN, outage.holds_last_retries_until), 0
+                stop.until, stop.failed_probes = min(now + _LOOK_AGAIN, held_until), 0
                 self._keys.reindex(first.queue, now)
         return min(tasks, key=_failures, default=None)
 

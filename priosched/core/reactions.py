@@ -23,6 +23,11 @@ from .task import Task
 
 KeyReactions = list[tuple[KeyQueue, Reaction]]
 
+_HELD_WITH_NO_KEY = (
+    "tasks that have no key now pause and slow down together, because a service has refused or failed some. "
+    "If they are for different services, give each service's tasks a key, which keeps them apart."
+)
+
 
 class Reactions:
     """Passes the outcomes of attempts to the controllers of their keys."""
@@ -30,6 +35,7 @@ class Reactions:
     def __init__(self, settings: Settings, keys: KeyTree, slots: Slots, sink: EffectSink) -> None:
         self._settings, self._keys, self._slots, self._sink = settings, keys, slots, sink
         self.uncounted: dict[Outage, Hashable] = {}
+        self._has_warned_of_no_key = False
 
     def tell(self, task: Task, failed: FailedAttempt | None, now: float) -> KeyReactions:
         """`failed` is None after a success. Returns what has happened to the keys."""
@@ -85,6 +91,10 @@ class Reactions:
             count = partial(self._count_at_stake, queue)
             reaction = on_failure(controller, start, failed, source, self._settings, count, now)
             reactions.append((queue, reaction))
+            is_holding = failed.is_throttled or controller.stop is not None
+            if controller.is_mixed and is_holding and not self._has_warned_of_no_key:
+                self._has_warned_of_no_key = True
+                self._sink.effects().warnings.append(_HELD_WITH_NO_KEY)
             if stop is None and (failed.is_throttled or sheds_load):
                 make_way(queue, task.priority, controller.stop is not None, now)
             source = source._replace(number=id(queue), is_inner=True)

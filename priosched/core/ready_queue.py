@@ -4,9 +4,9 @@ A QUEUED task is in the heap of its key, and the `KeyTree` knows which key is ne
 lists whatever waits for the clock: delayed tasks, keys that wait for a permit or for the end of a pause, and
 idle keys that can be forgotten later.
 
-Tasks with no key share one `KeyQueue`. While it has no limit it bypasses its limiter: it is never listed, its
-limiter is not told of its tasks, and `peek` checks it separately. That keeps the most common kind of task
-cheap.
+Tasks with no key share one `KeyQueue`. While it has no limit, its own tasks bypass the tree: its limiter is
+not told of them, and `peek` checks them separately. That keeps the most common kind of task cheap. Those that
+have retries are under `NO_KEY` instead, which is inside that queue.
 """
 
 import math
@@ -176,9 +176,10 @@ class ReadyQueue:
             return
         queue.paused_until = LONG_AGO
         queue.controller.forget()
-        for account in [inner for inner in queue.inner if inner.is_account]:
-            account.controller.forget()
-            self.keys.reindex(account, now)
+        holder = self.keyless if key is None else queue
+        for hidden in [inner for inner in holder.inner if inner.is_hidden]:
+            hidden.controller.forget()
+            self.keys.reindex(hidden, now)
         for task in [task for task in queue.waiting_tasks() if task.history.refusals and task.ready_at > now]:
             task.ready_at = now
             self.put(task, now)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..events import Event
 from ..limits.cost import ONE, Cost
-from ..policy import Retry
+from ..policy import Retry, Settings
 from ..throttle.history import History
 from ..throttle.rounds import Start
 from .heap import Deadline, Heap, HeapItem
@@ -108,6 +108,7 @@ class TaskOptions:
         "key",
         "outbox",
         "paid",
+        "positions",
         "priorities",
         "retry",
         "starts",
@@ -134,6 +135,7 @@ class TaskOptions:
         self.history = _NO_HISTORY
         self.starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
         self.paid: Payment | None = None
+        self.positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
         self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
         # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
         self.subscribers: dict[Subscriber, HeapItem | None] | None = None
@@ -224,6 +226,10 @@ class Task(HeapItem):
     def charged_at(self) -> float:
         """When the permits of the running attempt were spent."""
         return self.options.paid.asked_at if self.options and self.options.paid else self.started_at
+
+    def retry_under(self, settings: Settings) -> Retry | None:
+        """Its own policy, or else the scheduler's."""
+        return (self.options and self.options.retry) or settings.retry
 
     def ensure_options(self) -> TaskOptions:
         if self.options is None:

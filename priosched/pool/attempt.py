@@ -11,11 +11,12 @@ from .. import checks
 from ..core.task import ABANDONED, Task
 from ..errors import Requeue, RetryAfter
 from ..limits.cost import Cost, CostArgument, as_argument, corrected
-from ..policy import Operation, Retry, Settings, check_retry
+from ..policy import Operation, Settings, check_retry
 from ..redaction import log_error
-from ..throttle.retry import FailedAttempt, ServiceCall, ServiceRefusal, has_listed_status
-from ..throttle.verdict import UNKNOWN
-from . import parking
+from ..throttle.responses import FailedResponse
+from ..throttle.retry import FailedAttempt, ServiceCall, ServiceRefusal
+from ..throttle.verdict import TIMED_OUT_HERE, UNKNOWN
+from . import arguments, parking
 from .log import call_and_log
 from .thread import calling_thread
 
@@ -136,6 +137,11 @@ def execute(task: Task, base: Context | None) -> Any:
     """Call the task's function in its submitter's context, laid over `base`, and return its result."""
     if task.state is ABANDONED:  # a `sent` hook, or another thread, has cancelled it just now
         return None
+    if (options := task.options) is not None:
+        if options.positions is None:
+            options.positions = arguments.note_positions(task)
+        elif options.positions:
+            arguments.rewind(options.positions)
     if base is None:
         context = Context() if task.context is None else task.context.copy()
     else:
@@ -174,40 +180,50 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
         raise
 
 
-def _retry_of(task: Task, settings: Settings) -> Retry | None:
-    return (task.options and task.options.retry) or settings.retry
-
-
 def needs_user_code(task: Task, settings: Settings) -> bool:
     """Whether `assess` would call user code for this task."""
-    retry = _retry_of(task, settings)
-    return isinstance(task.fn, Operation) or (retry is not None and retry.has_predicate)
+    retry = task.retry_under(settings)
+    has_files = task.options is not None and task.options.positions != []
+    return isinstance(task.fn, Operation) or has_files or (retry is not None and retry.has_predicate)
 
 
 def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> FailedAttempt:
     """Say what an error means, and which retry policy applies. Without `may_retry`, none does."""
-    fn, policy, verdict = task.fn, None, None
-    rules = fn if isinstance(fn, ServiceCall) else _DEFAULT_RULES
+    policy = verdict = None
+    rules = task.fn if isinstance(task.fn, ServiceCall) else _DEFAULT_RULES
     if isinstance(error, Requeue):
-        return FailedAttempt(None if rules.was_answered else UNKNOWN, key=error.key, is_move=True)
+        verdict = None if rules.was_answered else UNKNOWN
+        return FailedAttempt(verdict, key=error.key, is_move=True, is_last=not rules.is_repeatable)
     try:
-        policy = _policy_for(fn, error, _retry_of(task, settings)) if may_retry else None
+        if may_retry:
+            choose = (task.fn if isinstance(task.fn, Operation) else rules).retry_policy
+            policy = check_retry("a retry policy", choose(task.retry_under(settings), error))
     except BaseException as fault:
         log_error("a retry predicate raised", fault)
     try:
         verdict = rules.verdict_on(error, policy)
     except Exception as fault:
         log_error("an error's HTTP status could not be read", fault)
+    may_run_again = policy is not None and (policy.retries > 0 or isinstance(error, RetryAfter))
+    is_last = not rules.is_repeatable or (may_run_again and not _can_be_repeated(task, error))
     if verdict is not None and isinstance(error, RetryAfter) and not isinstance(error, ServiceRefusal):
-        return FailedAttempt(verdict, policy, error.key, is_demanded=True)
-    failed = FailedAttempt(verdict, policy, has_advanced=rules.is_retry_free())
+        return FailedAttempt(verdict, policy, error.key, is_demanded=True, is_last=is_last)
+    failed = FailedAttempt(verdict, policy, has_advanced=rules.is_retry_free(), is_last=is_last)
     is_spent = policy is None or task.history.failures >= policy.retries
     if may_retry and is_spent and not (policy and (failed.is_throttled or failed.has_advanced)):
         rules.on_giving_up()
     return failed
 
 
-def _policy_for(fn: object, error: BaseException, retry: Retry | None) -> Retry | None:
-    if isinstance(fn, Operation):
-        return check_retry("a retry policy", fn.retry_policy(retry, error))
-    return retry if has_listed_status(error, retry) else _DEFAULT_RULES.retry_policy(retry, error)
+def assess_timeout(task: Task, error: BaseException, settings: Settings) -> FailedAttempt:
+    """The same for an attempt that has passed its time limit. Its key's own load may have made it slow."""
+    failed = assess(task, error, settings)
+    is_telling = failed.verdict == UNKNOWN and failed.policy and failed.policy.retries
+    return failed._replace(verdict=TIMED_OUT_HERE) if is_telling else failed
+
+
+def _can_be_repeated(task: Task, error: BaseException) -> bool:
+    if (why := arguments.why_used_up(task)) is not None:
+        error.add_note(f"The task was not retried, because {why}.")
+        return False
+    return not isinstance(error, FailedResponse) or error.may_send_again()

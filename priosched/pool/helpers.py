@@ -20,7 +20,7 @@ from ..errors import DeadlockError
 from ..limits.shared import LimitStore
 from ..policy import Settings
 from .admission import Lifecycle, Phase
-from .attempt import assess, needs_user_code
+from .attempt import assess_timeout, needs_user_code
 from .monitor import AfterUnlock, Monitor
 from .perform import Hooks, copy_results, run_hooks_and_callbacks, wake
 from .thread import SchedulerThread, Starter, calling_thread
@@ -96,7 +96,7 @@ class Helpers:
             if needs_user_code(task, self._settings):
                 self.run_urgently(partial(self._resolve_timeout, task, error))
             else:
-                self.dispatcher.resolve_timeout(task, error, assess(task, error, self._settings), now)
+                self.dispatcher.resolve_timeout(task, error, assess_timeout(task, error, self._settings), now)
 
     def run_urgently(self, job: AfterUnlock) -> None:
         self._urgent.submit(job)
@@ -136,8 +136,8 @@ class Helpers:
     # These run outside the lock.
 
     def _resolve_timeout(self, task: Task, error: BaseException) -> None:
-        decision = assess(task, error, self._settings)
-        self.monitor.transact(partial(self.dispatcher.resolve_timeout, task, error), decision)
+        failed = assess_timeout(task, error, self._settings)
+        self.monitor.transact(partial(self.dispatcher.resolve_timeout, task, error), failed)
 
     def _wake_and_queue(self, effects: Effects) -> None:
         wake(effects)

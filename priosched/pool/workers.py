@@ -2,12 +2,14 @@
 
 import math
 import sys
+import threading
 from _thread import LockType
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context, copy_context
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import clock
 from ..core.effects import EffectSink
@@ -15,7 +17,10 @@ from ..core.slots import NestedWait
 from ..core.task import ABANDONED, RUNNING, Subscriber, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
-from ..redaction import log_error
+from ..redaction import log_error, logger
+from ..throttle.responses import FailedResponse, is_response_class
+from ..throttle.retry import FailedAttempt, is_final, is_unheeded_refusal
+from ..throttle.verdict import Kind
 from . import parking
 from .admission import Phase, broken_pool
 from .attempt import CurrentTask, assess, execute
@@ -41,6 +46,20 @@ class Activity(Enum):
 AVAILABLE, IN_TASK, IN_CALLBACKS, LEAVING = Activity
 
 
+class _Failed(NamedTuple):
+    """The outcome of an attempt that has raised."""
+
+    error: BaseException
+    meaning: FailedAttempt
+
+
+def _close_if_discarded(error: BaseException) -> None:
+    """A streamed response keeps its connection until it is closed."""
+    if isinstance(error, FailedResponse) and not is_final(error.response):
+        with suppress(Exception):
+            error.response.close()
+
+
 class WorkerPool:
     """The workers of one scheduler. Call its methods under the lock.
 
@@ -60,6 +79,7 @@ class WorkerPool:
         self.available = 0  # how many of them are AVAILABLE
         self.last_saturated_at = -math.inf  # the last time at which no worker was available
         self.no_growth_until = -math.inf
+        self.warning_of_no_retry = threading.Lock()  # whoever takes it logs the warning, and keeps it
         self._started = 0
 
     def ensure_threads(self, assigned: int, now: float) -> None:
@@ -131,11 +151,15 @@ class Worker(SchedulerThread):
                 report: Transaction
                 try:
                     report, outcome = self._report_result, execute(task, base_context)
+                    if is_response_class(type(outcome)):  # type: ignore[arg-type]
+                        self._check_response(task, outcome)
                 except BaseException as error:
                     report, outcome = self._report_error, self._decide_retry(task, error)
                 if self.monitor is None:
                     return  # the task has forked, and this is the child
                 task = transact(report, outcome)
+                if type(outcome) is _Failed:
+                    _close_if_discarded(outcome.error)
                 del outcome
 
     def forget(self, refusal: RuntimeError | None, now: float) -> None:
@@ -164,10 +188,36 @@ class Worker(SchedulerThread):
                 return task
         return None
 
+    def _check_response(self, task: Task, response: Any) -> None:
+        """Raise if the task has returned a response that is worth another attempt."""
+        if isinstance(task.fn, Operation) or is_final(response):
+            return
+        retry = task.retry_under(self._pool.settings)
+        failed = FailedResponse(response, retry.statuses if retry else ())
+        if failed.verdict is None or failed.verdict.kind is Kind.PERMANENT:
+            return
+        if retry is None:
+            self._warn_if_throttled(failed)
+        elif retry.retries and retry.on is None:
+            try:
+                raise failed
+            finally:
+                del failed  # its traceback refers to this frame
+
     def _decide_retry(self, task: Task, error: BaseException) -> Any:
-        error = well_formed(error)
+        error, settings = well_formed(error), self._pool.settings
+        if task.retry_under(settings) is None and not isinstance(task.fn, Operation):
+            self._warn_if_throttled(error)
         # If the attempt has timed out, `Helpers` has its retry decided instead.
-        return error, assess(task, error, self._pool.settings, may_retry=task.state is RUNNING)
+        return _Failed(error, assess(task, error, settings, may_retry=task.state is RUNNING))
+
+    def _warn_if_throttled(self, error: BaseException) -> None:
+        once = self._pool.warning_of_no_retry
+        if not once.locked() and is_unheeded_refusal(error) and once.acquire(False):
+            logger.warning(
+                "a service has throttled a task, and the task is not retried because nobody has set retry. "
+                "With Scheduler(retry=3), such tasks wait and are sent again."
+            )
 
     # These are the worker's transactions. Each returns the task to run next, if there is one.
 
@@ -176,9 +226,9 @@ class Worker(SchedulerThread):
         self._pool.dispatcher.finish(self.task, result, now)
         return self._take(now)
 
-    def _report_error(self, outcome: Any, now: float) -> Task | None:
+    def _report_error(self, outcome: _Failed, now: float) -> Task | None:
         assert self.task is not None
-        self._pool.dispatcher.fail(self.task, outcome[0], outcome[1], now)
+        self._pool.dispatcher.fail(self.task, outcome.error, outcome.meaning, now)
         return self._take(now)
 
     def _take_after_idle(self, _: None, now: float) -> Task | None:

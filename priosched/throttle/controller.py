@@ -40,13 +40,20 @@ _FIRST_PROBE_GAP = 0.1  # as a multiple of `Retry.base`
 _LONGEST_PROBE_GAP = 5.0  # seconds; it is `Retry.cap` for a key that is itself throttled
 _LEAST_STATED_GAP = 0.2  # seconds, for a service that keeps stating shorter waits than that
 _LONGEST_OVERLOAD = 12.0  # the seconds after which a stop without refusals is an outage, and no rate limit
+LONGEST_MIXED_HOLD = 60.0  # seconds
 _IDLE = 60.0  # the seconds after which an unused key forgets what it has learned
 
 
 class Controller:
-    """Says when one key's service will take the next task. `feedback.py` tells it how the attempts end."""
+    """Says when one key's service will take the next task. `feedback.py` tells it how the attempts end.
 
-    def __init__(self) -> None:
+    With `is_mixed`, its tasks may be for different services. It then never holds them all for long, and never
+    fails one that has not been tried.
+    """
+
+    def __init__(self, is_mixed: bool = False) -> None:
+        self.is_mixed = is_mixed
+        self.next_start_by = math.inf
         self.in_flight: set[Start] = set()  # without those whose tasks wait for other tasks
         self.succeeded_at = LONG_AGO  # when the latest-started of the successful attempts started
         self.answered_at = LONG_AGO  # when the last successful attempt ended
@@ -79,7 +86,7 @@ class Controller:
         at = max(self.paused_until, self.pace.next_at, self.window.ready_at(in_flight))
         if self.stop is not None:
             at = max(at, self.stop.until)
-        return at if self.quota is None else max(at, self.quota.ready_at(in_flight))
+        return min(at, self.next_start_by) if self.quota is None else max(at, self.quota.ready_at(in_flight))
 
     def is_full_after(self, starts: int) -> bool:
         """Whether another start would have to wait for an answer, if so many were made now."""
@@ -108,6 +115,8 @@ class Controller:
         elif self.stop is not None:
             self._slow_down(self.stop, now)
         self._starts += 1
+        if self.is_mixed:
+            self.next_start_by = now + LONGEST_MIXED_HOLD
         self._mean_cost += (cost - self._mean_cost) / min(self._starts, 100)
         weight = cost / self._mean_cost if self._mean_cost else 1
         start = Start(self._starts, now, weight, len(self.in_flight) + 1, self._successes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..limits.limiter import LONG_AGO
 from ..policy import Retry, Settings
-from .controller import Controller
+from .controller import LONGEST_MIXED_HOLD, Controller
 from .headers import Announcement
 from .history import History
 from .outage import Outage
@@ -78,6 +78,11 @@ def on_failure(
     """The service has refused an attempt, or was unavailable. `count_at_stake` updates an outage's count."""
     verdict, history, reaction = failed.verdict, source.history, Reaction()
     assert verdict is not None
+    if controller.is_mixed and (verdict.seconds or 0) > settings.max_pause:
+        controller.discount(
+            start
+        )  # the task fails, and so will each other one of its service when it is tried
+        return reaction
     follows_failure, is_probe = controller.outage is not None, controller.is_probe(start)
     outage = controller.outage = controller.outage or Outage(now)
     outage.priority, controller.reason = max(outage.priority, source.priority), verdict.reason
@@ -159,6 +164,7 @@ def _pause_of_key(controller: Controller, outage: Outage, failed: FailedAttempt,
 
 
 def pause(controller: Controller, reaction: Reaction, seconds: float, settings: Settings, now: float) -> None:
+    seconds = min(seconds, LONGEST_MIXED_HOLD) if controller.is_mixed else seconds
     reaction.pause, reaction.reason = seconds, controller.reason
     if seconds > settings.max_pause:
         if controller.refused_until <= now:
@@ -179,7 +185,10 @@ def _give_up_after_max_pause(
     controller: Controller, outage: Outage, reaction: Reaction, settings: Settings, now: float
 ) -> None:
     waited = now - outage.waits_from
-    if waited >= settings.max_pause:
+    if waited >= settings.max_pause and controller.is_mixed:
+        reaction.blame, outage.is_over = Blame.HOPELESS, True
+        controller.stop_waiting()
+    elif waited >= settings.max_pause:
         reaction.blame, reaction.refused_for, reaction.reason = Blame.HOPELESS, waited, controller.reason
         reaction.warning = (
             f"{{key}} has refused everything for {waited:,.0f} s; {{waiting}} waiting tasks fail"

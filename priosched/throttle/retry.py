@@ -11,6 +11,7 @@ import random
 import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ class FailedAttempt(NamedTuple):
     is_move: bool = False  # whether it is a `Requeue`
     is_demanded: bool = False  # whether it is a `RetryAfter` that the user has raised
     has_advanced: bool = False  # whether it got further than any attempt before it, and so spends no retry
+    is_last: bool = False  # whether the task must not run again, whatever its policy says
 
     @property
     def is_throttled(self) -> bool:
@@ -102,6 +104,10 @@ class ServiceCall(Operation):
     decision: Decision | None = None  # on the latest attempt
     reactions: Sequence[tuple[Hashable, Any]] = ()  # to that attempt: keys, each with its `Reaction`
     earlier_history = History()
+    is_repeatable = True
+
+    def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
+        return retry if has_listed_status(error, retry) else super().retry_policy(retry, error)
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
         """`policy` is what `retry_policy` has returned."""
@@ -121,6 +127,14 @@ def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict 
     return (
         verdict if isinstance(error, RetryAfter) or (policy and policy.retries) else without_effect(verdict)
     )
+
+
+def is_unheeded_refusal(error: BaseException) -> bool:
+    """Whether the error of a task with no retry policy is a refusal, which a policy would wait out."""
+    with suppress(Exception):  # reading another library's error may raise anything
+        verdict = None if isinstance(error, RetryAfter) else judge_error(error, (), time.time())
+        return verdict is not None and verdict.kind is Kind.THROTTLED and not is_final_failure(error)
+    return False
 
 
 def has_listed_status(error: BaseException, retry: Retry | None) -> bool:
@@ -165,6 +179,8 @@ def decide(
         max_pause: The longest wait that a service may ask for.
         now: The time.
     """
+    if failed.is_last:
+        return Decision(Action.GIVE_UP, history)
     if failed.is_move:
         return Decision(Action.MOVE, history, new_key=failed.key)
     verdict, policy = failed.verdict or UNKNOWN, failed.policy
@@ -248,14 +264,14 @@ def mark_final(outcome: object) -> None:
     vars(outcome)[_MARK] = True
 
 
+def is_final(outcome: object) -> bool:
+    return getattr(outcome, _MARK, False) is True
+
+
 def is_final_failure(error: BaseException) -> bool:
     """Whether an error has that mark, has a response that has, or was raised while handling such an error."""
-    links = [
-        link
-        for cause in causes(error, implicit_too=True)
-        for link in (cause, getattr(cause, "response", None))
-    ]
-    return any(getattr(link, _MARK, False) is True for link in links)
+    links = causes(error, implicit_too=True)
+    return any(is_final(link) or is_final(getattr(link, "response", None)) for link in links)
 
 
 class LatestRequest:

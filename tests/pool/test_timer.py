@@ -21,17 +21,17 @@ def test_delay_holds_a_task_back_and_no_worker(make):
 def test_attempt_timeout_signals_the_task_and_fails_the_attempt(make, clock):
     sched, seen = make(1), []
 
-    def slow_twice():
+    def slow_at_first():
         seen.append(current_task())
-        if current_task().attempt < 3:
+        if current_task().attempt == 1:
             clock.advance(0.02)
             current_task().sleep(100)
         return "ok"
 
-    error = sched.schedule(slow_twice, attempt_timeout=0.02).exception(PATIENCE)
+    error = sched.schedule(slow_at_first, attempt_timeout=0.02).exception(PATIENCE)
     assert isinstance(error, TaskTimeout) and not isinstance(error, TimeoutError)
-    assert sched.schedule(slow_twice, attempt_timeout=0.02, retry=Retry(base=0)).result(PATIENCE) == "ok"
-    assert [task.cancelled for task in seen[-3:]] == [True, True, False]
+    assert sched.schedule(slow_at_first, attempt_timeout=0.02, retry=Retry(base=0)).result(PATIENCE) == "ok"
+    assert [task.cancelled for task in seen] == [True, True, False]
 
 
 def test_a_result_that_comes_after_the_attempt_timed_out_is_dropped(make, clock):

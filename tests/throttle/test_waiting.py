@@ -115,12 +115,6 @@ def test_time_in_which_nothing_was_tried_does_not_count_towards_max_pause():
     assert not done.run().lost
 
 
-def test_a_throttled_task_with_no_key_waits_alone_and_one_warning_says_so():
-    done = run(failing(up(), lambda now, number: number < 2 and now < 1, 429, wait=3), 100, key=None)
-    assert sum(each.time > 1 for each in done.log) == 2
-    assert [("Give its tasks a key" in warning) for warning in done.warnings] == [True]
-
-
 # Broken tasks
 
 

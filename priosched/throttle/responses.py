@@ -1,0 +1,62 @@
+"""Whether a request may be sent again, and what follows when a task returns a response that has failed."""
+
+import re
+import time
+from collections.abc import Container
+from functools import lru_cache
+from typing import Any
+
+from ..errors import Provisional
+from .verdict import Kind, Verdict, judge_error
+
+READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+_IDEMPOTENT_METHODS = READ_METHODS | {"PUT", "DELETE"}
+_RESPONSE_CLASS = re.compile(r"(requests|httpx\d*)(\.\w+)*\.Response")
+# A body of these types is made from values, and not read from a file.
+_REPEATABLE_BODY = re.compile(
+    r"application/([\w.-]+\+)?json|application/x-www-form-urlencoded", re.IGNORECASE
+)
+
+
+def was_refused(status: int, verdict: Verdict | None) -> bool:
+    """Whether an answer shows that the request was not carried out.
+
+    A 503 does not, as it may come from a proxy whose server has carried the request out.
+    """
+    return status == 401 or (verdict is not None and verdict.kind is Kind.THROTTLED and status != 503)
+
+
+def is_idempotent(request: Any) -> bool:
+    """Whether carrying a request out twice does no harm. It is a request of `requests` or of httpx."""
+    return request.method in _IDEMPOTENT_METHODS or "Idempotency-Key" in request.headers
+
+
+@lru_cache(256)
+def is_response_class(kind: type) -> bool:
+    """Whether this is the response class of `requests` or of httpx, or inherits from one."""
+    return any(_RESPONSE_CLASS.fullmatch(f"{each.__module__}.{each.__name__}") for each in kind.__mro__)
+
+
+class FailedResponse(Provisional):
+    """It stands for a response that a task has returned. Only the scheduler and its hooks see this error."""
+
+    def __init__(self, response: Any, also_retried: Container[int]) -> None:
+        self.result = self.response = response
+        self.args = (f"HTTP {response.status_code}",)
+        self.verdict = judge_error(self, also_retried, time.time())
+
+    def may_send_again(self) -> bool:
+        """The function would begin again with the first request, so that is the one that counts."""
+        response = self.response
+        try:
+            first, last = (response.history or [response])[0].request, response.request
+            # This is `body` for requests. httpx has `_content`, unless the body is a stream.
+            body = vars(first)["body" if hasattr(first, "body") else "_content"]
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # a mock's response may have no request
+            return False
+        is_from_values = _REPEATABLE_BODY.match(str(first.headers.get("Content-Type")))
+        if body and not (is_from_values and isinstance(body, (str, bytes))):
+            return False  # a file in the function's closure would be sent empty the second time
+        # A redirect that has changed the method shows that the first request was carried out.
+        is_undone = first.method == last.method and was_refused(response.status_code, self.verdict)
+        return is_undone or is_idempotent(first)
