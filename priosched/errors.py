@@ -26,6 +26,10 @@ class TaskTimeout(Exception):
     """
 
 
+class SlotTimeout(TaskTimeout, TimeoutError):
+    """`slot` could not be entered within its `timeout`."""
+
+
 class StoreError(Exception):
     """A store has refused a batch, or could not be read or written."""
 

@@ -1,7 +1,7 @@
 """Priorities, rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from . import checks
@@ -33,6 +33,9 @@ class Limit:
         concurrency: How many of the key's tasks may run at once, whatever they cost. None means no cap.
         unit: What the permits stand for, such as "tokens". Each task of the key must then name this unit in
             its `cost`. With None, the permits stand for calls.
+        reserve: How many of the permits, or of the places under the cap, are kept for tasks with a priority
+            above 0. It must be less than `burst`, or than `concurrency`. A limit with a reserve has either a
+            rate or a cap, and not both.
     """
 
     rate: float | None = None
@@ -40,6 +43,7 @@ class Limit:
     burst: int = 1
     concurrency: int | None = None
     unit: str | None = None
+    reserve: int = 0
 
     def __post_init__(self) -> None:
         checks.positive("per", self.per)
@@ -52,6 +56,28 @@ class Limit:
             raise checks.wrong_type("unit", "text", self.unit)
         if self.unit is not None and self.rate is None:
             raise ValueError("a Limit with a unit needs a rate: concurrency counts tasks, whatever they cost")
+        if checks.count("reserve", self.reserve, least=0):
+            if (self.rate is None) == (self.concurrency is None):
+                raise ValueError("a Limit with a reserve needs a rate or a concurrency: for both, list two")
+            check_reserve(
+                self.reserve, "burst" if self.rate else "concurrency", self.concurrency or self.burst
+            )
+
+    def __str__(self) -> str:
+        given = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
+        return f"Limit({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+
+
+def check_reserve(reserve: int, name: str, capacity: int) -> None:
+    if reserve >= capacity:
+        raise ValueError(
+            f"reserve={reserve} leaves nothing for other tasks: it must be below {name}={capacity}"
+        )
+
+
+def is_urgent(priority: float) -> bool:
+    """Whether a task may use a reserve."""
+    return priority > 0
 
 
 LimitOrList = Limit | Sequence[Limit]  # as a user gives one key's limits
@@ -239,6 +265,7 @@ class Settings(LimitTable, Patience):
     """A scheduler's settings, after they have been checked. `Scheduler` explains each field."""
 
     concurrency: int
+    reserve: int = 0
     retry: Retry | None = None
     dedupe_ttl: float = 0
     max_size: int | None = None
@@ -248,6 +275,11 @@ class Settings(LimitTable, Patience):
     max_abandoned: int = 0
     shares_rates: bool = False  # whether there is a `limit_store`
     is_batch: bool = False  # whether its tasks are the jobs of a batch or of `fetch`
+
+    def check(self, changes: Mapping[str, Any]) -> None:
+        """Refuse changes that do not fit the other settings."""
+        after = {"reserve": self.reserve, "concurrency": self.concurrency, **changes}
+        check_reserve(after["reserve"], "concurrency", after["concurrency"])
 
     def update(self, changes: Mapping[str, Any]) -> None:
         """Apply changes that `check_changes` returned. `limits` is merged in, and None removes a key."""
@@ -269,6 +301,7 @@ def hidden_key(key: Hashable, retry: Retry | None) -> Hashable:
 class ChangeableSettings(TypedDict, total=False):
     """The settings, apart from `concurrency`, that a scheduler takes both when it is made and later."""
 
+    reserve: int
     limits: Mapping[Any, LimitOrList | None] | None
     default_limit: LimitOrList | None
     retry: Retry | int | None
@@ -327,6 +360,7 @@ def _check_patience(name: str, value: object) -> float:
 
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "concurrency": checks.count,
+    "reserve": lambda name, value: checks.count(name, value, least=0),
     "limits": _check_limits,
     "default_limit": _check_limit_or_list,
     "retry": check_retry,

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
@@ -12,8 +13,10 @@ from .keys import check_key
 from .limits.cost import CostArgument, check_cost
 from .policy import Priority, Retry, check_priority, check_retry
 from .pool import mapping
+from .pool.attempt import CurrentTask
 from .pool.future import wait_until_settled
 from .pool.pool import Pool
+from .pool.slot import hold_slot
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -211,6 +214,25 @@ class PresetExecutor(Executor):
                 future.cancel()  # after Ctrl-C, a call that has not started is no longer wanted
 
         return call
+
+    def slot(
+        self, *, timeout: float | None = None, **options: Unpack[PresetOptions]
+    ) -> AbstractContextManager[CurrentTask]:
+        """Do what `Scheduler.slot` does, with this executor's options.
+
+        Args:
+            timeout: The most seconds to wait before entering. None means no limit.
+            **options: Options to add or change, such as `cost`.
+
+        Raises:
+            TypeError: An option is a function. A block has no arguments to call it with.
+        """
+        executor = self.with_options(**options).with_options(dedupe_key=None)
+        for name in executor._functions:
+            raise TypeError(
+                f"{name} is a function of each call's arguments, so slot needs its value: pass {name}="
+            )
+        return hold_slot(self._pool.monitor, executor.submit, timeout)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Stop accepting calls from outside the scheduler's tasks. The scheduler itself keeps running.

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
 from types import TracebackType
@@ -15,7 +16,7 @@ from .core.key_tree import Hold
 from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event, EventName
 from .keys import check_key
-from .limits.cost import ONE, Cost, CostArgument, check_cost
+from .limits.cost import ONE, CostArgument, Demand, check_cost
 from .limits.shared import LimitStore
 from .metrics import Metrics
 from .policy import (
@@ -31,8 +32,10 @@ from .policy import (
     check_retry,
 )
 from .pool import mapping, process
+from .pool.attempt import CurrentTask
 from .pool.future import TaskFuture
 from .pool.pool import Pool
+from .pool.slot import hold_slot
 from .pool.thread import calling_thread
 from .preset import PresetExecutor, PresetOptions
 from .stores import Location, checked_location, module_for
@@ -66,6 +69,8 @@ class Scheduler(ThreadPoolExecutor):
         initializer: A function that each worker thread calls before it runs its first task.
         initargs: The positional arguments for `initializer`.
         max_workers: Another name for `concurrency`. Give only one of the two.
+        reserve: How many of the slots are kept for tasks with a priority above 0. Another task starts only if
+            that many slots would still be free.
         limits: A `Limit`, or a list of them, for each key that it names. It also applies to the keys inside
             that one: the key `("github", "search")` is inside `"github"`.
         default_limit: The `Limit`, or a list of them, for the tasks of every other key, applied to each key
@@ -114,6 +119,7 @@ class Scheduler(ThreadPoolExecutor):
         initargs: Iterable[Any] = (),
         *,
         max_workers: int | None = None,
+        reserve: int = 0,
         limits: Mapping[Any, LimitOrList | None] | None = None,
         default_limit: LimitOrList | None = None,
         limit_store: Location | None = None,
@@ -152,17 +158,18 @@ class Scheduler(ThreadPoolExecutor):
             default_limit_covers_inner_keys=self.default_limit_covers_inner_keys,
             max_abandoned=checks.count("max_abandoned", max_abandoned, least=0),
         )
-        settings.update(
-            check_changes(
-                limits=limits,
-                default_limit=default_limit,
-                retry=retry,
-                dedupe_ttl=dedupe_ttl,
-                max_size=max_size,
-                max_pause=max_pause,
-                max_outage=max_outage,
-            )
+        changes = check_changes(
+            reserve=reserve,
+            limits=limits,
+            default_limit=default_limit,
+            retry=retry,
+            dedupe_ttl=dedupe_ttl,
+            max_size=max_size,
+            max_pause=max_pause,
+            max_outage=max_outage,
         )
+        settings.check(changes)
+        settings.update(changes)
         name = thread_name_prefix or f"priosched-{next(_serials)}"
         initialize = None if initializer is None else partial(initializer, *initargs)
         new_limit_store = None if limit_store is None else _prepare_limit_store(limit_store)
@@ -355,6 +362,34 @@ class Scheduler(ThreadPoolExecutor):
 
         return submit
 
+    def slot(
+        self,
+        *,
+        priority: Priority = 0,
+        key: Hashable = None,
+        cost: CostArgument = 1,
+        timeout: float | None = None,
+    ) -> AbstractContextManager[CurrentTask]:
+        """Run a `with` block on the calling thread, as if it were a task.
+
+        Entering waits for a free slot and for the key's limits. Until the block is left, it counts as a
+        running task. It is never repeated, but if the scheduler has retries, the key learns from its error.
+
+        Args:
+            priority: A larger number is more urgent.
+            key: The key whose limits and pauses apply.
+            cost: How many permits it spends, as for `schedule`.
+            timeout: The most seconds to wait before entering. None means no limit.
+
+        Returns:
+            A context manager that gives the block's `CurrentTask`.
+
+        Raises:
+            TaskTimeout: The `timeout` has passed. This error is a `TimeoutError` too.
+        """
+        schedule = partial(self.schedule, priority=priority, key=key, cost=cost)
+        return hold_slot(self._pool.monitor, schedule, timeout)
+
     def with_options(self, **options: Unpack[PresetOptions]) -> PresetExecutor:
         """Return an executor that runs its calls on this scheduler, all with the same options.
 
@@ -486,10 +521,10 @@ class Scheduler(ThreadPoolExecutor):
         """Change settings while the scheduler runs. The changes also apply to tasks that already wait.
 
         Args:
-            **changes: New values for any of `concurrency`, `limits`, `default_limit`, `retry`, `dedupe_ttl`,
-                `max_size`, `max_pause` and `max_outage`, which the class docstring explains. `limits` changes
-                only the keys that it names, and a value of None removes that key's limit. Lowering a cap lets
-                running tasks finish.
+            **changes: New values for any of `concurrency`, `reserve`, `limits`, `default_limit`, `retry`,
+                `dedupe_ttl`, `max_size`, `max_pause` and `max_outage`, which the class docstring explains.
+                `limits` changes only the keys that it names, and a value of None removes that key's limit.
+                Lowering a cap lets running tasks finish.
 
         Raises:
             TypeError: A name is not one of those settings, or a value has the wrong type.
@@ -532,8 +567,8 @@ def has_idle_slot(sched: Scheduler) -> bool:
     return sched._pool.has_idle_slot()
 
 
-def forecast(sched: Scheduler, tasks: list[tuple[Hashable, Cost]], horizon: float = 0) -> list[Hold | None]:
-    """For each key and cost: what would keep such a task from starting within `horizon` seconds, if anything.
+def forecast(sched: Scheduler, tasks: list[Demand], horizon: float = 0) -> list[Hold | None]:
+    """For each task: what would keep it from starting within `horizon` seconds, if anything.
 
     This and `has_idle_slot` let a batch read from its store only the jobs that can start.
     """

@@ -13,21 +13,17 @@ from typing import Any
 
 from .. import clock
 from ..keys import path_of
-from ..limits.cost import Cost, check_cost
 from ..limits.limiter import cap_of, time_to_look_again
-from ..policy import LimitTable
+from ..policy import Limits, LimitTable, is_urgent
 from ..scheduler import Scheduler, forecast, samples_wanted
-from ..stores.format import decode, decode_key, encode
+from ..stores.format import decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
+from ..stores.rows import demand_of
 
 _LEAD = 0.02  # a job is claimed so many seconds before its turn, so that claiming does not lower a rate
+_RESERVE_POLL = 0.25  # the seconds after which a key whose cap has only its reserve left is looked at again
 _MOST_FAILING = 10_000  # keys
 _LONG_WAIT = 5.0  # a key that waits for more seconds than this is set aside in the store, and not in memory
-
-
-@lru_cache(1024)
-def _task_of(key: str, cost: str) -> tuple[Hashable, Cost]:
-    return decode_key(key), check_cost(decode(cost))
 
 
 class Chooser:
@@ -36,15 +32,17 @@ class Chooser:
     def __init__(self, sched: Scheduler, limits: LimitTable) -> None:
         self._sched, self._limits = sched, limits
         self._caps_of = lru_cache(1024)(self._find_caps)
-        self._largest_cap = max(map(cap_of, (limits.default_limit, *limits.limits.values())))
+        self._largest_cap = max(
+            cap_of(each, True) for each in (limits.default_limit, *limits.limits.values())
+        )
         self._held_until: dict[Hashable, float] = {}  # the keys that wait, with the keys inside them
         self._held_for_answers: set[Hashable] = set()  # those of them that may go on when a job ends
         self._failing: set[str] = set()  # the stored keys whose jobs have just failed here
         self.next_look_at = math.inf  # when an offer may have a job that the last one had not
 
-    def _find_caps(self, key: str) -> dict[Hashable, float]:
-        """The cap of each key that a job with this one counts towards."""
-        return {level.key: cap_of(level.limits) for level in self._limits.levels(decode_key(key))}
+    def _find_caps(self, key: str) -> dict[Hashable, Limits]:
+        """The limits of each key that a job with this one counts towards."""
+        return dict(self._limits.levels(decode_key(key)))
 
     def look_again(self, key: Hashable) -> None:
         """A job has come back without starting, so the jobs that were to follow it need not wait for it."""
@@ -80,7 +78,7 @@ class Chooser:
         queue, batch, now = transaction.db.queue, transaction.batch, clock.now()
         self._held_until = {key: until for key, until in self._held_until.items() if until > now}
         running = Counter(key for row in picked for key in self._caps_of(row["key"]))
-        full = [key for key, count in running.items() if count >= cap_of(self._limits.limits_of(key))]
+        full = [key for key, count in running.items() if count >= cap_of(self._limits.limits_of(key), True)]
         # A full key leaves out the keys inside it only if its cap covers them.
         trees = [*self._held_until, *filter(self._limits.covers_inner_keys, full)]
         skipped, skipped_trees = ([batch.entrypoint(encode(key)) for key in each] for each in (full, trees))
@@ -100,20 +98,22 @@ class Chooser:
         self, rows: list[Any], running: Counter[Hashable], waiting: list[ClusterClaim], now: float
     ) -> tuple[list[Any], dict[str, float]]:
         """Returns the rows to claim, and for how long the store is to set other entrypoints aside."""
-        within_caps = []
+        within_caps, down_to_reserve = [], set()
         for row in rows:
-            caps = self._caps_of(row["key"])
-            if all(running[key] < cap for key, cap in caps.items()):
-                for key in caps:
-                    running[key] += 1
+            caps, urgent = self._caps_of(row["key"]), is_urgent(-row["rank"])
+            full = [key for key, limits in caps.items() if running[key] >= cap_of(limits, urgent)]
+            if not full:
+                running.update(caps.keys())
                 within_caps.append(row)
-        ahead = [_task_of(each.key, each.row.cost) for each in waiting]
-        tasks = [_task_of(row["key"], row["cost"]) for row in within_caps]
+            elif running[full[0]] < cap_of(caps[full[0]], True):  # only its reserve is left
+                down_to_reserve.add(full[0])
+        ahead = [demand_of(each.key, each.row.cost, each.row.rank) for each in waiting]
+        tasks = [demand_of(row["key"], row["cost"], row["rank"]) for row in within_caps]
         holds = forecast(self._sched, ahead + tasks, _LEAD)
         # A waiting job may be counted twice, as it spends its permits a little before it starts.
-        uncertain = {each for key, _ in ahead for each in path_of(key)}
+        uncertain = {each for task in ahead for each in path_of(task.key)}
         chosen, waits = [], {}
-        for row, (key, _), hold in zip(within_caps, tasks, holds[len(waiting) :], strict=True):
+        for row, (key, _, _), hold in zip(within_caps, tasks, holds[len(waiting) :], strict=True):
             if hold is None:  # it must not overtake a job that waits for the same key
                 if row["entrypoint"] not in waits and self._held_until.keys().isdisjoint(path_of(key)):
                     chosen.append(row)
@@ -127,4 +127,6 @@ class Chooser:
             else:
                 seconds = time_to_look_again(hold.seconds) if hold.seconds > _LONG_WAIT else hold.seconds
                 self._held_until.setdefault(hold.key, now + max(seconds - _LEAD, _LEAD / 2))
+        self._held_until = dict.fromkeys(down_to_reserve, now + _RESERVE_POLL) | self._held_until
+        self._held_for_answers |= down_to_reserve
         return chosen, waits

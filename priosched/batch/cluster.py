@@ -22,6 +22,7 @@ from typing import Any
 from .. import clock
 from ..errors import LimitStoreFailed, StoreError
 from ..jobs import BatchProgress, BatchResult
+from ..limits.cost import Demand
 from ..redaction import logger
 from ..scheduler import Scheduler, forecast, outages_to_count
 from ..stores.format import decode_key, encode, worker_name
@@ -328,7 +329,7 @@ class _ClusterRunner(Runner):
         for claim, (future, since) in self._scheduled.items():
             if future is not None and _is_waiting(claim, future):
                 # Its own cost is left out, since the scheduler may be spending that just now.
-                (hold,) = forecast(self.sched, [(decode_key(claim.key), {})])
+                (hold,) = forecast(self.sched, [Demand(decode_key(claim.key), {}, -claim.row.rank)])
                 if max(clock.now() - since, hold.seconds if hold else 0) > _RECALL_AFTER:
                     claim.is_recalled = True  # the future's callback reads this inside `cancel`
                     claim.is_recalled = future.cancel()

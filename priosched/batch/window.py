@@ -16,10 +16,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from ..keys import path_of
-from ..limits.cost import check_cost
 from ..scheduler import Scheduler, forecast
-from ..stores.format import decode, decode_key, encode
-from ..stores.rows import Row
+from ..stores.format import decode, encode
+from ..stores.rows import Row, demand_of
 from ..stores.sqlite.tables import BatchTables, SortKey
 
 _PAGE = 500
@@ -78,11 +77,11 @@ class Window:
             if self._has_reached_end and not any(level.endswith(",") for level in self._skipped):
                 return False
             jobs = {number: counted for number, counted in self._counted.items() if len(counted[1]) > 1}
-            costs = {row.key: row.cost for row, _ in reversed(jobs.values())}
-            tasks = [(decode_key(key), check_cost(decode(cost))) for key, cost in costs.items()]
+            firsts = {row.key: row for row, _ in reversed(jobs.values())}
+            tasks = [demand_of(row.key, row.cost, row.rank) for row in firsts.values()]
             depths = {
-                text: path_of(key).index(hold.key) + 1
-                for text, (key, _), hold in zip(costs, tasks, forecast(sched, tasks), strict=True)
+                text: path_of(task.key).index(hold.key) + 1
+                for text, task, hold in zip(firsts, tasks, forecast(sched, tasks), strict=True)
                 if hold is not None
             }
             for number, (row, levels) in jobs.items():

@@ -400,6 +400,8 @@ class Dispatcher:
             self._put_back_asks(now)
         self._settings.update(changes)
         self._follow_limits(changes, now)
+        if not changes.keys().isdisjoint(("reserve", "limits", "default_limit")):
+            self.ready.follow_reserves(now)
         self._dedupe.trim(now)
         self.slots.request_deadlock_check()
 

@@ -15,10 +15,10 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from ..keys import canonical, path_of
-from ..limits.cost import Cost
+from ..limits.cost import Demand
 from ..limits.limiter import LONG_AGO, Limiter, SharedLimiter
 from ..metrics import KEY_STATES, KeyMetrics, KeyState
-from ..policy import Settings, hidden_key
+from ..policy import Settings, hidden_key, is_urgent
 from .effects import EffectSink
 from .heap import Deadlines, Heap, discard
 from .key_queue import KeyQueue
@@ -106,7 +106,10 @@ class KeyTree:
         if (entries := queue.queued.entries) and not queue.bypasses_limiter:
             rank, serial, task = entries[0]
             # A limiter that applies only to the key's own tasks is passed here, before the comparison.
-            if queue.covers_inner or (wake_at := queue.limiter.ready_at(task.cost)) <= now:
+            if (
+                queue.covers_inner
+                or (wake_at := queue.limiter.ready_at(task.cost, is_urgent(task.priority))) <= now
+            ):
                 best, wake_at = task, math.inf
                 turn = serial if self.turns is None else self.turns.place(queue.queued, task.priority)
                 position = (rank, turn)
@@ -115,7 +118,9 @@ class KeyTree:
         queue.best = best
         if best is None:
             return None, wake_at
-        at = max(queue.open_at(), queue.limiter.ready_at(best.cost) if queue.covers_inner else LONG_AGO)
+        at = queue.open_at()
+        if queue.covers_inner and queue.limiter.limits:
+            at = max(at, queue.limiter.ready_at(best.cost, is_urgent(best.priority)))
         if queue.right_of_way is not None and best.priority < queue.right_of_way.priority:
             at = max(at, queue.right_of_way.holds_until())
         if at > now:
@@ -152,7 +157,7 @@ class KeyTree:
             return LONG_AGO
         times = [each.open_at() for each in queue.path()]
         for limiter, first in self._firsts_in_line(queue):
-            times += [limiter.ready_at(task.cost), limiter.ready_at((first or task).cost)]
+            times += [limiter.ready_at(each.cost, is_urgent(each.priority)) for each in (task, first or task)]
         return max(times)
 
     def is_outranked(self, task: Task) -> bool:
@@ -166,10 +171,8 @@ class KeyTree:
             for each in queue.limiting()
         ]
 
-    def forecast(
-        self, tasks: Iterable[tuple[Hashable, Cost]], horizon: float, now: float
-    ) -> list[Hold | None]:
-        """For each key and cost: the outermost key that would hold such a task back for over `horizon`.
+    def forecast(self, tasks: Iterable[Demand], horizon: float, now: float) -> list[Hold | None]:
+        """For each task: the outermost key that would hold it back for over `horizon`.
 
         The tasks that are not held back count as started, for those that come after them.
         """
@@ -177,16 +180,16 @@ class KeyTree:
         used: dict[KeyQueue, None] = {}
         starts: Counter[Hashable] = Counter()
         spent: defaultdict[Hashable, Counter[Any]] = defaultdict(Counter)
-        for key, cost in tasks:
+        for key, cost, priority in tasks:
             queue, hold = self.queue_of(hidden_key(key, self._settings.retry)), None
             for each in queue.path():
                 controller, earlier = each.controller, starts[each.key]
                 at = max(each.open_at(), now) + earlier / controller.pace.rate
                 is_limiting = each is queue or each.covers_inner
                 if is_limiting and each.limiter.rates:
-                    at = max(at, each.limiter.ready_after(cost, spent[each.key], now))
+                    at = max(at, each.limiter.ready_after(cost, is_urgent(priority), spent[each.key], now))
                 is_full = controller.is_full_after(earlier) or (
-                    is_limiting and each.limiter.running >= each.limiter.cap
+                    is_limiting and each.limiter.running >= each.limiter.caps[is_urgent(priority)]
                 )
                 if at > now + horizon or is_full:
                     # Permits that are only set aside may come back at any moment.

@@ -1,5 +1,6 @@
 """Picking the task that goes in place of the first in line, when a key's controller asks for a sample."""
 
+from ..policy import is_urgent
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
 from .task import Task
@@ -16,21 +17,26 @@ class Probes:
         self._keys = keys
         self._position = 0.0
 
-    def in_place_of(self, first: Task, now: float) -> Task | None:
+    def in_place_of(self, first: Task, urgent_only: bool, now: float) -> Task | None:
         """The task to start, or None if the key has had to put its probe off."""
+        if urgent_only and not is_urgent(first.priority):
+            return first  # which is not going to start
         for queue in first.queue.path():
             if queue.controller.stop is not None or queue.controller.samples_wanted():
-                return self._pick(queue, first, now)
+                return self._pick(queue, first, urgent_only, now)
         return first
 
-    def _pick(self, queue: KeyQueue, first: Task, now: float) -> Task | None:
+    def _pick(self, queue: KeyQueue, first: Task, urgent_only: bool, now: float) -> Task | None:
         controller = queue.controller
         stop, outage = controller.stop, controller.outage
         if outage is not None and first.priority > outage.priority and not _failures(first):
             return first
         tasks = [first]
         if controller.samples_wanted():
-            tasks[:0] = [task for task in self._candidates(queue) if self._keys.start_time(task) <= now]
+            allowed = (
+                task for task in self._candidates(queue) if not urgent_only or is_urgent(task.priority)
+            )
+            tasks[:0] = [task for task in allowed if self._keys.start_time(task) <= now]
         if stop is None or stop.probe is not None:
             return min((task for task in tasks if task.priority >= first.priority), key=_failures)
         held_until = min(outage.holds_last_retries_until if outage else now, controller.next_start_by)

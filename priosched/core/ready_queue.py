@@ -13,13 +13,15 @@ import math
 from collections.abc import Hashable
 
 from ..limits.limiter import LONG_AGO, Limiter
-from ..policy import Settings
+from ..policy import Settings, is_urgent
 from .effects import EffectSink
 from .heap import Deadlines, discard
 from .key_queue import KeyQueue
 from .key_tree import KeyTree
 from .probes import Probes
 from .task import DELAYED, INACTIVE, QUEUED, Task
+
+_AHEAD_OF_ANY_AGE = 2.0**32
 
 
 class ReadyQueue:
@@ -50,9 +52,7 @@ class ReadyQueue:
             task.state = DELAYED
             queue.delayed[task] = None
         else:
-            aging = self._settings.aging
-            # Aging adds the same to every task, so the order by this rank never changes.
-            rank = aging * task.scheduled_at - task.priority if aging else -task.priority
+            rank = self._aged_rank(task) if self._settings.aging else -task.priority
             queue.queued.push(rank, task.serial, task)
             task.state = QUEUED
         if was is INACTIVE:
@@ -71,6 +71,23 @@ class ReadyQueue:
             elif was is INACTIVE and task.state is QUEUED and queue.queued.entries[0][2] is not task:
                 return  # a key is listed by its first task, which has not changed
             self.keys.reindex(queue, now)
+
+    def _aged_rank(self, task: Task) -> float:
+        """Aging adds the same to every task, so the order by this rank never changes.
+
+        A task that may use a reserve must not be behind one that has to leave that reserve alone.
+        """
+        rank = self._settings.aging * task.scheduled_at - task.priority
+        limits = (limit for queue in task.queue.limiting() for limit in queue.limiter.limits)
+        if is_urgent(task.priority) and (self._settings.reserve or any(limit.reserve for limit in limits)):
+            return rank - _AHEAD_OF_ANY_AGE
+        return rank
+
+    def follow_reserves(self, now: float) -> None:
+        """Rank the urgent tasks again, since the reserves may have changed."""
+        for task in self.tasks() if self._settings.aging else ():
+            if is_urgent(task.priority):
+                self.set_priority(task, task.priority, now)
 
     def set_priority(self, task: Task, priority: float, now: float) -> None:
         if task.state is not QUEUED:
@@ -99,18 +116,20 @@ class ReadyQueue:
         if self.keys.turns is not None:
             self.keys.turns.remove(task.queue, task.priority, uses_turn)
 
-    def peek(self, now: float) -> Task | None:
-        """The most urgent task that may start now."""
+    def peek(self, now: float, urgent_only: bool) -> Task | None:
+        """The most urgent task that may start now. With `urgent_only`, only the reserved slots are free."""
         if self.wakeups.entries:
             self.promote_due(now)
         if self.is_paused:
             return None
         keyless = self.keyless
         plain = keyless.queued.entries if keyless.bypasses_limiter else None
-        while (keyed := self.keys.ready.entries) and not (plain and plain[0] < keyed[0]):
-            if (task := self._probes.in_place_of(keyed[0][2].best, now)) is not None:
-                return task
-        return plain[0][2] if plain else None
+        task: Task | None = None
+        while task is None and (keyed := self.keys.ready.entries) and not (plain and plain[0] < keyed[0]):
+            task = self._probes.in_place_of(keyed[0][2].best, urgent_only, now)
+        if task is None and plain:
+            task = plain[0][2]
+        return None if urgent_only and task is not None and not is_urgent(task.priority) else task
 
     def can_be_bypassed(self) -> bool:
         """Whether a new task with no key would be the next to start, and has no limit to pass."""
@@ -180,9 +199,10 @@ class ReadyQueue:
         for hidden in [inner for inner in holder.inner if inner.is_hidden]:
             hidden.controller.forget()
             self.keys.reindex(hidden, now)
-        for task in [task for task in queue.waiting_tasks() if task.history.refusals and task.ready_at > now]:
-            task.ready_at = now
-            self.put(task, now)
+        for task in [task for task in queue.waiting_tasks() if task.history.refusals]:
+            if now < task.ready_at < math.inf:  # an endless wait is for the decision after a time-out
+                task.ready_at = now
+                self.put(task, now)
         self._end_indefinite_pause(queue, now)
 
     def end_indefinite_pauses(self, now: float) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Container
 from typing import Any
 
 from ..events import task_name
-from ..policy import Settings
+from ..policy import Settings, is_urgent
 from .effects import EffectSink
 from .ready_queue import ReadyQueue
 from .store_gate import StoreGate
@@ -60,8 +60,8 @@ class Slots:
         if self._waits:
             self._lend(now, outranked_too=False)
         ready, gate, most = self._ready, self._gate, self._settings.concurrency
-        while ready.size and self._in_use < most and (task := ready.peek(now)) is not None:
-            if gate is not None and not self.has_idle_slot():
+        while ready.size and (free := most - self._in_use - (gate.kept_slots if gate else 0)) > 0:
+            if (task := ready.peek(now, free <= self._settings.reserve)) is None:
                 break
             if gate is not None and gate.is_needed(task):
                 gate.ask(task, True, now)
@@ -99,7 +99,8 @@ class Slots:
 
     def assign_if_free(self, task: Task) -> bool:
         """Give a new plain task a slot without queueing it first, if that is where `fill` would put it."""
-        if self._in_use >= self._settings.concurrency or not self._ready.can_be_bypassed():
+        settings = self._settings
+        if self._in_use + settings.reserve >= settings.concurrency or not self._ready.can_be_bypassed():
             return False
         self.tasks[task] = None
         task.state = ASSIGNED
@@ -110,6 +111,9 @@ class Slots:
     def vacate(self, task: Task) -> None:
         """Take back a task's slot and its place in its key's cap. The caller is to `reindex` the key."""
         del self.tasks[task]
+        if self._waits:  # a generator that is inside `slot` may outlive the task that has entered it
+            for wait in [wait for wait in self._waits if wait.waiter is task]:
+                self._remove_wait(wait)
         queue, is_in_cap = task.queue, not task.queue.bypasses_limiter
         # A task that has borrowed a slot or been signalled always has an attempt state.
         if task.attempt is None or self._holds_own_slot(task):
@@ -181,8 +185,12 @@ class Slots:
             self._ready.keys.reindex(task.queue, now)
 
     def end_wait(self, wait: NestedWait, now: float) -> None:
+        if wait in self._waits:
+            self._remove_wait(wait)
+            self._count_in_flight(wait.waiter, True, now)
+
+    def _remove_wait(self, wait: NestedWait) -> None:
         del self._waits[wait]
-        self._count_in_flight(wait.waiter, True, now)
         self.next_loan_at = math.inf
         if wait.borrower is not None:
             self._end_loan(wait)
@@ -303,7 +311,8 @@ def _find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[N
 
     def can_end(task: Task | None) -> bool:
         if task is not None and task.state in (DELAYED, QUEUED):
-            return all(places_held[queue] < queue.limiter.cap for queue in task.queue.limiting())
+            urgent = is_urgent(task.priority)
+            return all(places_held[queue] < queue.limiter.caps[urgent] for queue in task.queue.limiting())
         return task not in stuck
 
     def set_free(waiter: Task) -> NestedWait:

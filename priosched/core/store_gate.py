@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from ..limits.cost import Cost, negated
 from ..limits.limiter import LONG_AGO, SharedLimiter, time_to_look_again
 from ..limits.shared import MOST_LATENESS, Adjustment, Refusal, Reply, Request, Spend, with_rates
-from ..policy import Level, Settings
+from ..policy import Level, Settings, is_urgent
 from .effects import EffectSink
 from .key_queue import KeyQueue
 from .ready_queue import ReadyQueue
@@ -87,9 +87,10 @@ class StoreGate:
         levels = with_rates(self._settings.levels(task.key))
         limiters = [self._limiter(level.key) for level in levels]
         if self.is_failing:
-            limiters[0].held_until = now + _RETRY_EVERY
+            limiters[0].held_until, limiters[0].spares_urgent = now + _RETRY_EVERY, False
             return self._ready.keys.reindex(task.queue, now)
-        spend = Spend(levels, task.cost, task.ready_at, min(each.refused_since for each in limiters))
+        refused_since = min(each.refused_since for each in limiters)
+        spend = Spend(levels, task.cost, is_urgent(task.priority), task.ready_at, refused_since)
         self._ready.set_aside(task, now)
         self._asks[ask := _Ask(task, spend, keeps_slot, now)] = None
         self.kept_slots += keeps_slot
@@ -164,6 +165,7 @@ class StoreGate:
                     limiter = self._limiter(reply.key)
                     limiter.held_until = ask.due_at = reply.ask_again_at
                     limiter.worth_asking_at = now + time_to_look_again(reply.ready_at - now)
+                    limiter.spares_urgent = reply.spares_urgent
                     limiter.refused_since = min(limiter.refused_since, now)
                     refusing_keys.add(reply.key)
             elif ask in self._asks and ask.task.state is DELAYED and start(ask.task, ask.keeps_slot):

@@ -1,7 +1,8 @@
 """What a task costs, whether its limits can ever allow that, and correcting the cost afterwards."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 from .. import checks
 from ..policy import Level, Limit
@@ -11,6 +12,14 @@ CostArgument = float | Mapping[str, float]  # as a user gives it
 Cost = Mapping[str | None, float]  # the permits for each unit; None stands for the limits with no unit
 
 ONE: Cost = {None: 1}
+
+
+class Demand(NamedTuple):
+    """What decides when a task may start."""
+
+    key: Hashable
+    cost: Cost
+    priority: float
 
 
 def check_cost(value: CostArgument) -> Cost:

@@ -17,8 +17,10 @@ _SLICES = 100  # spending within `per / _SLICES` seconds is counted together, wh
 WAKE_UP_ALLOWANCE, SHARED_ALLOWANCE = 0.001, 0.01
 
 
-def cap_of(limits: Limits) -> float:
-    return min((limit.concurrency for limit in limits if limit.concurrency), default=math.inf)
+def cap_of(limits: Limits, is_urgent: bool) -> float:
+    """A task may start if fewer than so many run."""
+    caps = (each.concurrency - (0 if is_urgent else each.reserve) for each in limits if each.concurrency)
+    return min(caps, default=math.inf)
 
 
 def time_to_look_again(seconds: float) -> float:
@@ -29,7 +31,18 @@ def time_to_look_again(seconds: float) -> float:
 class Rate:
     """What has been spent under one `Limit` that has a rate."""
 
-    __slots__ = ("_in_window", "burst", "full_at", "interval", "most", "per", "since", "slices", "unit")
+    __slots__ = (
+        "_in_window",
+        "burst",
+        "full_at",
+        "interval",
+        "limit",
+        "most",
+        "per",
+        "since",
+        "slices",
+        "unit",
+    )
 
     def __init__(
         self, limit: Limit, full_at: float = LONG_AGO, slices: list[list[float]] | None = None
@@ -44,7 +57,7 @@ class Rate:
 
     def _take_on(self, limit: Limit) -> None:
         assert limit.rate is not None
-        self.unit, self.per, self.burst = limit.unit, limit.per, limit.burst
+        self.limit, self.unit, self.per, self.burst = limit, limit.unit, limit.per, limit.burst
         self.interval = limit.per / limit.rate  # the seconds in which one permit comes back
         self.most = most_in_window(limit)
 
@@ -67,16 +80,23 @@ class Rate:
         in_window = sum(amount for at, amount in self.slices if at + self.per > now)
         return min(self.permits(now), self.most - in_window)
 
-    def ready_at(self, amount: float, reserved: float = 0) -> float:
-        """When `amount` may be spent, if `reserved` is about to be spent first.
+    def needed_for(self, cost: Cost, is_urgent: bool) -> float:
+        """The permits that must be free for a task to start, which for most tasks include the reserve."""
+        amount = cost.get(self.unit, 0)
+        if is_urgent or not self.limit.reserve:
+            return amount
+        return max(amount, min(amount + self.limit.reserve, self.most))
+
+    def ready_at(self, amount: float, set_aside: float = 0) -> float:
+        """When `amount` may be spent, if `set_aside` is about to be spent first.
 
         An amount that is larger than the bucket may be spent when the bucket is full, and leaves a debt.
         """
-        needed = reserved + min(amount, self.burst)
+        needed = set_aside + min(amount, self.burst)
         if needed > self.burst:
-            return math.inf  # it depends on when the reserved amount is spent
+            return math.inf  # it depends on when the other amount is spent
         return max(
-            self.full_at - (self.burst - needed) * self.interval, self._fits_window_at(reserved + amount)
+            self.full_at - (self.burst - needed) * self.interval, self._fits_window_at(set_aside + amount)
         )
 
     def ready_after(self, amount: float, earlier: float, now: float) -> float:
@@ -149,11 +169,12 @@ class Limiter:
     function returns. If it never starts, it calls `unreserve` in place of the last two.
     """
 
-    __slots__ = ("_reserved", "cap", "rates", "reserving", "running")
+    __slots__ = ("_reserved", "caps", "limits", "rates", "reserving", "running")
 
     def __init__(self, limits: Limits) -> None:
         self.rates: tuple[Rate, ...] = ()
-        self.cap = math.inf
+        self.limits: Limits = ()
+        self.caps = (math.inf, math.inf)  # for other tasks, and for urgent ones
         self.clear_usage()
         if limits:
             self.set_limits(limits, LONG_AGO)
@@ -184,11 +205,12 @@ class Limiter:
             else:
                 rate.change(limit, self.reserving > 0, now)
             rates.append(rate)
-        self.rates, self.cap = tuple(rates), cap_of(limits)
+        self.limits, self.rates = limits, tuple(rates)
+        self.caps = (cap_of(limits, False), cap_of(limits, True))
 
     @property
     def is_unlimited(self) -> bool:
-        return not self.rates and self.cap == math.inf
+        return not self.rates and self.caps[True] == math.inf
 
     def permits(self, now: float) -> float | None:
         """The permits that are neither spent nor set aside, of the rate that has the fewest.
@@ -200,22 +222,23 @@ class Limiter:
             (max(0, rate.available(now) - self._reserved.get(rate.unit, 0)) for rate in rates), default=None
         )
 
-    def ready_at(self, cost: Cost) -> float:
+    def ready_at(self, cost: Cost, is_urgent: bool) -> float:
         """When a task may start. This is infinity if the passing of time alone will not allow it."""
-        if self.running >= self.cap:
+        if self.running >= self.caps[is_urgent]:
             return math.inf
         at = LONG_AGO
         for rate in self.rates:
-            at = max(at, self._rate_ready_at(rate, cost.get(rate.unit, 0)))
+            at = max(at, self._rate_ready_at(rate, cost, is_urgent))
         return at
 
-    def _rate_ready_at(self, rate: Rate, amount: float) -> float:
-        return rate.ready_at(amount, self._reserved.get(rate.unit, 0))
+    def _rate_ready_at(self, rate: Rate, cost: Cost, is_urgent: bool) -> float:
+        return rate.ready_at(rate.needed_for(cost, is_urgent), self._reserved.get(rate.unit, 0))
 
-    def ready_after(self, cost: Cost, earlier: Cost, now: float) -> float:
+    def ready_after(self, cost: Cost, is_urgent: bool, earlier: Cost, now: float) -> float:
         """About when the rates would allow a task, if tasks that cost `earlier` together go first."""
         times = (
-            rate.ready_after(cost.get(rate.unit, 0), earlier.get(rate.unit, 0), now) for rate in self.rates
+            rate.ready_after(rate.needed_for(cost, is_urgent), earlier.get(rate.unit, 0), now)
+            for rate in self.rates
         )
         return max(times, default=LONG_AGO)
 
@@ -271,19 +294,22 @@ class SharedLimiter(Limiter):
     certainly cannot get. So a task spends here when it reserves, and is refunded if the store refuses it.
     """
 
-    __slots__ = ("held_until", "refused_since", "worth_asking_at")
+    __slots__ = ("held_until", "refused_since", "spares_urgent", "worth_asking_at")
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
         self.held_until = LONG_AGO  # the store has said that it is of no use to ask before this
         self.worth_asking_at = LONG_AGO  # the same, for a task that would have no place in line to keep
+        self.spares_urgent = False  # whether those two times are only for tasks that have to leave a reserve
         self.refused_since = math.inf  # the first refusal since the store last granted permits
 
-    def _rate_ready_at(self, rate: Rate, amount: float) -> float:
-        return max(rate.ready_at(amount), self.held_until)
+    def _rate_ready_at(self, rate: Rate, cost: Cost, is_urgent: bool) -> float:
+        at = rate.ready_at(rate.needed_for(cost, is_urgent))
+        return at if is_urgent and self.spares_urgent else max(at, self.held_until)
 
-    def ready_after(self, cost: Cost, earlier: Cost, now: float) -> float:
-        return max(super().ready_after(cost, earlier, now), self.worth_asking_at)
+    def ready_after(self, cost: Cost, is_urgent: bool, earlier: Cost, now: float) -> float:
+        at = super().ready_after(cost, is_urgent, earlier, now)
+        return at if is_urgent and self.spares_urgent else max(at, self.worth_asking_at)
 
     def forgettable_at(self) -> float:
         """A batch comes back with a job at about `worth_asking_at`, and must not have lost its turn."""

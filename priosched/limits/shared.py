@@ -6,6 +6,7 @@ the store to spend the attempt's cost now, or else to say how long to wait.
 A process that is refused leaves a note in the record. Processes that began to wait later are refused until
 it has been served, so they take turns, and neither a costly task nor a process with a lower limit is starved.
 A note expires if its process does not come back on time, so one that is killed holds up nobody for long.
+A task that has to leave a reserve stands behind all those that need not.
 """
 
 import json
@@ -28,6 +29,7 @@ class Spend(NamedTuple):
 
     levels: Sequence[Level]  # those that have a rate, the innermost first
     cost: Cost
+    is_urgent: bool
     ready_at: float  # from when the task could have started
     refused_since: float  # when its process began to wait for one of these keys, or else infinity
 
@@ -61,6 +63,7 @@ class Refusal(NamedTuple):
     key: Hashable
     ask_again_at: float
     ready_at: float
+    spares_urgent: bool  # whether the task had to leave a reserve, which an urgent one may use
 
 
 Reply = float | Refusal  # a number means that the cost is spent, and is the time by which the task must start
@@ -83,12 +86,17 @@ def _key_text(key: Hashable) -> str:
     return json.dumps(key, separators=(",", ":"))
 
 
+def _leaves_reserve(spend: Spend, rate: Rate) -> bool:
+    return rate.limit.reserve > 0 and not spend.is_urgent
+
+
 class _Note(NamedTuple):
     """A process's place in the line for one rate."""
 
     rate: str
     since: float
     due_at: float  # when it is going to ask again
+    leaves_reserve: bool
 
 
 class _Record:
@@ -104,8 +112,8 @@ class _Record:
             for name, (end, full_at, slices) in stored.get("rates", {}).items()
         }
         self.line = {
-            asker: _Note(rate, since + written_at, due_at + written_at)
-            for asker, (rate, since, due_at) in stored.get("line", {}).items()
+            asker: _Note(rate, since + written_at, due_at + written_at, leaves_reserve)
+            for asker, (rate, since, due_at, leaves_reserve) in stored.get("line", {}).items()
             if due_at + written_at + MOST_LATENESS > now
         }
 
@@ -133,7 +141,8 @@ class _Record:
             if end > now
         }
         line = {
-            asker: (rate, since - now, due_at - now) for asker, (rate, since, due_at) in self.line.items()
+            asker: (rate, since - now, due_at - now, leaves_reserve)
+            for asker, (rate, since, due_at, leaves_reserve) in self.line.items()
         }
         ends = [state[0] for state in rates.values()] + [note[2] + MOST_LATENESS for note in line.values()]
         return json.dumps({"rates": rates, "line": line}, separators=(",", ":")), max(ends, default=0)
@@ -180,8 +189,8 @@ class Ledger:
         """Once a key has refused a task, it refuses the less urgent ones too."""
         now, since = self._now, min(spend.refused_since, self._now)
         for level in spend.levels:
-            if level.key in self._refusals:
-                return self._refusals[level.key]
+            if (refusal := self._refusals.get(level.key)) and not (spend.is_urgent and refusal.spares_urgent):
+                return refusal
         for level in spend.levels:
             record = self._record(level.key)
             at, name = max(
@@ -189,20 +198,24 @@ class Ledger:
             )
             if at > now:
                 due_at = min(at, now + _LONGEST_WAIT)
-                record.line[self._asker] = _Note(name, now if level.key in self._served else since, due_at)
-                return self._refusals.setdefault(level.key, Refusal(level.key, due_at, at))
+                since = now if level.key in self._served else since
+                leaves_reserve = _leaves_reserve(spend, record.rates(level)[name])
+                record.line[self._asker] = _Note(name, since, due_at, leaves_reserve)
+                self._refusals[level.key] = Refusal(level.key, due_at, at, leaves_reserve)
+                return self._refusals[level.key]
         return None
 
     def _turn_at(self, record: _Record, name: str, rate: Rate, spend: Spend, since: float) -> float:
         """When a rate allows the task, and those who are ahead in its line should have been served."""
-        amount = spend.cost.get(rate.unit, 0)
+        amount, place = spend.cost.get(rate.unit, 0), (_leaves_reserve(spend, rate), since)
         ahead = [
             note.due_at
             for asker, note in record.line.items()
-            if note.rate == name and note.since < since and asker != self._asker
+            if note.rate == name and (note.leaves_reserve, note.since) < place and asker != self._asker
         ]
         gap = min(max(amount * rate.interval, _SHORTEST_WAIT), MOST_LATENESS)
-        return max(rate.ready_at(amount), max(self._now, *ahead) + gap if ahead else -math.inf)
+        ready_at = rate.ready_at(rate.needed_for(spend.cost, spend.is_urgent))
+        return max(ready_at, max(self._now, *ahead) + gap if ahead else -math.inf)
 
     def _spend(self, spend: Spend, margin: float) -> float:
         for level in spend.levels:

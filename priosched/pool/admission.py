@@ -11,7 +11,8 @@ from ..policy import Settings
 from ..redaction import shown
 from . import parking
 from .monitor import REENTERED, Monitor
-from .thread import own_thread
+from .slot import Holder
+from .thread import acting_thread
 
 
 class Phase(IntEnum):
@@ -109,7 +110,8 @@ class Admission:
             if self._settings.on_full == "raise":
                 waiting = self._dispatcher.ready.size
                 return QueueFull(f"{waiting} tasks wait, and max_size is {self._settings.max_size}")
-            if own_thread(self._monitor) is None:  # blocking a worker could leave nobody to make room
+            # Blocking a worker could leave nobody to make room, and the caller of `slot` is about to wait.
+            if acting_thread(self._monitor) is None and not isinstance(task.fn, Holder):
                 self._arrivals += 1
                 self.blocked.push(-task.priority, self._arrivals, producer := BlockedProducer(task))
                 return producer
@@ -131,7 +133,9 @@ class Admission:
         phase = self._lifecycle.phase
         if self._lifecycle.broken_by is not None:
             return broken_pool(self._lifecycle.broken_by)
-        if phase is not OPEN and (phase is not Phase.DRAINING or is_blocked or not own_thread(self._monitor)):
+        if phase is not OPEN and (
+            phase is not Phase.DRAINING or is_blocked or not acting_thread(self._monitor)
+        ):
             return SchedulerClosed("cannot schedule new futures after shutdown")
         if task.options is not None and self._dispatcher.subscriptions.find(task.options.id) is not None:
             return ValueError(f"id {shown(task.options.id)} belongs to a task that has not settled")

@@ -17,7 +17,7 @@ from ..core.task import ASSIGNED, CANCELLED, DONE, FAILED, OPEN, RUNNING, Subscr
 from . import parking
 from .log import call_and_log
 from .monitor import Monitor
-from .thread import own_thread
+from .thread import acting_thread
 
 T = TypeVar("T")
 Field = TypeVar("Field")
@@ -205,8 +205,9 @@ class TaskFuture(Subscriber, Future[T]):
         try:
             if self._status:
                 return
-            if timeout is None and (thread := own_thread(self._scheduler.monitor)) is not None:
-                thread.wait_for(self, latch)
+            if timeout is None and (thread := acting_thread(self._scheduler.monitor)) is not None:
+                with thread.lending(self, latch):
+                    parking.wait_on(latch)
             else:
                 parking.wait_on(latch, timeout)
         finally:

@@ -10,12 +10,13 @@ import time
 from collections import deque
 from contextlib import closing
 from functools import partial
+from typing import NoReturn
 
 from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects
 from ..core.store_gate import StoreGate
-from ..core.task import Subscriber, Task
+from ..core.task import Task
 from ..errors import DeadlockError
 from ..limits.shared import LimitStore
 from ..policy import Settings
@@ -173,7 +174,7 @@ class _Timer(SchedulerThread):
                 time.sleep(min(left, _SHORT_SLEEP))
             helpers.timer_wakeup.sleep(self._time_to_sleep)
 
-    def wait_for(self, future: Subscriber, latch: object) -> None:
+    def lending(self, future: object, latch: object) -> NoReturn:
         raise DeadlockError("the system has no thread for this callback, so it cannot wait for a task")
 
     def _time_to_sleep(self) -> float:

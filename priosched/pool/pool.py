@@ -1,5 +1,6 @@
 """The pool: it puts the core and the threads together, and works out what follows from each transaction."""
 
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -11,7 +12,7 @@ from ..core.effects import Effects, EffectSink
 from ..core.key_tree import Hold
 from ..core.task import Subscriber
 from ..errors import DeadlockError
-from ..limits.cost import Cost
+from ..limits.cost import Demand
 from ..limits.shared import LimitStore
 from ..metrics import Metrics
 from ..policy import Settings
@@ -24,7 +25,8 @@ from .helpers import Helpers
 from .log import LoggedFailure
 from .monitor import REENTERED, AfterUnlock, Monitor
 from .perform import Hook, Hooks, notify_waiters, perform, runs_user_code
-from .thread import own_thread
+from .slot import Holder
+from .thread import acting_thread, own_thread
 from .workers import WorkerPool
 
 
@@ -184,7 +186,7 @@ class Pool:
     def has_idle_slot(self) -> bool:
         return self.monitor.read_locked(self._dispatcher.slots.has_idle_slot)
 
-    def forecast(self, tasks: list[tuple[Hashable, Cost]], horizon: float) -> list[Hold | None]:
+    def forecast(self, tasks: list[Demand], horizon: float) -> list[Hold | None]:
         forecast = partial(self._dispatcher.keys.forecast, tasks)
         return self.monitor.transact(forecast, horizon)  # type: ignore[no-any-return]
 
@@ -244,6 +246,7 @@ class Pool:
             if "concurrency" in changes:
                 self._workers.work_available.wake_all()  # some may now be surplus
 
+        self._settings.check(changes)
         self.monitor.transact_or_defer(configure)
 
     def set_hook(self, event: str, token: object, hook: Hook | None) -> None:
@@ -285,9 +288,16 @@ class Pool:
         self.close(cancel=True)
 
     def join(self, timeout: float | None) -> bool:
-        if self.is_own_thread() or self.monitor.is_held_here():
-            raise DeadlockError("a task or a callback cannot wait for its own scheduler to be idle")
+        is_in_slot = timeout is None and acting_thread(self.monitor) is not None
+        if is_in_slot or self.is_own_thread() or self.monitor.is_held_here():
+            raise DeadlockError("a task, a slot or a callback cannot wait for its own scheduler to be idle")
         return self.monitor.wait_until(self._is_idle, timeout)
+
+    def give_back_slots(self, of_all_threads: bool = False) -> None:
+        """End the `slot` blocks of the calling thread. A suspended generator would keep one for ever."""
+        for each in self.monitor.read_locked(lambda: [task.fn for task in self._dispatcher.slots.tasks]):
+            if isinstance(each, Holder) and (of_all_threads or each.caller == threading.get_ident()):
+                each.leave()
 
     def wait_for_threads(self) -> None:
         """After `close`: wait for the work, and then for every thread that is not in an abandoned task."""
@@ -295,6 +305,7 @@ class Pool:
             raise DeadlockError("a task or a callback cannot wait for its own scheduler to shut down")
         if self.monitor.is_held_here():
             return  # the transaction that this signal handler has interrupted cannot go on until it returns
+        self.give_back_slots()
         self.monitor.wait_until(lambda: self.is_finished)
         threads = self.monitor.read_locked(lambda: [*self._workers.joinable(), *self._helpers.joinable()])
         for thread in threads * 2:  # one of them may still have been starting another

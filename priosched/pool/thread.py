@@ -4,13 +4,15 @@ import sys
 import threading
 from _thread import LockType
 from collections.abc import Callable
-from contextvars import Context
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context, ContextVar
 from functools import cache, partial
 from typing import Any
 
-from ..core.task import Subscriber
 from . import parking
 from .monitor import AfterUnlock, Monitor
+
+innermost_slot: ContextVar[Any] = ContextVar("slot", default=None)  # its `Holder`
 
 
 @cache
@@ -84,9 +86,9 @@ class SchedulerThread:
     def change_account(self, even_if_held: bool) -> bool:
         return True
 
-    def wait_for(self, future: Subscriber, latch: LockType) -> None:
-        """Wait for a future of the thread's own scheduler, which opens `latch` when it settles."""
-        parking.wait_on(latch)
+    def lending(self, future: Any, latch: LockType) -> AbstractContextManager[object]:
+        """Within this block, the thread waits on `latch` for a future of its own scheduler."""
+        return nullcontext()
 
     def exit_when_idle(self) -> None:
         """Another scheduler could not start a single thread, so end this one when it can be spared."""
@@ -155,3 +157,12 @@ def own_thread(monitor: Monitor) -> SchedulerThread | None:
     """The calling thread, if it belongs to the scheduler that has this monitor."""
     thread = calling_thread()
     return thread if thread is not None and thread.monitor is monitor else None
+
+
+def acting_thread(monitor: Monitor) -> SchedulerThread | None:
+    """The thread whose slot the caller is using: inside `slot` that of its holder, and otherwise its own."""
+    holder = innermost_slot.get()
+    worker: SchedulerThread | None = holder and holder.worker
+    if worker is not None and worker.monitor is monitor and holder.caller == threading.get_ident():
+        return worker
+    return own_thread(monitor)

@@ -4,8 +4,8 @@ import math
 import sys
 import threading
 from _thread import LockType
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from enum import Enum, auto
 from functools import partial
@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 from .. import clock
 from ..core.effects import EffectSink
 from ..core.slots import NestedWait
-from ..core.task import ABANDONED, RUNNING, Subscriber, Task
+from ..core.task import ABANDONED, RUNNING, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
 from ..redaction import log_error, logger
 from ..throttle.responses import FailedResponse, is_response_class
 from ..throttle.retry import FailedAttempt, is_final, is_unheeded_refusal
 from ..throttle.verdict import Kind
-from . import parking
 from .admission import Phase, broken_pool
 from .attempt import CurrentTask, assess, execute
 from .helpers import Helpers, fail_for_want_of_threads
@@ -295,23 +294,25 @@ class Worker(SchedulerThread):
         action = partial(self._pool.dispatcher.change_account, self.task)
         return self.monitor is None or bool(self._pool.monitor.transact(action, even_if_held))
 
-    def wait_for(self, future: Subscriber, latch: LockType) -> None:
-        """Wait for a future, and meanwhile offer this worker's slot to that future's task."""
+    @contextmanager
+    def lending(self, future: Any, latch: LockType) -> Iterator[None]:
+        """Offer this worker's slot to the future's task. A deadlock opens `latch`, and is then raised."""
         pool, task = self._pool, self.task
         if pool.monitor.is_held_here():
             raise DeadlockError("a finalizer cannot wait for the scheduler that it interrupted")
         if not self._is_initialized or self.activity is LEAVING:
-            return super().wait_for(future, latch)
+            yield
+            return
         # Each wait takes a thread, so without a bound an endless recursion would use up the system's.
         most_waits = sys.getrecursionlimit() + _WAITS_PER_SLOT * pool.settings.concurrency
         if pool.dispatcher.slots.count_waits() >= most_waits:
             raise RecursionError("tasks that wait for other tasks are nested too deeply")
         wait = NestedWait(task, future, latch)
-        pool.monitor.transact(self._begin_wait, wait)
         try:
-            parking.wait_on(latch)
+            pool.monitor.transact(self._begin_wait, wait)
+            yield
         finally:
-            pool.monitor.transact(pool.dispatcher.slots.end_wait, wait)
+            pool.monitor.transact_or_defer(pool.dispatcher.slots.end_wait, wait)
         if wait.is_deadlocked:
             raise DeadlockError("this task waits for one that cannot run until this one ends")
 

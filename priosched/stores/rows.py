@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..errors import StoreError
 from ..jobs import BatchResult, Job, JobId, priority_number
-from ..limits.cost import as_argument, check_cost
+from ..limits.cost import Demand, as_argument, check_cost
 from ..policy import TIER_NAMES
 from ..redaction import shown
 from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode, encode_data
@@ -85,6 +86,11 @@ class Claim:
         if self.outcome is None or not self.outcome.stops_batch:
             return None
         return f"job {shown(self.id)}: {decode(self.outcome.value)}"
+
+
+@lru_cache(1024)
+def demand_of(key: str, cost: str, rank: float) -> Demand:
+    return Demand(decode_key(key), check_cost(decode(cost)), -rank)
 
 
 def rank_of(priority: float) -> float:

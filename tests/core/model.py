@@ -26,7 +26,9 @@ class Rate:
     permits: float | None = None  # None until one is spent
     log: list = field(default_factory=list)  # the time and the amount of all spending in the window
 
-    def allows(self, amount, reserved):
+    def allows(self, amount, reserved, priority):
+        if priority <= 0 and self.limit.reserve:  # one that costs too much for that needs everything free
+            amount = max(amount, min(amount + self.limit.reserve, most(self.limit)))
         permits = self.limit.burst if self.permits is None else self.permits
         fits = sum(spent for _, spent in self.log) + reserved + amount <= most(self.limit)
         return fits and permits - reserved >= min(amount, self.limit.burst)
@@ -167,16 +169,21 @@ class Model:
         from_callbacks = [job for job in self.jobs if job.borrows_from and not job.borrows_from.waiter]
         return self.slots_in_use() - self.in_callbacks + len(from_callbacks)
 
-    def cap(self, name):
-        return min([limit.concurrency or math.inf for limit in self.limits(name)], default=math.inf)
+    def cap(self, name, job):
+        caps = [
+            limit.concurrency - limit.reserve * (job.priority <= 0)
+            for limit in self.limits(name)
+            if limit.concurrency
+        ]
+        return min(caps, default=math.inf)
 
     def allows(self, name, job):
         """Whether one key's limits allow a job now."""
         for rate in self.keys[name].rates:
             reserved = sum(other.cost.get(rate.limit.unit, 0) for other in self.reserving(name))
-            if not rate.allows(job.cost[rate.limit.unit], reserved):
+            if not rate.allows(job.cost[rate.limit.unit], reserved, job.priority):
                 return False
-        return len(self.in_cap(name)) < self.cap(name)
+        return len(self.in_cap(name)) < self.cap(name, job)
 
     def is_paused(self, key):
         return key.held or max(key.paused_until, key.throttled_until) > self.now
@@ -185,6 +192,9 @@ class Model:
         """This sorts the most urgent job first."""
         urgency = job.priority + self.settings.aging * (self.now - job.scheduled_at)
         turns = [self.lines[line].index(member) for line, member in self.places(job)] * self.settings.fair
+        limits = [limit for name in self.limiting(job.key) for limit in self.limits(name)]
+        if job.priority > 0 and any(each.reserve for each in (self.settings, *limits)):
+            urgency += 10**6 * self.settings.aging
         return -urgency, turns, job.number
 
     def first_in_line(self, name):
@@ -209,11 +219,11 @@ class Model:
     def next_job(self):
         self.firsts = {}
         jobs = sorted((job for job in self.jobs if job.is_queued), key=self.order)
-        return (
-            None
-            if self.is_paused(self.everything)
-            else next((job for job in jobs if self.passes(job, 9)), None)
-        )
+        free = self.settings.concurrency - self.slots_in_use()
+        jobs = [job for job in jobs if job.priority > 0 or free - 1 >= self.settings.reserve]
+        if self.is_paused(self.everything):
+            return None
+        return next((job for job in jobs if self.passes(job, 9)), None)
 
     def may_borrow(self, job):
         """An awaited job need not be first in line, but may not take what the first is waiting for."""
@@ -449,7 +459,7 @@ class Model:
             if job in awaited:
                 return awaited[job] in free
             blockers = {name: set(in_cap[name]) - free for name in self.limiting(job.key)}
-            return job.has_slot or all(len(jobs) < self.cap(name) for name, jobs in blockers.items())
+            return job.has_slot or all(len(jobs) < self.cap(name, job) for name, jobs in blockers.items())
 
         while more := [job for job in self.jobs if job not in free and can_end(job)]:
             free.update(more)

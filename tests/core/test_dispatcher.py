@@ -47,12 +47,14 @@ class Run:
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
+        self.has_reserves = seed % 2
         limits = {key: limit for key in KEYS[2:] if (limit := self.some_limit())}
         order = rng.choice([{}, {"aging": 0.5}, {"fair": True}, {"fair": True}])
         self.settings = Settings(
             rng.randint(1, 5), limits=limits, default_limit=self.some_limit(0.3), **order
         )
         self.settings.max_pause = 600
+        self.settings.reserve = self.some_reserve(self.settings.concurrency)
         self.costliness = rng.choice([0, 0.3, 0.8])
         self.keys = rng.choice([KEYS, KEYS[:5], (None, None, "a", *KEYS[5:8])])
         self.charges = {}  # when each attempt started that has not called `set_cost`
@@ -88,10 +90,13 @@ class Run:
         while rng.random() < chance and len(limits) < 3:
             rate, cap = rng.choice([None, 0.5, 2, 4, 8]), rng.choice([None, None, 1, 2])
             unit = "tokens" if rate and rng.random() < 0.15 else None
-            limits.append(
-                Limit(rate=rate, per=rng.choice([1, 2]), burst=rng.randint(1, 4), concurrency=cap, unit=unit)
-            )
+            per, burst = rng.choice([1, 2]), rng.randint(1, 4)
+            reserve = rng.randrange(cap or burst) if bool(rate) != bool(cap) and self.has_reserves else 0
+            limits.append(Limit(rate=rate, per=per, burst=burst, concurrency=cap, unit=unit, reserve=reserve))
         return tuple(limits)
+
+    def some_reserve(self, concurrency):
+        return self.rng.randrange(concurrency) if self.has_reserves and self.rng.random() < 0.6 else 0
 
     def some_cost(self):
         if self.rng.random() >= self.costliness:
@@ -211,7 +216,7 @@ class Run:
             key = self.model.everything if name is None else self.model.key(name)
             key.held, key.paused_until, key.throttled_until, key.refused_until = False, -1, -1, -1
             for job in self.model.waiting() if name is not None else ():
-                if name in path(job.key) and job.retry_afters and job.due > self.now:
+                if name in path(job.key) and job.retry_afters and self.now < job.due < math.inf:
                     job.due = self.now
                     self.model.enqueue(job)
 
@@ -224,6 +229,8 @@ class Run:
             "dedupe_ttl": rng.choice([0, 1, 4]),
         }
         changes = dict(rng.sample(sorted(possible.items()), 2))
+        if "concurrency" in changes:
+            changes["reserve"] = self.some_reserve(changes["concurrency"])
         self.core.configure(changes, self.now)
         for name in self.model.keys:
             if "default_limit" in changes or name in changes.get("limits", ()):
@@ -365,7 +372,7 @@ class Run:
         pytest.fail("it does not drain")
 
 
-@pytest.mark.parametrize("first", range(0, 160, 10))
+@pytest.mark.parametrize("first", range(0, 240, 10))
 def test_the_core_picks_as_the_model_does_and_ends_empty(first, monkeypatch):
     monkeypatch.setattr("priosched.limits.limiter.WAKE_UP_ALLOWANCE", 0)
     # The model learns nothing from failures. `tests/throttle/` covers that.

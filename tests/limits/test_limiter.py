@@ -11,7 +11,7 @@ def starts(limits, costs):
     """When tasks with these costs start, each as early as it may."""
     limiter, times, now = Limiter(limits), [], 0
     for cost in costs:
-        now = max(now, limiter.ready_at(cost))
+        now = max(now, limiter.ready_at(cost, False))
         limiter.reserve(cost, now)
         limiter.commit(cost, now, now)
         limiter.release()
@@ -27,16 +27,16 @@ def starts(limits, costs):
 def test_the_bucket_dates_a_start_at_most_a_millisecond_early(waiting_since, started_at, next_at):
     limiter = Limiter((Limit(rate=100, per=100),))
     limiter.reserve(ONE, 10)
-    assert limiter.ready_at(ONE) == math.inf
+    assert limiter.ready_at(ONE, False) == math.inf
     limiter.commit(ONE, waiting_since, started_at)
-    assert limiter.ready_at(ONE) == pytest.approx(next_at, abs=1e-9)
+    assert limiter.ready_at(ONE, False) == pytest.approx(next_at, abs=1e-9)
 
 
 def test_a_task_that_does_not_start_gives_back_the_permit_and_the_place():
     limiter = Limiter((Limit(rate=1, concurrency=1),))
     limiter.reserve(ONE, 10)
     limiter.unreserve(ONE)
-    assert limiter.ready_at(ONE) <= 10
+    assert limiter.ready_at(ONE, False) <= 10
 
 
 @pytest.mark.parametrize("limit", [Limit(rate=100, per=2, burst=100), Limit(rate=5000, per=3600, burst=100)])

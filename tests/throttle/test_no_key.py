@@ -41,7 +41,11 @@ def test_one_is_tried_every_minute_whatever_wait_was_stated(wait):
 
 
 def test_one_is_tried_every_minute_although_attempts_take_long_to_fail():
-    done = Simulation(down(up(), how=TimeoutError, after=600), max_outage=DAY).add(500, None).run(until=3000)
+    done = (
+        Simulation(down(up(), how=TimeoutError, after=600), 100, max_outage=DAY)
+        .add(500, None)
+        .run(until=3000)
+    )
     alone = [each.time for each in done.log if each.time > 700]
     assert max(gaps([700, *alone, done.now])) < 60.1
 

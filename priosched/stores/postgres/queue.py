@@ -53,7 +53,8 @@ WHERE batch = $1 AND refresh_at <= now()
 """
 # The n most urgent jobs are among the n keys whose first jobs are the most urgent.
 _CANDIDATES = f"""
-SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {_JOB}) FROM (
+SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {_JOB}),
+    (SELECT rank FROM jobs WHERE number = {_JOB}) FROM (
     SELECT * FROM (
         SELECT * FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND entrypoint != ALL($4::text[])
             AND NOT (outers || entrypoint) && $5::text[]
