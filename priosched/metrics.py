@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import accumulate
 from typing import Literal, get_args
 
@@ -72,12 +73,55 @@ class KeyMetrics:
         state: "down" during an outage, "paused" during a pause, "limited" if a task waits for a stated or
             learned limit or for the next probe, and otherwise "ready". A key also has the state of a key that
             it is inside.
+        reason: Why its tasks wait, such as "429 rate_limit_exceeded", "connection refused", or the `Limit`
+            that binds, as text. It never quotes a URL, a header or a body.
+        resumes_in: The seconds until its next task may start, if only the clock decides that.
+        learned_rate: The calls a second to which the key has slowed down, after its service refused more.
+        learned_concurrency: The same for the number of calls at once.
+        gives_up_in: The seconds after which its tasks stop waiting, if the service goes on failing them.
+
+    The last five are None where they do not apply.
     """
 
     size: int
     pending: int
     tokens: float | None
     state: KeyState = "ready"
+    reason: str | None = None
+    resumes_in: float | None = None
+    learned_rate: float | None = None
+    learned_concurrency: int | None = None
+    gives_up_in: float | None = None
+    # For each rate limit: the cost of a task, the permits that are free, and the seconds for each further
+    # one.
+    _rates: tuple[tuple[float, float, float], ...] = field(default=(), repr=False, compare=False)
+
+    def describe(self) -> str:
+        """Return the state, with its reason and its times, as the log and `Progress` show it."""
+        state = "waiting to retry" if self.state == "ready" and self.reason else self.state
+        parts = [f"{state} ({self.reason})" if self.reason else state]
+        if self.resumes_in is not None and self.resumes_in >= 1:
+            parts.append(f"next try in {format_duration(self.resumes_in)}")
+        if self.learned_rate is not None:
+            parts.append(f"learned {self.learned_rate:,.{2 if self.learned_rate < 10 else 0}f}/s")
+        if self.learned_concurrency is not None:
+            parts.append(f"learned {self.learned_concurrency:,} at once")
+        if self.gives_up_in is not None:
+            parts.append(f"gives up in {format_duration(self.gives_up_in)}")
+        return ", ".join(parts)
+
+    def least_time_for(self, tasks: float) -> float:
+        """Return the seconds that the key's pause and rate limits need, at the least, to start some tasks.
+
+        Args:
+            tasks: How many tasks. Each is taken to cost as much as the next one.
+        """
+        times = ((tasks * cost - free) * interval for cost, free, interval in self._rates)
+        return max((self.resumes_in or 0, *times))
+
+
+def format_duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e13))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +143,8 @@ class Metrics:
         queue_time: For each attempt, the time from when it was due until it started.
         run_time: For each attempt, the time from its start until its function returned.
         total_time: For each call, the time from `schedule` until the outcome.
-        keys: The state of each key that is in use.
+        keys: The state of each key that is in use. None stands for the tasks with no key, while they have a
+            rate limit or something holds them back.
     """
 
     size: int

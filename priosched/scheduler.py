@@ -590,6 +590,16 @@ def samples_wanted(sched: Scheduler, key: Hashable) -> int:
     return sched._pool.samples_wanted(key)
 
 
+def is_closed(sched: Scheduler) -> bool:
+    """Whether it has been shut down. A batch's user may do that through `observe`."""
+    return sched._pool.is_closed
+
+
+def pause_for_service(sched: Scheduler, key: Hashable, seconds: float, reason: str) -> None:
+    """Obey a wait that a service has stated to another process."""
+    sched._pool.pause_for_service(key, seconds, reason)
+
+
 def change_account(even_if_held: bool) -> bool:
     """Move the calling attempt to the `account` that its `ServiceCall` now has. False if that has to wait."""
     thread = calling_thread()

@@ -149,7 +149,7 @@ def undocumented_parts(thing):
     if not text:
         return ["the whole"]
     if is_dataclass(thing):
-        arguments = [field.name for field in fields(thing)]
+        arguments = [field.name for field in fields(thing) if not is_private(field.name)]
     else:
         arguments = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
     return [each for each in arguments if each != "self" and not re.search(rf"\b{each}\b[^\n]*:", text)]

@@ -24,7 +24,7 @@ from ..errors import LimitStoreFailed, StoreError
 from ..jobs import BatchProgress, BatchResult
 from ..limits.cost import Demand
 from ..redaction import logger
-from ..scheduler import Scheduler, forecast, outages_to_count
+from ..scheduler import Scheduler, forecast, is_closed, outages_to_count, pause_for_service
 from ..stores.format import decode_key, encode, worker_name
 from ..stores.postgres import schema, submit
 from ..stores.postgres.address import DRIVER_ERRORS, Address
@@ -168,7 +168,7 @@ class _ClusterRunner(Runner):
         return (self._batch or self._address).takeover
 
     def _is_stopping(self) -> bool:
-        return self._is_closing or self.is_stopped
+        return self._is_closing or self.is_stopped or is_closed(self.sched)
 
     def _claims(self) -> list[ClusterClaim]:
         return [*self._scheduled, *self._suspects, *self._ended]
@@ -315,7 +315,7 @@ class _ClusterRunner(Runner):
             elif refused_for > 0:
                 self._refusals[key] = refusal(refused_for, reason)
             elif paused_for > 0:
-                self.sched.pause(key=key, seconds=paused_for)
+                pause_for_service(self.sched, key, paused_for, reason)
             if refused_for > 0:
                 self.sched.resume(key=key)  # so that its jobs are claimed, and fail
         for key in list(self._refusals):  # a worker's thread may be adding to it
@@ -373,7 +373,8 @@ class CallerRunner(_ClusterRunner):
         self._db.connection.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
         plan = encode_config(self.config)
         batch = await submit.submit_jobs(self._db, self._process, self._name, plan, self._jobs, self._digest)
-        self.initial_progress = self._reported = batch.progress
+        self._reported = batch.progress
+        self._note_initial_progress(batch.progress)
 
     def _config_of(self, batch: BatchRow) -> BatchConfig:
         """A later call's limits replace this one's, so that all processes keep to the same."""
@@ -391,7 +392,8 @@ class CallerRunner(_ClusterRunner):
         for each in progress:
             self.reporter.report(each)
         self._reported = batch.progress
-        if self._result is None and (not batch.outstanding or (batch.stop_reason and not self._claims())):
+        is_stopped = (batch.stop_reason or is_closed(self.sched)) and not self._claims()
+        if self._result is None and (not batch.outstanding or is_stopped):
             self._db.connection.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
             self._result = await read_result(self._db, self._name, self.config.load_results)
             self._is_closing |= self._result is not None

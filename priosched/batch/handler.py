@@ -23,6 +23,7 @@ from ..keys import check_storable
 from ..limits.cost import check_cost
 from ..policy import GRACE, Retry
 from ..pool.attempt import current_task
+from ..redaction import logger
 from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
 from ..stores.rows import Claim, Outcome, Row
 from ..throttle.history import History
@@ -117,6 +118,7 @@ class HandlerExecutor:
         self._unfinished: set[int] = set()  # the numbers of those that may run again
         self._hanging: list[Callable[[], bool]] = []
         self._counting = threading.Lock()
+        self._first_failure = threading.Lock()  # whoever takes it logs that failure, and keeps it
 
     def schedule(self, claim: Claim) -> Future[Any]:
         claim.task = call = _Call(self, claim)
@@ -156,6 +158,12 @@ class HandlerExecutor:
 
     def record(self, claim: Claim, outcome: Outcome) -> None:
         self._unfinished.discard(claim.number)
+        if outcome.state != DONE and self._first_failure.acquire(False):
+            # It may be a wrong API key, which would otherwise show only when all the jobs have failed.
+            logger.warning(
+                "batch %r: job %r has failed, and further failures are not logged: %s",
+                *(self.runner.config.name, claim.id, decode(outcome.value)),
+            )
         self.runner.record(claim, outcome)
 
     def outcome_of(self, result: object, added: list[Row]) -> Outcome:

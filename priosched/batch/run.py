@@ -4,7 +4,7 @@ import inspect
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Required, TypedDict, Unpack, overload
@@ -18,7 +18,7 @@ from ..stores import Location, checked_location, is_postgres, module_for
 from ..stores.spool import spool_jobs
 from .config import BatchConfig
 from .handler import MOST_HANGING, Handler, HandlerExecutor
-from .runner import OnProgress, ProgressReporter, Runner, recording_sigterm
+from .runner import Observe, OnProgress, ProgressReporter, Runner, recording_sigterm
 
 
 def _check_handler(handler: Handler) -> None:
@@ -32,13 +32,15 @@ def _name_of(handler: Callable[..., object]) -> str:
     return _name_of(handler.func) if isinstance(handler, partial) else task_name(handler)
 
 
-def _run(runner: Runner, location: str, handler: Handler) -> int:
+def _run(runner: Runner, location: str, handler: Handler, observe: Observe = nullcontext) -> int:
     """Returns how many jobs have started."""
     shown = "STORE" if is_postgres(location) else shlex.quote(location)  # a URL may hold a password
     command = f"priosched reset {shown} --name={shlex.quote(runner.config.name)} --failed"
     executor = HandlerExecutor(runner, handler, command)
     with recording_sigterm(runner):
-        runner.run(runner.new_scheduler(max_abandoned=MOST_HANGING, retry=runner.config.retry), executor)
+        runner.run(
+            runner.new_scheduler(max_abandoned=MOST_HANGING, retry=runner.config.retry), executor, observe
+        )
     return executor.started
 
 
@@ -56,6 +58,7 @@ class _Options(TypedDict, total=False):
     max_outage: float | None
     attempt_timeout: float | None
     on_progress: OnProgress | None
+    observe: Observe
 
 
 @overload
@@ -86,6 +89,7 @@ def run_batch(
     attempt_timeout: float | None = None,
     load_results: bool = True,
     on_progress: OnProgress | None = None,
+    observe: Observe = nullcontext,
 ) -> BatchResult[Any]:
     """Call `handler(job)` for each job that has no recorded result yet, the most urgent first.
 
@@ -113,6 +117,8 @@ def run_batch(
             `results` is None, and `open_batch(store, name).results()` gives them one at a time.
         on_progress: It is called with a `BatchProgress` after each job, in order, on a thread of its own.
             Jobs that other processes finish may be reported together.
+        observe: It is called with the batch's scheduler, and returns a context manager inside which the jobs
+            run. Use it to attach `trace`, or to read `metrics()`.
 
     Returns:
         The results of these jobs, including those from earlier calls.
@@ -124,6 +130,7 @@ def run_batch(
     _check_handler(handler)
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
+    checks.function("observe", observe)
     config = BatchConfig.checked(
         name,
         concurrency,
@@ -146,7 +153,7 @@ def run_batch(
             ProgressReporter(on_progress) as reporter,
             open_runner(location, config, spool, reporter) as runner,
         ):
-            started = _run(runner, location, handler)
+            started = _run(runner, location, handler, observe)
             stored, stop_reason = runner.read()
     result: BatchResult[Any] = replace(stored, started=started)
     if 0 < result.total == runner.initial_progress.completed:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -23,6 +23,7 @@ from .config import BatchConfig
 from .outcome import error_text
 
 OnProgress = Callable[[BatchProgress], object]
+Observe = Callable[[Scheduler], AbstractContextManager[object]]
 
 MAX_BACKLOG = 1000  # if the callback falls further behind than this, the oldest reports are skipped
 
@@ -53,6 +54,11 @@ class ProgressReporter:
         finally:
             self._skips_backlog = True
             self._sched.shutdown(wait=error is None)
+
+    def begin(self, sched: Scheduler, progress: BatchProgress) -> None:
+        """`Progress` also shows why the scheduler's keys wait."""
+        if (watch_batch := getattr(self._on_progress, "watch_batch", None)) is not None:
+            watch_batch(sched, progress)
 
     def report(self, progress: BatchProgress) -> None:
         if self._on_progress is not None:
@@ -141,6 +147,10 @@ class Runner(ABC):
     def record_stop(self) -> None:
         """The process is about to die on purpose. See that this counts as no job's crash."""
 
+    def _note_initial_progress(self, progress: BatchProgress) -> None:
+        self.initial_progress = progress
+        self.reporter.begin(self.sched, progress)
+
     def _note_attempt(self, claim: Claim) -> Row:
         """An attempt is starting. Return the job's row with its data."""
         return claim.row
@@ -154,12 +164,12 @@ class Runner(ABC):
     def note_failure(self, claim: Claim, call: ServiceCall) -> None:  # noqa: B027
         """The job's last attempt here has failed. Other processes may need to know what has followed."""
 
-    def run(self, sched: Scheduler, executor: JobExecutor) -> None:
+    def run(self, sched: Scheduler, executor: JobExecutor, observe: Observe = nullcontext) -> None:
         """Run jobs until the store has no more, and then shut the scheduler down."""
         self.sched, self._executor = sched, executor
         begin_batch(sched)
         try:
-            with sched:
+            with observe(sched), sched:
                 try:
                     self._serve()
                 except BaseException as error:

@@ -59,7 +59,8 @@ class SingleRunner(Runner):
 
     def _serve(self) -> None:
         tables = self.tables
-        self.initial_progress = self._progress = earlier = tables.progress()
+        self._progress = earlier = tables.progress()
+        self._note_initial_progress(earlier)
         self._next_start = itertools.count(tables.last_start_number() + 1)
         self.sched.on("retry", self._on_backoff)
         self._suspects = tables.suspects()  # the jobs that must run alone

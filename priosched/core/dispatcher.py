@@ -26,7 +26,7 @@ from ..limits.cost import ONE, Cost, check_cost_fits, negated
 from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
 from ..policy import GRACE, Operation, Settings, hidden_key
-from ..throttle.feedback import Reaction
+from ..throttle.feedback import Reaction, pause
 from ..throttle.responses import FailedResponse
 from ..throttle.retry import (
     CUT_SHORT,
@@ -134,6 +134,8 @@ class Dispatcher:
         at = self._dedupe.next_expiry
         if self.slots.next_loan_at < at:
             at = self.slots.next_loan_at
+        if self.keys.warnings.next_look_at < at:
+            at = self.keys.warnings.next_look_at
         if self.gate is not None:
             at = min(at, self.gate.next_wakeup())
         if wakeups := self.ready.wakeups.entries:
@@ -296,6 +298,8 @@ class Dispatcher:
         """Act on all that was due by now. Call `resolve_timeout` for each timed-out attempt returned."""
         self.ready.promote_due(now)
         self._dedupe.trim(now)
+        if self.keys.warnings.next_look_at <= now:
+            self.keys.warnings.look(now)
         if self.gate is not None and (why := self.gate.expire(now)) is not None:
             for waiting in self.ready.tasks():
                 if waiting.state is not DELAYED and self.gate.is_needed(waiting):
@@ -392,6 +396,11 @@ class Dispatcher:
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         self.ready.pause(key, seconds, now)
         self._put_back_asks(now)
+
+    def pause_for_service(self, key: Hashable, seconds: float, reason: str, now: float) -> None:
+        queue = self.keys.queue_of(key)
+        self.keys.warnings.watch(queue, now)
+        self._hold_back(queue, pause(queue.controller, Reaction(), seconds, reason, self._settings, now), now)
 
     def configure(self, changes: Mapping[str, Any], now: float) -> None:
         self._dedupe.trim(now)  # a longer `dedupe_ttl` must not revive what has expired
@@ -587,8 +596,8 @@ class Dispatcher:
         )
         if isinstance(task.fn, ServiceCall):
             task.fn.decision = decision
-            keyed = (each for each in reactions if each[0].public_key is not None)
-            task.fn.reactions = [(queue.public_key, reaction) for queue, reaction in keyed]
+            keyed = (each for each in reactions if each[0].public.key is not None)
+            task.fn.reactions = [(queue.public.key, reaction) for queue, reaction in keyed]
         return decision
 
     def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
@@ -603,7 +612,7 @@ class Dispatcher:
             for task in list(queue.waiting_tasks()):
                 self._give_up(
                     task,
-                    refusal(reaction.refused_for, controller.reason, RefusedTooLong, queue.public_key),
+                    refusal(reaction.refused_for, controller.reason, RefusedTooLong, queue.public.key),
                     now,
                 )
         for subject in self._deadlines.subjects_until(controller.paused_until):

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ..keys import NO_KEY
-from ..limits.cost import Cost
+from ..limits.cost import Cost, Demand
 from ..limits.limiter import LONG_AGO, Limiter
 from ..throttle.controller import Controller
 from ..throttle.retry import Account
@@ -24,11 +24,13 @@ class KeyQueue(HeapItem):
         "covers_inner",
         "delayed",
         "evicted",
+        "has_warned_of_limit",
         "inner",
         "inner_size",
         "is_paused_indefinitely",
         "key",
         "limiter",
+        "next_job",
         "outers",
         "paused_until",
         "queued",
@@ -52,6 +54,8 @@ class KeyQueue(HeapItem):
         self.ready_inner = Heap()  # those of them that have a task which may start, as far as they decide
         self.inner_size = 0  # how many tasks wait under the keys inside it
         self.best: Any = None  # the task that is next to pass this key, whether or not it may yet
+        self.next_job: Demand | None = None  # that a batch keeps in its store, since this key has to wait
+        self.has_warned_of_limit = False
         self.entry = None
         self.wakeup: Deadline | None = None
 
@@ -72,9 +76,14 @@ class KeyQueue(HeapItem):
         return is_account or self.key is NO_KEY
 
     @property
-    def public_key(self) -> Hashable:
+    def public(self) -> "KeyQueue":
         """The key as the user knows it."""
-        return self.outers[0].key if self.is_hidden else self.key
+        return self.outers[0] if self.is_hidden else self
+
+    def first_in_line(self) -> Any:
+        """The task, or the `Demand`, that is next to pass this key's limiter."""
+        own = self.queued.entries[0][2] if self.queued.entries else None
+        return (self.best if self.covers_inner else None) or own or self.next_job
 
     def open_at(self) -> float:
         """When its pauses and its service let a task through."""
@@ -102,6 +111,7 @@ class KeyQueue(HeapItem):
         """Returns the attempt as the controller of each key sees it."""
         for queue in self.limiting():
             queue.limiter.reserve(cost, now)
+            queue.next_job = None
         amount = sum(cost.values())
         return [queue.controller.start(amount, now) for queue in self.path() if queue.key is not None]
 

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 from ..keys import canonical, path_of
 from ..limits.cost import Demand
 from ..limits.limiter import LONG_AGO, Limiter, SharedLimiter
-from ..metrics import KEY_STATES, KeyMetrics, KeyState
+from ..metrics import KeyMetrics
 from ..policy import Settings, hidden_key, is_urgent
 from .effects import EffectSink
 from .heap import Deadlines, Heap, discard
 from .key_queue import KeyQueue
 from .task import ASSIGNED, Task
+from .waits import LONG_PERMIT_WAIT, WaitWarnings, key_metrics, wait_of
 
 _MOST_REMEMBERED = 1000
 
@@ -43,6 +44,7 @@ class KeyTree:
         self._sink = sink
         self._wakeups = wakeups
         self._new_limiter = SharedLimiter if settings.shares_rates else Limiter
+        self.warnings = WaitWarnings(settings, sink)
         self.turns = Turns() if settings.fair else None
         self.ready = Heap()  # the outermost keys that are ready
         self.keyless = KeyQueue(None, self._new_limiter(settings.default_limit))
@@ -86,6 +88,8 @@ class KeyTree:
 
     def _list(self, queue: KeyQueue, now: float) -> None:
         position, wake_at = self._choose_best(queue, now)
+        if wake_at < math.inf:
+            self.note_wait(queue, wake_at, now)
         heap = queue.outers[0].ready_inner if queue.outers else self.ready
         if (entry := queue.entry) is None or entry[:2] != position:
             queue.entry = None
@@ -180,7 +184,8 @@ class KeyTree:
         used: dict[KeyQueue, None] = {}
         starts: Counter[Hashable] = Counter()
         spent: defaultdict[Hashable, Counter[Any]] = defaultdict(Counter)
-        for key, cost, priority in tasks:
+        for task in tasks:
+            key, cost, priority = task
             queue, hold = self.queue_of(hidden_key(key, self._settings.retry)), None
             for each in queue.path():
                 controller, earlier = each.controller, starts[each.key]
@@ -191,10 +196,12 @@ class KeyTree:
                 is_full = controller.is_full_after(earlier) or (
                     is_limiting and each.limiter.running >= each.limiter.caps[is_urgent(priority)]
                 )
-                if at > now + horizon or is_full:
+                each.next_job = task if at > now + horizon or is_full else None
+                if each.next_job is not None:
+                    self.note_wait(each, at, now)
                     # Permits that are only set aside may come back at any moment.
                     hold = Hold(
-                        each.public_key,
+                        each.public.key,
                         0 if each.limiter.reserving else at - now,
                         controller.waits_for_an_answer(),
                     )
@@ -232,17 +239,21 @@ class KeyTree:
         for queue in queues:
             self.reindex(queue, now)
 
+    def note_wait(self, queue: KeyQueue, until: float, now: float) -> None:
+        if now + LONG_PERMIT_WAIT < until < math.inf and not queue.has_warned_of_limit:
+            self.warnings.watch(queue, now)
+
     def metrics(self, running: Iterable[Task], now: float) -> dict[Hashable, KeyMetrics]:
         pending = Counter(queue for task in running for queue in task.queue.path())
-        states = {queue: _state(queue, now) for queue in self.all_queues()}
-        for queue, state in list(states.items()):
-            if queue.is_hidden:
-                states[queue.outers[0]] = max(state, states[queue.outers[0]], key=KEY_STATES.index)
-        metrics = {}
-        for key, queue in self._queues.items():
-            if not queue.is_hidden:
-                state = max((states[each] for each in queue.path()), key=KEY_STATES.index)
-                metrics[key] = KeyMetrics(queue.size, pending[queue], queue.limiter.permits(now), state)
+        waits = {queue: wait_of(queue, now) for queue in self.all_queues() if not queue.is_hidden}
+        metrics = {
+            queue.key: key_metrics(
+                queue, [waits[each] for each in queue.path()], pending[queue], self._settings, now
+            )
+            for queue in waits
+        }
+        if not (self.keyless.size and self.keyless.limiter.rates) and metrics[None].describe() == "ready":
+            del metrics[None]
         return metrics
 
     def clear(self) -> None:
@@ -299,13 +310,3 @@ class Turns:
 
     def clear(self) -> None:
         self._places.clear()
-
-
-def _state(queue: KeyQueue, now: float) -> KeyState:
-    if queue.controller.outage is not None and queue.controller.outage.is_down:
-        return "down"
-    paused_until = max(queue.paused_until, queue.controller.paused_until, queue.controller.refused_until)
-    if queue.is_paused_indefinitely or now < paused_until:
-        return "paused"
-    has_candidate = queue.best is not None or bool(queue.queued.entries)
-    return "limited" if has_candidate and queue.entry is None else "ready"

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 
 from ..policy import Settings
-from ..throttle.feedback import Notice, Reaction, Source, follow_quota, on_failure, on_success, pause
+from ..throttle.feedback import Reaction, Source, follow_quota, on_failure, on_success, pause
 from ..throttle.outage import MOST_AT_STAKE, Outage
 from ..throttle.retry import FailedAttempt, ServiceCall
 from ..throttle.rounds import Start
@@ -20,6 +20,7 @@ from .key_tree import KeyTree
 from .siblings import make_way
 from .slots import Slots
 from .task import Task
+from .waits import Notice
 
 KeyReactions = list[tuple[KeyQueue, Reaction]]
 
@@ -58,7 +59,10 @@ class Reactions:
             reactions.append((task.queue, reaction))
         for queue, reaction in reactions:
             if reaction.warning is not None:
-                self._sink.effects().warnings.append(Notice(reaction.warning, queue.public_key, queue.size))
+                text = reaction.warning.format(waiting=f"{queue.size:,}")
+                self._sink.effects().warnings.append(Notice(queue.public.key, text))
+            elif verdict is not None or reaction.pause is not None:
+                self._keys.warnings.note_trouble(queue, failed is not None, now)
         return reactions
 
     def _tell_of_failure(
@@ -73,9 +77,8 @@ class Reactions:
                     queue.controller.discount(start)
             path = [(queue, start) for queue, start in path if queue is named]
             if named is not None and not path:
-                named.controller.reason, reaction = failed.verdict.reason, Reaction()
-                pause(named.controller, reaction, failed.verdict.seconds or 0, self._settings, now)
-                return [(named, reaction)]
+                seconds, reason = failed.verdict.seconds or 0, failed.verdict.reason
+                return [(named, pause(named.controller, Reaction(), seconds, reason, self._settings, now))]
         source = Source(task.serial, False, task.priority, task.history)
         reactions, is_explained = [], False
         # That a service sheds load with a 503 is true of all its keys, whichever has found it out.
@@ -102,7 +105,7 @@ class Reactions:
 
     def _count_at_stake(self, queue: KeyQueue, outage: Outage) -> None:
         if self._settings.is_batch and not outage.is_counted_in_store:
-            self.uncounted[outage] = queue.public_key
+            self.uncounted[outage] = queue.public.key
         running = [task for task in self._slots.tasks if queue in task.queue.path()]
         # An outage may begin while the backlog is still being scheduled.
         if (

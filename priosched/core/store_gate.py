@@ -165,14 +165,19 @@ class StoreGate:
                     limiter = self._limiter(reply.key)
                     limiter.held_until = ask.due_at = reply.ask_again_at
                     limiter.worth_asking_at = now + time_to_look_again(reply.ready_at - now)
-                    limiter.spares_urgent = reply.spares_urgent
+                    limiter.refusal, limiter.spares_urgent = (
+                        (reply.ready_at, reply.limit),
+                        reply.spares_urgent,
+                    )
+                    self._ready.keys.note_wait(self._ready.keys.queue_of(reply.key), reply.ready_at, now)
                     limiter.refused_since = min(limiter.refused_since, now)
                     refusing_keys.add(reply.key)
             elif ask in self._asks and ask.task.state is DELAYED and start(ask.task, ask.keeps_slot):
                 self._close(ask)
                 ask.task.ensure_options().paid = Payment(ask.asked_at, reply)
                 for level in ask.spend.levels:
-                    self._limiter(level.key).refused_since = math.inf
+                    limiter = self._limiter(level.key)
+                    limiter.refused_since, limiter.refusal = math.inf, (LONG_AGO, None)
             else:
                 self.adjust(ask.spend.levels, negated(ask.spend.cost), ask.asked_at)
                 to_put_back.add(ask)

@@ -169,11 +169,12 @@ class Limiter:
     function returns. If it never starts, it calls `unreserve` in place of the last two.
     """
 
-    __slots__ = ("_reserved", "caps", "limits", "rates", "reserving", "running")
+    __slots__ = ("_reserved", "caps", "limits", "rates", "refusal", "reserving", "running")
 
     def __init__(self, limits: Limits) -> None:
         self.rates: tuple[Rate, ...] = ()
         self.limits: Limits = ()
+        self.refusal: tuple[float, Limit | None] = (LONG_AGO, None)  # a store's latest: until when, and why
         self.caps = (math.inf, math.inf)  # for other tasks, and for urgent ones
         self.clear_usage()
         if limits:
@@ -233,6 +234,13 @@ class Limiter:
 
     def _rate_ready_at(self, rate: Rate, cost: Cost, is_urgent: bool) -> float:
         return rate.ready_at(rate.needed_for(cost, is_urgent), self._reserved.get(rate.unit, 0))
+
+    def binding(self, cost: Cost, is_urgent: bool, now: float) -> tuple[float, Limit | None]:
+        """Until when a task is held back, and by which limit. A rate goes before a cap."""
+        rates = ((rate.ready_at(rate.needed_for(cost, is_urgent)), rate.limit) for rate in self.rates)
+        caps = ((math.inf, each) for each in self.limits if self.running >= cap_of((each,), is_urgent))
+        by_rate = max((self.refusal, *rates), key=lambda each: each[0])
+        return by_rate if by_rate[0] > now else next(caps, by_rate)
 
     def ready_after(self, cost: Cost, is_urgent: bool, earlier: Cost, now: float) -> float:
         """About when the rates would allow a task, if tasks that cost `earlier` together go first."""

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..policy import Level
+from ..policy import Level, Limit
 from .cost import Cost
 from .limiter import LONG_AGO, SHARED_ALLOWANCE, Rate
 
@@ -63,6 +63,7 @@ class Refusal(NamedTuple):
     key: Hashable
     ask_again_at: float
     ready_at: float
+    limit: Limit
     spares_urgent: bool  # whether the task had to leave a reserve, which an urgent one may use
 
 
@@ -199,9 +200,9 @@ class Ledger:
             if at > now:
                 due_at = min(at, now + _LONGEST_WAIT)
                 since = now if level.key in self._served else since
-                leaves_reserve = _leaves_reserve(spend, record.rates(level)[name])
+                leaves_reserve = _leaves_reserve(spend, rate := record.rates(level)[name])
                 record.line[self._asker] = _Note(name, since, due_at, leaves_reserve)
-                self._refusals[level.key] = Refusal(level.key, due_at, at, leaves_reserve)
+                self._refusals[level.key] = Refusal(level.key, due_at, at, rate.limit, leaves_reserve)
                 return self._refusals[level.key]
         return None
 

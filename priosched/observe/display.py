@@ -1,11 +1,11 @@
-"""A progress display. It is a live bar on a terminal, and plain lines of text anywhere else."""
+"""A progress display. It is live on a terminal or in a notebook, and plain lines of text anywhere else."""
 
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Hashable
-from datetime import timedelta
+from importlib import import_module
 from typing import Any, Protocol, Self
 
 from rich.console import Console, Group
@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..events import Event
-from ..metrics import KEY_STATES
+from ..metrics import KEY_STATES, KeyMetrics, Metrics, format_duration
 from ..redaction import redact
 from ..scheduler import Scheduler
 from ..sizes import format_part, format_size
@@ -80,13 +80,13 @@ class Counts(Protocol):
 class Progress:
     """A context manager that shows the progress of a scheduler or of a batch.
 
-    It shows how many tasks are done and have failed, the rate, the time left, and the keys that are down,
-    paused or limited. For downloads it also shows the bytes, the speed and the largest transfers. On a
-    terminal the display is live. Anywhere else it prints a line every two seconds. To show a batch, pass this
-    object to `run_batch` as `on_progress`.
+    It shows how many tasks are done and have failed, the rate, the time left, and why any keys have to wait.
+    For downloads it also shows the bytes, the speed and the largest transfers. On a terminal or in a notebook
+    the display is live. Anywhere else it prints a line every two seconds. To show a batch, pass this object
+    to `run_batch` as `on_progress`.
 
     Args:
-        sched: The scheduler to watch. Leave it out to show only a batch's counts.
+        sched: The scheduler to watch. Leave it out for a batch.
         total: How many tasks to expect from `sched`. By default, it is the number scheduled so far, apart
             from those that finished before the `with` block began.
         console: The `rich` console to write to. By default, the display goes to standard error.
@@ -98,6 +98,7 @@ class Progress:
         self._sched, self._total = sched, total
         self._console = console or Console(stderr=True)
         self._counts: Counts | None = None
+        self._before: Metrics | None = None
         self._history: deque[tuple[float, int]] = deque()
         self._stop = threading.Event()
 
@@ -112,13 +113,25 @@ class Progress:
             self._history = deque([(time.monotonic(), counts.completed + counts.failed)])
         self._counts = counts
 
+    def watch_batch(self, sched: Scheduler, counts: Counts) -> None:
+        """A batch that has this object as `on_progress` calls this before its first job.
+
+        Args:
+            sched: The batch's scheduler, which knows why its keys wait.
+            counts: What earlier calls have done.
+        """
+        self._sched, self._counts = sched, None
+        self(counts)
+
     def __enter__(self) -> Self:
         self._stop.clear()
         self._before = self._sched.metrics() if self._sched else None
         self._transfers = _Transfers()
         self._unsubscribe = self._sched.on("sent", self._transfers.on_sent) if self._sched else lambda: None
-        self._live = None
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
+        self._live = self._output = None
+        if self._console.is_jupyter:
+            self._output = import_module("IPython.display").display(Text(), display_id=True)
+        elif self._console.is_terminal and not self._console.is_dumb_terminal:
             # Print standard output above the display only if it goes to a terminal. Output that goes to a
             # file or a pipe must not be redirected.
             redirects = Console().is_terminal
@@ -139,16 +152,16 @@ class Progress:
 
     def _run(self) -> None:
         self._measure()
-        while not self._stop.wait(_REDRAW_EVERY if self._live else _PLAIN_EVERY):
+        while not self._stop.wait(_REDRAW_EVERY if self._live or self._output else _PLAIN_EVERY):
             self._show()
         self._show()
 
     def _show(self) -> None:
         share, figures, held_back = self._measure()
         speed, largest = self._transfers.describe()
-        if self._live is None:
+        if self._live is None and self._output is None:
             files = [f"{_printable(name)}: {format_part(saved, size)}" for name, saved, size in largest[:1]]
-            self._console.out("; ".join(filter(None, (figures, speed, *files, held_back))), highlight=False)
+            self._console.out("; ".join(filter(None, (figures, speed, *files, *held_back))), highlight=False)
             return
         bars, width = Table.grid(padding=(0, 1)), max(4, min(40, self._console.width - 58))
         bars.add_row(ProgressBar(1, share, width), _one_line(figures))
@@ -157,18 +170,20 @@ class Progress:
         for name, saved, size in largest:
             bar = ProgressBar(size, saved, width, complete_style="cyan") if size else ""
             bars.add_row(bar, _one_line(f"{format_part(saved, size)}  {_printable(os.path.basename(name))}"))
-        self._live.update(Group(bars, _one_line(held_back, "yellow")) if held_back else bars, refresh=True)
+        whole = Group(bars, *(Text(line, "yellow") for line in held_back))
+        if self._live is not None:
+            self._live.update(whole, refresh=True)
+        elif self._output is not None:
+            self._output.update(whole)
 
-    def _measure(self) -> tuple[float, str, str]:
-        """Return the fraction finished, the counts as text, and the keys that wait as text."""
+    def _measure(self) -> tuple[float, str, list[str]]:
+        """Return the fraction finished, the counts as text, and a line for each key that waits."""
         now, total, done, failed = time.monotonic(), 0, 0, 0
-        waiting: dict[Hashable, str] = {}
-        if self._sched is not None and (before := self._before) is not None:
-            m = self._sched.metrics()
+        m = self._sched.metrics() if self._sched else None
+        if m is not None and (before := self._before) is not None:
             done, failed = m.completed - before.completed, m.failed - before.failed
             calls = m.scheduled - before.completed - before.failed - before.cancelled
             total = (self._total or calls) - (m.cancelled - before.cancelled)
-            waiting = {key: its.state for key, its in m.keys.items() if its.size and its.state != "ready"}
         if self._counts is not None:
             total, done, failed = self._counts.total, self._counts.completed, self._counts.failed
 
@@ -182,10 +197,28 @@ class Progress:
             history.popleft()
         rate = (settled - history[0][1]) / max(now - history[0][0], 1e-3)
         figures = f"{done:,}/{total:,} done, {failed:,} failed, {rate:,.{int(rate < 100)}f}/s"
-        if rate > 0 and total > settled:
-            figures += f", {timedelta(seconds=round((total - settled) / rate))} left"
+        # A batch may keep all the jobs of a waiting key in its store.
+        keys = {key: its for key, its in m.keys.items() if its.size or self._counts} if m else {}
+        if total > settled:
+            figures += _time_left(total - settled, rate, m, list(keys.values()))
+        return settled / max(total, 1), figures, _describe(keys) if total > settled else []
 
-        return settled / max(total, 1), figures, _describe(waiting)
+
+def _time_left(remaining: int, rate: float, metrics: Metrics | None, keys: list[KeyMetrics]) -> str:
+    """The time at the present rate, unless a pause or a limit is known to need longer."""
+    least = 0.0
+    if metrics is not None and keys:
+        # The tasks that are not on the scheduler yet are taken to have the same mix of keys.
+        known, to_start = metrics.size + metrics.pending, remaining - metrics.pending
+        shares = ((each, (each.size + each.pending) / known if known else 1 / len(keys)) for each in keys)
+        least = max(each.least_time_for(share * to_start) for each, share in shares)
+    has_no_end = any(
+        each.state == "down" or (each.state == "paused" and not each.resumes_in) for each in keys
+    )
+    estimate = remaining / rate if rate > 0 and not has_no_end else 0
+    if least >= max(estimate, 1):
+        return f", at least {format_duration(least)} left"
+    return f", {format_duration(estimate)} left" if estimate else ""
 
 
 def _one_line(text: str, style: str = "") -> Text:
@@ -196,11 +229,11 @@ def _printable(name: object) -> str:
     return "".join(filter(str.isprintable, str(name)))
 
 
-def _describe(states: dict[Hashable, str]) -> str:
-    parts = []
-    for state in reversed(KEY_STATES):
-        if keys := [key for key, its_state in states.items() if its_state == state]:
-            names = ", ".join(_printable(redact(str(key))) for key in keys[:_MOST_KEYS])
-            more = f" and {len(keys) - _MOST_KEYS} more" if len(keys) > _MOST_KEYS else ""
-            parts.append(f"{state}: {names}{more}")
-    return "; ".join(parts)
+def _describe(keys: dict[Hashable, KeyMetrics]) -> list[str]:
+    held = [(key, its) for key, its in keys.items() if its.describe() != "ready"]
+    held.sort(key=lambda each: -KEY_STATES.index(each[1].state))
+    lines = [
+        _printable(f"{'no key' if key is None else redact(str(key))}: {its.describe()}")
+        for key, its in held[:_MOST_KEYS]
+    ]
+    return [*lines, f"and {len(held) - _MOST_KEYS:,} more keys"] if len(held) > _MOST_KEYS else lines

@@ -174,6 +174,10 @@ class Pool:
     def is_finished(self) -> bool:
         return self._lifecycle.phase is Phase.FINISHED
 
+    @property
+    def is_closed(self) -> bool:
+        return self._lifecycle.phase is not OPEN
+
     def count_waiting(self) -> int:
         return self.monitor.read_locked(lambda: self._dispatcher.ready.size)
 
@@ -236,6 +240,9 @@ class Pool:
 
     def pause(self, key: Hashable, seconds: float | None) -> None:
         self.monitor.transact_or_defer(lambda _, now: self._dispatcher.pause(key, seconds, now))
+
+    def pause_for_service(self, key: Hashable, seconds: float, reason: str) -> None:
+        self.monitor.transact(partial(self._dispatcher.pause_for_service, key, seconds), reason)
 
     def resume(self, key: Hashable) -> None:
         self.monitor.transact_or_defer(lambda _, now: self._dispatcher.ready.resume(key, now))

@@ -157,6 +157,14 @@ class Controller:
         """Whether what the key already knows would explain a failure, so no outer key need hear of it."""
         return self.pace.is_measured or start.is_trial or self.is_probe(start)
 
+    def gives_up_at(self, max_pause: float, now: float) -> float:
+        """When the tasks stop waiting, if the key has stopped and all its attempts go on failing."""
+        if self.outage is None:
+            return math.inf
+        if self.paused_until > now or (self.stop is not None and self.stop.cause.is_throttled):
+            return max(now, self.outage.waits_from + max_pause)
+        return self.outage.ends_at if self.outage.ends_at > now else math.inf
+
     def forgettable_at(self) -> float:
         """When an idle key may be forgotten."""
         at = max(self.paused_until, self.refused_until, self._failed_at + _IDLE)

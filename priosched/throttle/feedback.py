@@ -1,7 +1,7 @@
 """What the end of an attempt does to one key: what it learns, how long it pauses, and when it gives up."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,26 +16,12 @@ from .retry import Blame, FailedAttempt
 from .rounds import Evidence, Start
 from .verdict import Kind, Verdict
 
-_SHORT_WAIT = 5.0  # seconds; a longer one is logged, and may be about one task alone
+_SHORT_WAIT = 5.0  # seconds; a longer one may be about one task alone
 _PERSISTENT = 15  # failures of one task
 _CLEARLY_EARLIER = 0.25  # seconds
 # These are multiples of `Retry.base`.
 _BASES_FOR_OVERLOAD = 12
 _BASES_UNTIL_DOWN = 4
-
-
-class Notice(NamedTuple):
-    """A warning about a key.
-
-    It becomes text only when it is logged, since a key's `repr` may be user code.
-    """
-
-    template: str
-    key: Hashable
-    waiting: int
-
-    def __str__(self) -> str:
-        return self.template.format(key=repr(self.key), waiting=f"{self.waiting:,}")
 
 
 @dataclass(slots=True)
@@ -46,7 +32,7 @@ class Reaction:
     pause: float | None = None  # how long its service has told it to wait
     refused_for: float | None = None  # if set, its waiting tasks are to fail with `RefusedTooLong`
     reason: str = ""  # for either of those
-    warning: str | None = None  # the template of a `Notice`
+    warning: str | None = None  # it follows the key's name, and {waiting} stands for its number of tasks
 
 
 class Source(NamedTuple):
@@ -63,7 +49,7 @@ def on_success(controller: Controller, start: Start, history: History, now: floa
     controller.note_success(start, history, now)
     if outage is None or not outage.is_down or controller.outage is not None:
         return None
-    return Reaction(warning=f"{{key}} is back after {now - outage.began_at:,.1f} s; {{waiting}} tasks go on")
+    return Reaction(warning=f"is back after {now - outage.began_at:,.1f} s; {{waiting}} tasks go on")
 
 
 def on_failure(
@@ -89,7 +75,7 @@ def on_failure(
     is_passed_by = controller.has_passed_by(history) and history.total > history.refusals
     outage.is_about_service |= not is_passed_by or (controller.sheds_load and controller.has_recovered)
     if seconds := _pause_of_key(controller, outage, failed, source):
-        pause(controller, reaction, seconds, settings, now)
+        pause(controller, reaction, seconds, verdict.reason, settings, now)
     if verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
         controller.discount(start)
         return reaction
@@ -106,7 +92,7 @@ def on_failure(
             overload = _BASES_FOR_OVERLOAD * evidence.retry.base
             outage.ends_at = _last_sign_of_life(controller, start, now) + overload
         if now < outage.ends_at:
-            _wait_for_outage(controller, outage, reaction, seconds, evidence.retry, now)
+            _wait_for_outage(controller, outage, seconds, evidence.retry, now)
         else:
             is_counted = outage.is_counted_in_store or not settings.is_batch
             _stop_waiting(controller, outage, reaction, seconds, is_probe and is_counted, now)
@@ -163,22 +149,21 @@ def _pause_of_key(controller: Controller, outage: Outage, failed: FailedAttempt,
     return verdict.seconds if is_second or verdict.seconds <= _SHORT_WAIT else 0
 
 
-def pause(controller: Controller, reaction: Reaction, seconds: float, settings: Settings, now: float) -> None:
+def pause(
+    controller: Controller, reaction: Reaction, seconds: float, reason: str, settings: Settings, now: float
+) -> Reaction:
     seconds = min(seconds, LONGEST_MIXED_HOLD) if controller.is_mixed else seconds
-    reaction.pause, reaction.reason = seconds, controller.reason
+    reaction.pause, reaction.reason, controller.reason = seconds, reason, reason
     if seconds > settings.max_pause:
         if controller.refused_until <= now:
             reaction.warning = (
-                f"{{key}} asks for a wait of {seconds:,.0f} s, which is over max_pause; "
+                f"asks for a wait of {seconds:,.0f} s, which is over max_pause; "
                 "{waiting} waiting tasks fail"
             )
         controller.refused_until = max(controller.refused_until, now + seconds)
     else:
-        if now + seconds > max(controller.paused_until, now) + _SHORT_WAIT:
-            reaction.warning = (
-                f"{{key}} is throttled, and pauses for {seconds:,.0f} s; {{waiting}} tasks wait"
-            )
         controller.paused_until = max(controller.paused_until, now + seconds)
+    return reaction
 
 
 def _give_up_after_max_pause(
@@ -190,9 +175,7 @@ def _give_up_after_max_pause(
         controller.stop_waiting()
     elif waited >= settings.max_pause:
         reaction.blame, reaction.refused_for, reaction.reason = Blame.HOPELESS, waited, controller.reason
-        reaction.warning = (
-            f"{{key}} has refused everything for {waited:,.0f} s; {{waiting}} waiting tasks fail"
-        )
+        reaction.warning = f"has refused everything for {waited:,.0f} s; {{waiting}} waiting tasks fail"
         controller.forget()
 
 
@@ -213,8 +196,7 @@ def follow_quota(
             # `Retry-After` outranks the reset, which for some services is only when the quota is full again.
             quota.reset_at = min(quota.reset_at, now + (verdict.seconds or 0))
         elif quota.remaining <= 0:
-            controller.reason = "quota used up"
-            pause(controller, reaction, quota.reset_at - now, settings, now)
+            pause(controller, reaction, quota.reset_at - now, "quota used up", settings, now)
     elif quota is not None and verdict is not None and verdict.kind in (Kind.UNAVAILABLE, Kind.UNKNOWN):
         quota.remaining -= 1  # the service may have counted it
     elif quota is not None and quota.reset_at <= now and announced is None:
@@ -232,17 +214,12 @@ def _last_sign_of_life(controller: Controller, failed: Start, now: float) -> flo
 
 
 def _wait_for_outage(
-    controller: Controller, outage: Outage, reaction: Reaction, seconds: float, retry: Retry, now: float
+    controller: Controller, outage: Outage, seconds: float, retry: Retry, now: float
 ) -> None:
     outage.is_over = False  # more tasks may have arrived since it was given up
     # A key that has learned a low rate may have to wait for a few of its intervals when all is well.
     has_lasted = now - outage.began_at > _BASES_UNTIL_DOWN * retry.base + 3 / controller.pace.rate
-    if has_lasted and seconds and not outage.is_down:
-        outage.is_down = True
-        reaction.warning = (
-            f"{{key}} is down ({controller.reason}); "
-            f"{{waiting}} tasks wait for up to {seconds:,.0f} s, and then get one attempt each"
-        )
+    outage.is_down |= has_lasted and seconds > 0
 
 
 def _stop_waiting(

@@ -305,6 +305,7 @@ class Run:
         sizes = {
             name: (its.size, its.pending)
             for name, its in core.keys.metrics(core.slots.counted_in_caps(), self.now).items()
+            if name is not None
         }
         assert sizes == {
             name: tuple(

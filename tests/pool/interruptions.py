@@ -111,6 +111,16 @@ def ctrl_c_twice():
         check_finishes(sched, gate, [*before, sched.submit(int)])
 
 
+def ctrl_c_around_a_slot():
+    """Wherever it lands, the slot is given back."""
+    for interruption in at_every_step(ctrl_c):
+        sched = Scheduler(1)
+        with interruption, sched.slot(key="k"), sched.slot():
+            sched.submit(int).result()
+        gc.collect()
+        check_finishes(sched, threading.Event(), [sched.submit(int)])
+
+
 def ctrl_c_in_callbacks():
     """The callbacks of other futures still run, on another thread."""
     sched, gate = busy_scheduler()

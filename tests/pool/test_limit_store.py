@@ -107,7 +107,8 @@ def test_a_killed_process_holds_nothing_up(make, store):
 def test_parent_and_child_share_the_quota_after_a_fork(store):
     lines = run_script(
         """
-        import warnings
+        import logging, warnings
+        logging.disable(logging.WARNING)  # that the next permit is an hour away
         warnings.simplefilter("ignore", DeprecationWarning)
         limits = {"k": Limit(rate=3, per=3600, burst=3), "busy": Limit(rate=500)}
         sched = Scheduler(2, limits=limits, limit_store=sys.argv[1])

@@ -10,6 +10,7 @@ SCENARIOS = [
     "ctrl_c_twice",
     "ctrl_c_in_callbacks",
     "ctrl_c_while_admitting",
+    "ctrl_c_around_a_slot",
     "shutdown_inside_wait",
     "finalizer_on_a_worker_that_goes_to_sleep",
 ]

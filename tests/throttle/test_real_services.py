@@ -84,22 +84,22 @@ def answers(server, status):
     return sum(arrival.status == status for arrival in server.log)
 
 
-@pytest.fixture(params=["requests", "callables", "fetch"])
+@pytest.fixture(params=["requests", "callables", "the obvious code", "fetch"])
 def lost(request, client, make, tmp_path):
-    """Gets some URLs in one of three ways, and counts the failures of each kind."""
+    """Gets some URLs in one of four ways, and counts the failures of each kind."""
 
     def lost(urls, concurrency, retry=QUICK, timeout=PATIENCE):
         if request.param == "fetch":
             options = {"concurrency": concurrency, "per_host": concurrency, "timeout": timeout}
             return Counter(fetch(urls, tmp_path, retry=retry, **options).errors.values())
-        sched = client(concurrency, retry=retry) if request.param == "requests" else make(concurrency)
+        sched = (client if request.param == "requests" else make)(concurrency, retry=retry)
         sched.pause()
         if request.param == "requests":
             futures = [sched.get(url, timeout=timeout) for url in urls]
+        elif request.param == "callables":
+            futures = [sched.schedule(lambda url=url: call(url, timeout), key="api") for url in urls]
         else:
-            futures = [
-                sched.schedule(lambda url=url: call(url, timeout), key="api", retry=retry) for url in urls
-            ]
+            futures = [sched.schedule(lambda url=url: requests.get(url, timeout=timeout)) for url in urls]
         sched.resume()
         return outcomes(futures) - Counter({200: len(urls)})
 

@@ -1,0 +1,222 @@
+"""Functions that return a response, and arguments that a retry could find used up."""
+
+import gzip
+import io
+import os
+import tempfile
+from functools import partial
+
+import pytest
+import requests
+
+from priosched import Provisional, Retry, RetryAfter, TaskTimeout, current_task
+
+from ..support import PATIENCE, fail
+from ..throttle.test_real_services import Cap
+
+QUICK = Retry(base=0.001)
+
+
+@pytest.fixture
+def sched(make):
+    return make(4, retry=QUICK)
+
+
+def status_of(sched, function, **options):
+    return sched.schedule(function, **options).result(PATIENCE).status_code
+
+
+@pytest.mark.parametrize("status", [408, 429, 500, 502, 503])
+def test_a_returned_response_that_has_failed_is_retried(sched, server, status):
+    assert status_of(sched, lambda: requests.get(server.url(status=status, times=2))) == 200
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(500, 4), (404, 1)])
+def test_when_no_retry_follows_the_future_gets_the_response(sched, server, status, attempts):
+    assert status_of(sched, lambda: requests.get(server.url(status=status))) == status
+    assert len(server.log) == attempts
+
+
+@pytest.mark.parametrize("retry", [None, 0, Retry(on=OSError)])
+def test_a_response_is_not_judged_without_retries_or_with_on(make, server, retry):
+    assert status_of(make(1, retry=retry), lambda: requests.get(server.url(status=429, times=1))) == 429
+
+
+def test_a_listed_status_is_retried(sched, server):
+    retry = Retry(base=0, statuses={409})
+    assert status_of(sched, lambda: requests.get(server.url(status=409, times=1)), retry=retry) == 200
+
+
+def test_a_429_for_no_credit_is_not_retried(sched, serve):
+    server = serve(rule=lambda _: {"status": 429, "json": {"error": {"code": "insufficient_quota"}}})
+    assert (status_of(sched, lambda: requests.get(server.url())), len(server.log)) == (429, 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [(502, {}, 502), (503, {}, 503), (429, {}, 200), (502, {"Idempotency-Key": "1"}, 200)],
+)
+@pytest.mark.parametrize("body", [{}, {"json": [1]}, {"data": {"a": 1}}])
+def test_a_post_is_sent_again_only_if_that_is_safe(sched, server, status, headers, body, expected):
+    url = server.url(status=status, times=1)
+    assert status_of(sched, lambda: requests.post(url, headers=headers, **body)) == expected
+
+
+@pytest.mark.parametrize(
+    ("redirect", "status", "expected"), [(303, 502, 502), (303, 429, 429), (307, 502, 502), (307, 429, 200)]
+)
+def test_after_a_redirect_it_is_the_post_that_counts(sched, server, redirect, status, expected):
+    url = server.url("/pay", status=redirect, to=server.url("/receipt", status=status, times=1))
+    assert status_of(sched, lambda: requests.post(url, json={})) == expected
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        lambda file: {"data": file},
+        lambda file: {"data": file, "headers": {"Content-Type": "application/json"}},
+        lambda file: {"data": file.read()},
+        lambda file: {"files": {"report": file}},
+    ],
+)
+def test_an_upload_from_a_closure_is_not_sent_again(sched, server, keywords):
+    file, url = io.BytesIO(b"x" * 4000), server.url(status=429, times=1)
+    assert status_of(sched, lambda: requests.put(url, **keywords(file))) == 429
+
+
+def test_a_discarded_response_is_closed_and_the_last_one_is_unread(sched, server):
+    responses = []
+
+    def get():
+        responses.append(requests.get(server.url(status=500, size=100_000), stream=True))
+        return responses[-1]
+
+    with sched.schedule(get).result(PATIENCE) as last:
+        sched.shutdown()
+        assert [each.raw.closed for each in responses] == [True, True, True, False]
+        assert len(last.content) == 100_000
+
+
+def test_a_response_that_has_had_its_retries_is_not_judged_again(sched, http, server):
+    assert status_of(sched, lambda: http.get(server.url("/a", status=500)).result()) == 500
+    assert (
+        status_of(sched, lambda: sched.schedule(requests.get, args=[server.url(status=500)]).result()) == 500
+    )
+    assert len(server.log) == 8
+
+
+@pytest.mark.parametrize("get", [requests.get, lambda url: requests.get(url).raise_for_status()])
+@pytest.mark.parametrize(("retry", "count"), [(None, 1), (0, 0)])
+def test_one_warning_names_retry_if_nobody_has_set_it(make, server, caplog, get, retry, count):
+    sched = make(4, retry=retry)
+    for future in [sched.submit(get, server.url(status=429)) for _ in range(8)]:
+        future.exception(PATIENCE)
+    assert caplog.text.count("retry=3") == count
+
+
+def test_nested_tasks_finish_against_a_service_with_a_concurrency_cap(make, serve):
+    sched, server = make(12, retry=Retry(base=0.2)), serve(rule=Cap(2, 0.02))
+
+    def parent(number):
+        children = [sched.submit(requests.get, server.url(f"/{number}/{n}")) for n in range(3)]
+        return [child.result().status_code for child in children]
+
+    assert list(sched.map(parent, range(24), timeout=3 * PATIENCE)) == [[200] * 3] * 24
+
+
+# Arguments
+
+
+def read_and_fail_once(file, error=OSError):
+    data = file.read()
+    return data if current_task().attempt > 1 else fail(error())
+
+
+def opened(tmp_path, mode):
+    (tmp_path / "file").write_text("abcdef")
+    return (tmp_path / "file").open(mode)
+
+
+def filled(file):
+    file.write(b"abcdef")
+    return file
+
+
+def packed(tmp_path):
+    (tmp_path / "file").write_bytes(gzip.compress(b"abcdef"))
+    return gzip.open(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    "new_file",
+    [
+        lambda tmp_path: opened(tmp_path, "rb"),
+        lambda tmp_path: opened(tmp_path, "r"),
+        lambda tmp_path: io.BytesIO(b"abcdef"),
+        lambda tmp_path: filled(tempfile.NamedTemporaryFile()),  # noqa: SIM115
+        lambda tmp_path: filled(tempfile.SpooledTemporaryFile()),  # noqa: SIM115
+        packed,
+    ],
+)
+@pytest.mark.parametrize("how", ["args", "kwargs", "partial"])
+def test_a_file_is_put_back_where_it_was(sched, tmp_path, new_file, how):
+    with new_file(tmp_path) as file:
+        file.seek(2)
+        calls = {
+            "args": lambda: sched.submit(read_and_fail_once, file),
+            "kwargs": lambda: sched.submit(read_and_fail_once, file=file),
+            "partial": lambda: sched.submit(partial(read_and_fail_once, file)),
+        }
+        assert calls[how]().result(PATIENCE) in (b"cdef", "cdef")
+
+
+@pytest.mark.parametrize("mode", ["w", "w+", "a+"])
+def test_a_log_file_is_not_put_back(sched, tmp_path, mode):
+    def note(file):
+        print(current_task().attempt, file=file)
+        return current_task().attempt > 1 or fail(OSError())
+
+    with (tmp_path / "log").open(mode) as file:
+        sched.submit(note, file).result(PATIENCE)
+    assert (tmp_path / "log").read_text() == "1\n2\n"
+
+
+def pipe():
+    reading, writing = os.pipe()
+    os.close(writing)
+    return open(reading, "rb")
+
+
+@pytest.mark.parametrize("new_argument", [lambda: (n for n in range(3)), lambda: map(str, "ab"), pipe])
+@pytest.mark.parametrize("error", [OSError, partial(RetryAfter, 0)])
+def test_a_task_whose_argument_cannot_be_put_back_is_not_retried(sched, new_argument, error):
+    argument = new_argument()
+    raised = sched.submit(lambda data: (list(data), fail(error())), argument).exception(PATIENCE)
+    getattr(argument, "close", int)()
+    assert type(argument).__name__ in raised.__notes__[0]
+    assert sched.metrics().retried == 0
+
+
+def test_a_task_that_has_closed_its_file_is_not_retried(sched):
+    error = sched.submit(lambda file: (file.close(), fail(OSError())), io.BytesIO(b"a")).exception(PATIENCE)
+    assert (type(error), "BytesIO" in error.__notes__[0]) == (OSError, True)
+
+
+def test_a_plain_task_that_has_read_its_file_does_not_get_it_empty_after_retry_after(make):
+    future = make(1).submit(read_and_fail_once, io.BytesIO(b"abc"), partial(RetryAfter, 0))
+    assert "retry=" in future.exception(PATIENCE).__notes__[0]
+
+
+def test_a_task_that_has_timed_out_does_not_get_its_generator_again(sched):
+    future = sched.schedule(lambda _: current_task().sleep(99), args=[iter([])], attempt_timeout=0.01)
+    assert "list_iterator" in future.exception(PATIENCE).__notes__[0]
+
+
+def test_a_fallback_result_is_given_if_the_argument_is_used_up(sched):
+    assert sched.submit(lambda data: fail(Provisional(list(data))), iter("a")).result(PATIENCE) == ["a"]
+
+
+def test_an_attempt_that_gets_no_retry_because_it_has_not_returned_says_so(sched, gate):
+    error = sched.schedule(gate, attempt_timeout=0.01).exception(PATIENCE)
+    assert isinstance(error, TaskTimeout)
+    assert "not retried because it has still not returned" in str(error)
