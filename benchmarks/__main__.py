@@ -15,6 +15,7 @@ SUITES = (
     "scaling",
     "policies",
     "quotas",
+    "urgent",
     "throttling",
     "simulation",
     "transfers",

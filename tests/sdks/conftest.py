@@ -5,7 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
-MODULES = "anthropic azure boto3 github gitlab googleapiclient httpx openai shopify spotipy stripe twilio"
+MODULES = """anthropic azure boto3 flask github gitlab googleapiclient gunicorn httpx ipykernel openai pandas
+    shopify spotipy stripe twilio"""
 
 
 @pytest.fixture(autouse=True)
