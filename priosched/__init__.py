@@ -29,14 +29,15 @@ if TYPE_CHECKING:
         run_worker,
     )
     from .http import RequestScheduler, ResponseTooLarge
+    from .resumable_map import run_map
 else:
 
     def __getattr__(name: str) -> object:
         """Import `http` or `batch` on first use, so that `requests` and `sqlite3` load only if needed."""
         if name not in __all__:
             raise AttributeError(f"module 'priosched' has no attribute {name!r}")
-        subpackage = "http" if name in ("RequestScheduler", "ResponseTooLarge") else "batch"
-        return getattr(import_module(f"priosched.{subpackage}"), name)
+        modules = {"RequestScheduler": "http", "ResponseTooLarge": "http", "run_map": "resumable_map"}
+        return getattr(import_module(f"priosched.{modules.get(name, 'batch')}"), name)
 
 
 __all__ = [
@@ -73,5 +74,6 @@ __all__ = [
     "current_task",
     "open_batch",
     "run_batch",
+    "run_map",
     "run_worker",
 ]

@@ -63,6 +63,11 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return whole
 
 
+def from_numpy(value: Any) -> Any:
+    """Turn a NumPy scalar into Python's own value. Anything else is returned as it is."""
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value
+
+
 def hashable(name: str, value: Hashable) -> Hashable:
     try:
         hash(value)

@@ -28,14 +28,18 @@ def priority_number(name: str, priority: object) -> float:
 
 
 def check_id(id: object) -> JobId:
-    if not isinstance(id, (str, int)) or isinstance(id, bool):
+    if not isinstance(id := checks.from_numpy(id), (str, int)) or isinstance(id, bool):
         raise checks.wrong_type("id", "text or a whole number", id)
     return id
 
 
+def _without_numpy(key: Hashable) -> Hashable:
+    return tuple(map(_without_numpy, key)) if isinstance(key, tuple) else checks.from_numpy(key)
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One unit of work in a batch.
+    """One unit of work in a batch. A NumPy scalar in any of its fields counts as Python's own value.
 
     Args:
         id: Text or a whole number that identifies the job in its batch. The result is recorded under this id,
@@ -56,7 +60,8 @@ class Job:
     cost: CostArgument = 1
 
     def __post_init__(self) -> None:
-        check_id(self.id)
+        object.__setattr__(self, "id", check_id(self.id))
+        object.__setattr__(self, "key", _without_numpy(self.key))
         priority_number("priority", self.priority)
         check_storable(self.key)
         check_cost(self.cost)
@@ -174,11 +179,12 @@ class BatchError(Exception):
     Args:
         message: The text of the error.
         result: The outcome of all the jobs, including those that succeeded. It is kept as `result`.
+        was_stopped: Whether something has ended the batch early, such as a result that cannot be stored.
     """
 
-    def __init__(self, message: str, result: BatchResult[Any]) -> None:
+    def __init__(self, message: str, result: BatchResult[Any], was_stopped: bool = False) -> None:
         super().__init__(message, result)
-        self.result = result
+        self.result, self.was_stopped = result, was_stopped
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -331,7 +331,7 @@ def check_retry(name: str, value: Retry | int | None) -> Retry | None:
     return Retry(checks.count(name, value, least=0))
 
 
-def _check_limit_or_list(name: str, value: object) -> Limits:
+def check_limit_or_list(name: str, value: object) -> Limits:
     limits = tuple(value) if isinstance(value, (list, tuple)) else () if value is None else (value,)
     for limit in limits:
         if not isinstance(limit, Limit):
@@ -348,7 +348,7 @@ def _check_limits(name: str, value: object) -> dict[Hashable, Limits | None]:
         raise ValueError(f"{name} cannot name None: tasks with no key share default_limit")
     checked: dict[Hashable, Limits | None] = {}
     for key, given in value.items():
-        limits = None if given is None else _check_limit_or_list(f"each value of {name}", given)
+        limits = None if given is None else check_limit_or_list(f"each value of {name}", given)
         if checked.setdefault(canonical(key), limits) != limits:
             raise ValueError(f"{name} names {canonical(key)!r} twice, once as a tuple of one")
     return checked
@@ -362,7 +362,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "concurrency": checks.count,
     "reserve": lambda name, value: checks.count(name, value, least=0),
     "limits": _check_limits,
-    "default_limit": _check_limit_or_list,
+    "default_limit": check_limit_or_list,
     "retry": check_retry,
     "dedupe_ttl": checks.non_negative,
     "max_pause": _check_patience,

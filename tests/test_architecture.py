@@ -22,7 +22,7 @@ LAYERS = [
     "preset",
     "scheduler",
     "http batch observe",
-    "fetch",
+    "fetch resumable_map",
     "cli __main__",
 ]
 LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}

@@ -11,7 +11,7 @@ from .test_docs import EXAMPLES
 
 CORRECT = """
 import requests
-from priosched import Limit, RequestScheduler, Retry, Scheduler, current_task
+from priosched import Limit, RequestScheduler, Retry, Scheduler, current_task, run_map
 
 def user(name: str) -> dict[str, int]:
     return {name: current_task().attempt}
@@ -25,6 +25,7 @@ http.get("u", {"a": 1}, headers={"a": "b"}, timeout=(1, 2), auth=requests.auth.H
 http.post("u", json={}, params={"a": 1}, priority="low", to="file").result().json()
 api.wrap(user)("ada")["ada"] + api.submit(later, 1).result()
 sum(api.map(later, [1])) + api.wrap(later)(1) + next(api.map_as_completed(later, [1]))[1].result()
+run_map(user, ["a"], store="s", name="n", parse=str, cost=len, key=lambda name: name[0])[0].upper()
 """
 MISTAKES = [
     'http.get("u", priorty=1)',
@@ -50,6 +51,11 @@ MISTAKES = [
     "api.map_as_completed(user, [1])",
     '[future.result().upper() for _, future in sched.map_as_completed(user, ["a"])]',
     "current_task().atempt",
+    'run_map(user, [1], store="s", name="n")',
+    'run_map(user, ["a"], store="s", name="n", parse=int)[0].bit_lenght()',
+    'run_map(user, ["a"], store="s", name="n", parse=str, return_exceptions=True)[0].upper()',
+    'run_map(user, ["a"], store="s")',
+    "sched.slot(priorty=1)",
 ]
 
 

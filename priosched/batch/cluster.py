@@ -416,6 +416,10 @@ class WorkerRunner(_ClusterRunner):
 
     def _config_of(self, batch: BatchRow) -> BatchConfig:
         config = decode_config(batch.plan)
+        if config.is_map:
+            raise StoreError(
+                f"{self._name!r} is a map, whose items are not in the store: join it by running its script"
+            )
         if config.retry.on is not None:
             raise StoreError(
                 f"the batch {self._name!r} has Retry(on=...), which is code and so not in the store: "

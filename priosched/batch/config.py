@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from .. import checks
-from ..jobs import JobId, priority_number
+from ..jobs import BatchProgress, JobId, priority_number
 from ..keys import canonical, check_storable, path_of
 from ..limits.cost import Cost, check_cost_fits
 from ..policy import Limit, Limits, LimitTable, Patience, Retry, check_changes
@@ -14,6 +14,8 @@ from ..redaction import logger, shown
 from ..stores.format import decode, decode_key, encode
 from ..stores.rows import priority_of, rank_of
 from ..stores.spool import JobSpool
+
+MAP_HANDLER = "run_map of "  # how the name of a map's handler begins
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,25 @@ class BatchConfig:
             handler_name,
             bool(load_results),
         )
+
+    @property
+    def is_map(self) -> bool:
+        return (self.handler_name or "").startswith(MAP_HANDLER)
+
+    def warn_of_stored_results(self, earlier: BatchProgress) -> None:
+        """A user who has changed the handler may not expect its old results."""
+        if self.is_map and earlier.completed:
+            logger.warning(
+                "map %r: %s of %s results come from an earlier call. A new name starts afresh.",
+                *(self.name, f"{earlier.completed:,}", f"{earlier.total:,}"),
+            )
+        elif self.handler_name is not None and 0 < earlier.total == earlier.completed:
+            logger.warning(
+                "batch %r was already complete, so none of its %d jobs ran and the results are the stored "
+                "ones. To run them again, give the batch a new name, such as one with the date, or reset "
+                "the jobs.",
+                *(self.name, earlier.total),
+            )
 
     def check_tiers(self, ranks: Iterable[float]) -> None:
         for rank in ranks:

@@ -168,7 +168,7 @@ class HandlerExecutor:
 
     def outcome_of(self, result: object, added: list[Row]) -> Outcome:
         try:
-            return Outcome(DONE, encode_result(result), added=added)
+            return Outcome(DONE, encode_result(result, self.runner.config.is_map), added=added)
         except Exception as error:  # which may also come from the user's own `model_dump`
             advice = f"Its work was done, so it runs again only after: {self._reset_command}"
             text = f"its result is not JSON ({error_text(error)}). {advice}"

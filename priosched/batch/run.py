@@ -13,7 +13,7 @@ from .. import checks
 from ..events import task_name
 from ..jobs import BatchError, BatchResult, Job, JobId
 from ..policy import MAX_PAUSE, LimitOrList, Retry
-from ..redaction import logger, redact
+from ..redaction import redact
 from ..stores import Location, checked_location, is_postgres, module_for
 from ..stores.spool import spool_jobs
 from .config import BatchConfig
@@ -21,15 +21,14 @@ from .handler import MOST_HANGING, Handler, HandlerExecutor
 from .runner import Observe, OnProgress, ProgressReporter, Runner, recording_sigterm
 
 
-def _check_handler(handler: Handler) -> None:
-    if not callable(handler):
-        raise checks.not_callable("handler", handler)
+def check_handler(handler: Callable[[Any], object], name: str = "handler") -> None:
+    checks.function(name, handler)
     if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
-        raise TypeError("handler must return its result: the body of a generator would never run")
+        raise TypeError(f"{name} must return its result: the body of a generator would never run")
 
 
-def _name_of(handler: Callable[..., object]) -> str:
-    return _name_of(handler.func) if isinstance(handler, partial) else task_name(handler)
+def name_of(handler: Callable[..., object]) -> str:
+    return name_of(handler.func) if isinstance(handler, partial) else task_name(handler)
 
 
 def _run(runner: Runner, location: str, handler: Handler, observe: Observe = nullcontext) -> int:
@@ -127,7 +126,7 @@ def run_batch(
         BatchError: Some job has no result. The error's `result` has everything else.
         StoreError: The store has refused the batch, or has failed.
     """
-    _check_handler(handler)
+    check_handler(handler)
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
     checks.function("observe", observe)
@@ -139,7 +138,7 @@ def run_batch(
         limits,
         default_limit,
         attempt_timeout,
-        _name_of(handler),
+        name_of(handler),
         load_results,
         max_pause=max_pause,
         max_outage=max_outage,
@@ -156,19 +155,13 @@ def run_batch(
             started = _run(runner, location, handler, observe)
             stored, stop_reason = runner.read()
     result: BatchResult[Any] = replace(stored, started=started)
-    if 0 < result.total == runner.initial_progress.completed:
-        logger.warning(
-            "batch %r was already complete, so none of its %d jobs ran and the results are the stored ones. "
-            "To run them again, give the batch a new name, such as one with the date, or reset the jobs.",
-            name,
-            result.total,
-        )
     if result.completed == result.total:
         return result
     counts = f"{result.completed} of {result.total} jobs completed, {len(result.errors)} failed"
     first = next((f"job {id!r}: {error}" for id, error in result.errors.items()), "it was stopped")
     why = redact(stop_reason or first)  # the id in it may be a URL
-    raise BatchError(f"batch {name!r}: {counts}, {len(result.skipped)} skipped; {why}", result)
+    was_stopped = stop_reason is not None or runner.is_stopped
+    raise BatchError(f"batch {name!r}: {counts}, {len(result.skipped)} skipped; {why}", result, was_stopped)
 
 
 def run_worker(
@@ -195,8 +188,8 @@ def run_worker(
         StoreError: The store has failed, the batch was submitted with another handler, or it has a
             `Retry(on=...)`, which a worker cannot know.
     """
-    _check_handler(handler)
-    handler_name = None if any_handler else _name_of(handler)
+    check_handler(handler)
+    handler_name = None if any_handler else name_of(handler)
     config = BatchConfig.checked(
         name, 1 if concurrency is None else concurrency, True, handler_name=handler_name
     )

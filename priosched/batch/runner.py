@@ -121,7 +121,6 @@ class Runner(ABC):
     def __init__(self, config: BatchConfig, reporter: ProgressReporter) -> None:
         self.config, self.reporter = config, reporter
         self.is_stopped = False
-        self.initial_progress = BatchProgress(0, 0, 0)  # what earlier calls have done
         self.interrupted_ids: dict[JobId, None] = {}  # the jobs that have seen the signal to stop
         self._refusals: dict[Hashable, Exception] = {}  # the keys whose jobs are to fail without an attempt
         self._fault: StoreError | None = None
@@ -148,7 +147,8 @@ class Runner(ABC):
         """The process is about to die on purpose. See that this counts as no job's crash."""
 
     def _note_initial_progress(self, progress: BatchProgress) -> None:
-        self.initial_progress = progress
+        """`progress` is what earlier calls have done."""
+        self.config.warn_of_stored_results(progress)
         self.reporter.begin(self.sched, progress)
 
     def _note_attempt(self, claim: Claim) -> Row:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -113,6 +114,11 @@ class Progress:
             self._history = deque([(time.monotonic(), counts.completed + counts.failed)])
         self._counts = counts
 
+    @property
+    def is_live(self) -> bool:
+        """Whether the display updates in place, as it does on a terminal or in a notebook."""
+        return self._console.is_jupyter or (self._console.is_terminal and not self._console.is_dumb_terminal)
+
     def watch_batch(self, sched: Scheduler, counts: Counts) -> None:
         """A batch that has this object as `on_progress` calls this before its first job.
 
@@ -131,7 +137,7 @@ class Progress:
         self._live = self._output = None
         if self._console.is_jupyter:
             self._output = import_module("IPython.display").display(Text(), display_id=True)
-        elif self._console.is_terminal and not self._console.is_dumb_terminal:
+        elif self.is_live:
             # Print standard output above the display only if it goes to a terminal. Output that goes to a
             # file or a pipe must not be redirected.
             redirects = Console().is_terminal
@@ -152,14 +158,14 @@ class Progress:
 
     def _run(self) -> None:
         self._measure()
-        while not self._stop.wait(_REDRAW_EVERY if self._live or self._output else _PLAIN_EVERY):
+        while not self._stop.wait(_REDRAW_EVERY if self.is_live else _PLAIN_EVERY):
             self._show()
         self._show()
 
     def _show(self) -> None:
         share, figures, held_back = self._measure()
         speed, largest = self._transfers.describe()
-        if self._live is None and self._output is None:
+        if not self.is_live:
             files = [f"{_printable(name)}: {format_part(saved, size)}" for name, saved, size in largest[:1]]
             self._console.out("; ".join(filter(None, (figures, speed, *files, *held_back))), highlight=False)
             return
@@ -174,7 +180,7 @@ class Progress:
         if self._live is not None:
             self._live.update(whole, refresh=True)
         elif self._output is not None:
-            self._output.update(whole)
+            self._output.update(Padding(whole, 0))  # a Group by itself has no HTML form
 
     def _measure(self) -> tuple[float, str, list[str]]:
         """Return the fraction finished, the counts as text, and a line for each key that waits."""

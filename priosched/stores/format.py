@@ -13,6 +13,7 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
+from .. import checks
 from ..errors import StoreError
 from ..redaction import redact
 
@@ -35,6 +36,7 @@ MOST_BYTES = 100_000_000
 _SCALARS = (str, int, float, type(None))
 
 encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_encode_with_nan = json.JSONEncoder(separators=(",", ":")).encode
 _scan = json.JSONDecoder().raw_decode
 
 
@@ -74,7 +76,7 @@ def worker_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-def _convert(value: Any) -> Any:
+def convert(value: Any) -> Any:
     """What stands for a value that JSON has no type for. That may need converting in its turn."""
     if isinstance(value, Enum):
         return value.value
@@ -85,7 +87,7 @@ def _convert(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, (set, frozenset)):
-        members = [_plain(member, _convert) for member in value]
+        members = [_plain(member, convert) for member in value]
         try:
             return sorted(members)
         except TypeError:
@@ -94,7 +96,7 @@ def _convert(value: Any) -> Any:
         return _dump(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.tolist() if hasattr(value, "tolist") else _refuse(value)
+    return value.tolist() if hasattr(value, "tolist") else _only_numpy_scalars(value)
 
 
 def _dump(model: Any) -> Any:
@@ -106,26 +108,28 @@ def _dump(model: Any) -> Any:
     return model.model_dump(mode="json")
 
 
-def _refuse(value: object) -> Any:
+def _only_numpy_scalars(value: object) -> Any:
+    if type(plain := checks.from_numpy(value)) is not type(value):
+        return plain
     raise TypeError(f"JSON has no type for a value of type {type(value).__name__}")
 
 
-def _plain(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:
-    """The value in JSON's own types. `convert` is called for each part that has another type."""
+def _plain(value: Any, converter: Callable[[Any], Any], depth: int = 0) -> Any:
+    """The value in JSON's own types. `converter` is called for each part that has another type."""
     if isinstance(value, _SCALARS):
         return value
     if not isinstance(value, (list, tuple, dict)):
-        return _plain(convert(value), convert, depth)
+        return _plain(converter(value), converter, depth)
     if depth >= MOST_LEVELS:
         raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep, or contains itself")
     if not isinstance(value, dict):
-        return [_plain(item, convert, depth + 1) for item in value]
+        return [_plain(item, converter, depth + 1) for item in value]
     members = {}
     for key, item in value.items():
-        name = key if type(key) is str else _member_name(_plain(key, convert))
+        name = key if type(key) is str else _member_name(_plain(key, converter))
         if name in members:
             raise ValueError(f"two keys of one dict would both become {name!r}")
-        members[name] = _plain(item, convert, depth + 1)
+        members[name] = _plain(item, converter, depth + 1)
     return members
 
 
@@ -145,8 +149,9 @@ def _member_name(key: object) -> str:
 
 def encode_data(data: object) -> str:
     """A job's data must be JSON as it is, because the handler gets it back as JSON decodes it."""
-    return _within_size(encode(_plain(data, _refuse)))
+    return _within_size(encode(_plain(data, _only_numpy_scalars)))
 
 
-def encode_result(result: object) -> str:
-    return "null" if result is None else _within_size(encode(_plain(result, _convert)))
+def encode_result(result: object, allows_nan: bool) -> str:
+    to_text = _encode_with_nan if allows_nan else encode
+    return "null" if result is None else _within_size(to_text(_plain(result, convert)))

@@ -19,16 +19,16 @@ LLM, GITHUB, BOTO3, WEB_APP, GUNICORN, SEVERAL_CALLS, MODEL_SERVER, TESTING = (
 )
 
 
-def test_the_llm_batch_writes_its_answers_and_sends_no_prompt_again(serve, tmp_path):
-    answer = {"choices": [{"message": {"content": "ok"}}], "usage": {"total_tokens": 9}}
+def test_the_llm_recipe_writes_its_answers_and_sends_no_prompt_again(serve, tmp_path):
+    answer = {"output": [{"type": "message", "content": [{"type": "output_text", "text": "ok"}]}]}
     refusal = {"status": 429, "h": "retry-after-ms:10", "json": {}}
     server = serve(rule=lambda _: refusal if len(server.log) == 1 else {"json": answer})
     environment = {"OPENAI_BASE_URL": server.base, "OPENAI_API_KEY": "made-up"}
-    for prompts in ("one\n\ntwo\none\n", "three\none\ntwo\n"):
+    for prompts in ("one\n\ntwo\n", "three\none\ntwo\n"):
         (tmp_path / "prompts.txt").write_text(prompts)
         run_example(LLM, tmp_path, environment)
-    lines = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
-    assert {line["prompt"]: line["answer"] for line in lines} == dict.fromkeys(("one", "two", "three"), "ok")
+    answers = json.loads((tmp_path / "answers.json").read_text())
+    assert answers == [["three", "ok"], ["one", "ok"], ["two", "ok"]]
     assert len(server.log) == 4
 
 
