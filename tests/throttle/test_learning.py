@@ -241,3 +241,22 @@ def test_a_dozen_tasks_with_a_short_backoff_seldom_lose_one_before_a_cap_is_lear
         return len(done.add(60, outstanding=12).run().lost)
 
     assert sum(map(lost, range(25))) <= 5
+
+
+def test_rare_random_refusals_with_waits_in_whole_seconds_do_not_collapse_the_rate():
+    """Obeying the stated waits alone takes about 70 s in each run."""
+    services = (flaky(steady(0.1, seed), 0.05, 429, seed, wait=1) for seed in range(6))
+    times = [Simulation(service, seed=seed).add(2000).run().now for seed, service in enumerate(services)]
+    assert sum(times) / 6 < 160
+
+
+@seeds
+def test_a_limit_that_falls_to_a_third_is_not_taken_for_random_refusals(seed):
+    before, after = bucket(50, 12.5), bucket(15, 3.75)
+    service = limited(steady(0.05), lambda now, number: (before if now < 10 else after)(now, number))
+    assert Simulation(service, seed=seed).add(2000).run().refused < 180
+
+
+@seeds
+def test_a_dozen_slow_calls_are_not_lost_to_a_cap_before_the_first_has_answered(seed):
+    assert not Simulation(capped(steady(30, seed), 4), is_batch=False, seed=seed).add(12).run().lost

@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+from concurrent.futures import CancelledError
 
 import pytest
 
@@ -348,3 +349,9 @@ def test_a_task_that_has_moved_to_no_key_obeys_a_stated_wait():
 def test_the_last_task_is_waited_for_as_long_as_the_key_has_had_to_wait_before():
     service = failing(up(), lambda now, number: now < (700 if number == 0 else 300), 429)
     assert not run(service, 200).lost
+
+
+def test_a_probe_that_is_cut_short_does_not_end_the_stop():
+    service = down(down(up(), 3, 10, CancelledError), 0, 3)
+    done = Simulation(service).add(1000).run(until=10)
+    assert sum(each.time > 3 for each in done.log) < 10
