@@ -98,7 +98,7 @@ class KeyMetrics:
 
     def describe(self) -> str:
         """Return the state, with its reason and its times, as the log and `Progress` show it."""
-        state = "waiting to retry" if self.state == "ready" and self.reason else self.state
+        state = "waiting" if self.state == "ready" and self.reason else self.state
         parts = [f"{state} ({self.reason})" if self.reason else state]
         if self.resumes_in is not None and self.resumes_in >= 1:
             parts.append(f"next try in {format_duration(self.resumes_in)}")

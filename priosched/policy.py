@@ -276,6 +276,9 @@ class Settings(LimitTable, Patience):
     shares_rates: bool = False  # whether there is a `limit_store`
     is_batch: bool = False  # whether its tasks are the jobs of a batch or of `fetch`
 
+    def has_reserves(self) -> bool:
+        return self.reserve > 0 or any(limit.reserve for limit in self.all_limits())
+
     def check(self, changes: Mapping[str, Any]) -> None:
         """Refuse changes that do not fit the other settings."""
         after = {"reserve": self.reserve, "concurrency": self.concurrency, **changes}

@@ -202,7 +202,7 @@ class PresetExecutor(Executor):
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(
                 "wrap cannot limit a generator, whose body runs after the call has returned: "
-                "write `with executor.slot():` inside it instead"
+                "use `with executor.slot():` inside an ordinary generator instead"
             )
 
         @functools.wraps(fn)
@@ -228,7 +228,8 @@ class PresetExecutor(Executor):
             TypeError: An option is a function. A block has no arguments to call it with.
         """
         executor = self.with_options(**options).with_options(dedupe_key=None)
-        for name in executor._functions:
+        if executor._functions:
+            name = next(iter(executor._functions))
             raise TypeError(
                 f"{name} is a function of each call's arguments, so slot needs its value: pass {name}="
             )

@@ -145,7 +145,7 @@ class Dispatcher:
         return at
 
     def metrics(self, now: float) -> Metrics:
-        keys = self.keys.metrics(self.slots.counted_in_caps(), now)
+        keys = self.keys.metrics(self.slots.counted_in_caps(), self.ready.all, now)
         return self._counters.snapshot(self.ready.size, self.slots.count_running(), keys)
 
     # A task arrives
@@ -409,8 +409,7 @@ class Dispatcher:
             self._put_back_asks(now)
         self._settings.update(changes)
         self._follow_limits(changes, now)
-        if not changes.keys().isdisjoint(("reserve", "limits", "default_limit")):
-            self.ready.follow_reserves(now)
+        self.ready.follow_reserves(now)
         self._dedupe.trim(now)
         self.slots.request_deadlock_check()
 

@@ -107,10 +107,10 @@ class KeyQueue(HeapItem):
 
     # These apply a step of the `Limiter`'s to every limiter that a task of this key has to pass.
 
-    def reserve(self, cost: Cost, now: float) -> Sequence[Start]:
+    def admit(self, cost: Cost, now: float) -> Sequence[Start]:
         """Returns the attempt as the controller of each key sees it."""
         for queue in self.limiting():
-            queue.limiter.reserve(cost, now)
+            queue.limiter.admit(cost, now)
             queue.next_job = None
         amount = sum(cost.values())
         return [queue.controller.start(amount, now) for queue in self.path() if queue.key is not None]
@@ -123,9 +123,9 @@ class KeyQueue(HeapItem):
             has_rates |= bool(queue.limiter.rates)
         return has_rates
 
-    def unreserve(self, cost: Cost, starts: Sequence[Start]) -> None:
+    def withdraw(self, cost: Cost, starts: Sequence[Start]) -> None:
         for queue in self.limiting():
-            queue.limiter.unreserve(cost)
+            queue.limiter.withdraw(cost)
         for queue, start in zip(self.path(), starts, strict=False):
             queue.controller.withdraw(start)
 

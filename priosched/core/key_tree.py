@@ -142,6 +142,7 @@ class KeyTree:
     def _forget(self, queue: KeyQueue) -> None:
         if self._queues.get(queue.key) is queue:
             discard(self._queues, queue.key)
+            self.warnings.forget(queue)
             if len(self._succeeded_at) >= _MOST_REMEMBERED:
                 self._succeeded_at.popitem(last=False)
             self._succeeded_at[hash(queue.key)] = queue.controller.succeeded_at
@@ -202,7 +203,7 @@ class KeyTree:
                     # Permits that are only set aside may come back at any moment.
                     hold = Hold(
                         each.public.key,
-                        0 if each.limiter.reserving else at - now,
+                        0 if each.limiter.starting else at - now,
                         controller.waits_for_an_answer(),
                     )
             for each in queue.path() if hold is None else ():
@@ -243,16 +244,19 @@ class KeyTree:
         if now + LONG_PERMIT_WAIT < until < math.inf and not queue.has_warned_of_limit:
             self.warnings.watch(queue, now)
 
-    def metrics(self, running: Iterable[Task], now: float) -> dict[Hashable, KeyMetrics]:
+    def metrics(self, running: Iterable[Task], all: KeyQueue, now: float) -> dict[Hashable, KeyMetrics]:
+        """`all` has the pause of the whole scheduler."""
         pending = Counter(queue for task in running for queue in task.queue.path())
         waits = {queue: wait_of(queue, now) for queue in self.all_queues() if not queue.is_hidden}
+        of_all = wait_of(all, now)
         metrics = {
             queue.key: key_metrics(
-                queue, [waits[each] for each in queue.path()], pending[queue], self._settings, now
+                queue, [*map(waits.__getitem__, queue.path()), of_all], pending[queue], self._settings, now
             )
             for queue in waits
         }
-        if not (self.keyless.size and self.keyless.limiter.rates) and metrics[None].describe() == "ready":
+        is_of_interest = self.keyless.limiter.rates or metrics[None].describe() != "ready"
+        if not (is_of_interest and (self.keyless.size or self.keyless.inner)):
             del metrics[None]
         return metrics
 

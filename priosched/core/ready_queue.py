@@ -34,9 +34,10 @@ class ReadyQueue:
         self.keyless = self.keys.keyless
         self._probes = Probes(self.keys)
         # This stands for all tasks in `pause` and `resume`. It holds none, and is not in the tree.
-        self._all = KeyQueue(None, Limiter(()))
-        self.is_paused = False  # whether `_all` is paused now
+        self.all = KeyQueue(None, Limiter(()))
+        self.is_paused = False  # whether `all` is paused now
         self._paused_indefinitely: dict[KeyQueue, None] = {}
+        self._has_reserves = settings.has_reserves()
         self.size = 0  # how many tasks wait
 
     # Tasks
@@ -78,16 +79,16 @@ class ReadyQueue:
         A task that may use a reserve must not be behind one that has to leave that reserve alone.
         """
         rank = self._settings.aging * task.scheduled_at - task.priority
-        limits = (limit for queue in task.queue.limiting() for limit in queue.limiter.limits)
-        if is_urgent(task.priority) and (self._settings.reserve or any(limit.reserve for limit in limits)):
-            return rank - _AHEAD_OF_ANY_AGE
-        return rank
+        return rank - _AHEAD_OF_ANY_AGE if self._has_reserves and is_urgent(task.priority) else rank
 
     def follow_reserves(self, now: float) -> None:
-        """Rank the urgent tasks again, since the reserves may have changed."""
-        for task in self.tasks() if self._settings.aging else ():
-            if is_urgent(task.priority):
-                self.set_priority(task, task.priority, now)
+        """With aging, rank the urgent tasks again if the first reserve has been set or the last removed."""
+        settings = self._settings
+        if settings.aging and settings.has_reserves() != self._has_reserves:
+            self._has_reserves = not self._has_reserves
+            for task in self.tasks():
+                if is_urgent(task.priority):
+                    self.set_priority(task, task.priority, now)
 
     def set_priority(self, task: Task, priority: float, now: float) -> None:
         if task.state is not QUEUED:
@@ -135,7 +136,7 @@ class ReadyQueue:
         """Whether a new task with no key would be the next to start, and has no limit to pass."""
         return not self.size and self.keyless.bypasses_limiter and not self.is_paused
 
-    def reserve(self, task: Task, now: float) -> None:
+    def admit(self, task: Task, now: float) -> None:
         """Remove a QUEUED task, and set its permits and a place in its keys' caps aside for it."""
         queue = task.queue
         self.size -= 1
@@ -143,18 +144,18 @@ class ReadyQueue:
             return queue.queued.remove(task)
         self._dequeue(task, uses_turn=True)
         _count_in_outer_keys(queue, -1)
-        task.ensure_options().starts = queue.reserve(task.cost, now)
+        task.ensure_options().starts = queue.admit(task.cost, now)
         self.keys.reindex(queue, now)
 
     def set_aside(self, task: Task, now: float) -> None:
-        """Like `reserve`, but the task goes on waiting, as DELAYED, until it is put back or removed."""
+        """Like `admit`, but the task goes on waiting, as DELAYED, until it is put back or removed."""
         queue = task.queue
         self.wakeups.push(math.inf, task.serial, task)
         task.state, queue.delayed[task] = DELAYED, None
         queue.queued.note_tombstone()
         if self.keys.turns is not None:
             self.keys.turns.remove(queue, task.priority, uses_turn=True)
-        task.ensure_options().starts = queue.reserve(task.cost, now)
+        task.ensure_options().starts = queue.admit(task.cost, now)
         self.keys.reindex(queue, now)
 
     def tasks(self, removed_too: bool = False) -> list[Task]:
@@ -173,8 +174,8 @@ class ReadyQueue:
                 self._reindex(item.subject, now)
 
     def _reindex(self, queue: KeyQueue, now: float) -> None:
-        """Like `KeyTree.reindex`, but `queue` may also be `_all`."""
-        if queue is not self._all:
+        """Like `KeyTree.reindex`, but `queue` may also be `all`."""
+        if queue is not self.all:
             return self.keys.reindex(queue, now)
         self.is_paused = queue.open_at() > now
         self.wakeups.cancel(queue.wakeup)
@@ -182,7 +183,7 @@ class ReadyQueue:
 
     def pause(self, key: Hashable, seconds: float | None, now: float) -> None:
         """Pause one key, or with None all tasks. With no `seconds`, it lasts until `resume`."""
-        queue = self._all if key is None else self.keys.queue_of(key)
+        queue = self.all if key is None else self.keys.queue_of(key)
         if seconds is None:
             self._paused_indefinitely[queue] = None
             queue.is_paused_indefinitely = True
@@ -191,7 +192,7 @@ class ReadyQueue:
         self._reindex(queue, now)
 
     def resume(self, key: Hashable, now: float) -> None:
-        if (queue := self._all if key is None else self.keys.find(key)) is None:
+        if (queue := self.all if key is None else self.keys.find(key)) is None:
             return
         queue.paused_until = LONG_AGO
         queue.controller.forget()
@@ -218,18 +219,18 @@ class ReadyQueue:
         return bool(self._paused_indefinitely)
 
     def is_paused_indefinitely(self, task: Task) -> bool:
-        return any(queue.is_paused_indefinitely for queue in (self._all, *task.queue.path()))
+        return any(queue.is_paused_indefinitely for queue in (self.all, *task.queue.path()))
 
     def indefinite_pause_blocks_tasks(self) -> bool:
-        return any(self.size if queue is self._all else queue.size for queue in self._paused_indefinitely)
+        return any(self.size if queue is self.all else queue.size for queue in self._paused_indefinitely)
 
     def clear(self, now: float) -> None:
         """Begin a recovery: remove every task, and keep the keys with their permits and pauses."""
         self.wakeups.rebuild([])
-        self.size, self._all.wakeup = 0, None
-        self._reindex(self._all, now)
+        self.size, self.all.wakeup = 0, None
+        self._reindex(self.all, now)
         self.keys.clear()
-        queues = (self._all, *self.keys.all_queues())
+        queues = (self.all, *self.keys.all_queues())
         self._paused_indefinitely = {queue: None for queue in queues if queue.is_paused_indefinitely}
 
 

@@ -85,8 +85,8 @@ class Slots:
     def _assign(self, task: Task, now: float, lender: NestedWait | None = None) -> None:
         self.tasks[task] = None
         if task.state is QUEUED:
-            self._ready.reserve(task, now)
-        else:  # it was set aside, and has its reservation
+            self._ready.admit(task, now)
+        else:  # it was set aside, and has been admitted
             self._ready.remove(task, now)
         task.state = ASSIGNED
         if lender is None:
@@ -128,7 +128,7 @@ class Slots:
         if task.state is ASSIGNED:
             self.assigned.remove(task)
             if is_in_cap:
-                queue.unreserve(task.cost, task.starts)
+                queue.withdraw(task.cost, task.starts)
         elif is_in_cap:
             queue.release(task.starts)
         task.state = INACTIVE

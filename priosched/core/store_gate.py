@@ -105,7 +105,7 @@ class StoreGate:
         for ask in reversed(asks):
             self._close(ask)
             ask.queue.adjust(negated(ask.spend.cost), ask.asked_at, now)
-            ask.queue.unreserve(ask.spend.cost, ask.starts)
+            ask.queue.withdraw(ask.spend.cost, ask.starts)
             if ask.task.state is DELAYED:  # otherwise it has been cancelled, or has timed out
                 self._ready.put(ask.task, now, has_turn=True)
             else:

@@ -40,20 +40,27 @@ class _Wait(NamedTuple):
 
 def _own_wait(queue: KeyQueue, now: float) -> _Wait:
     controller, first = queue.controller, queue.first_in_line()
-    by_service = _Wait("limited", controller.reason or "quota used up", controller.ready_at(), controller)
+    reason = controller.reason or "quota used up"  # with no failure, only an announced quota can hold a key
+    ready_at = controller.ready_at()
     if controller.outage is not None and controller.outage.is_down:
-        return by_service._replace(state="down")
+        return _Wait("down", reason, ready_at, controller)
     if queue.is_paused_indefinitely or queue.paused_until > max(now, controller.paused_until):
         return _Wait("paused", "pause() was called", queue.open_at())
     if max(controller.paused_until, controller.refused_until) > now:
-        return by_service._replace(state="paused", until=max(by_service.until, controller.refused_until))
-    if first is None:
-        retries = [each.ready_at for each in queue.delayed if each.history.refusals or controller.outage]
-        is_retrying = retries and min(retries) > now
-        return by_service._replace(state="ready", until=min(retries)) if is_retrying else _Wait()
+        return _Wait("paused", reason, max(ready_at, controller.refused_until), controller)
+    if first is None:  # the key is ready, but each of its tasks may have a wait of its own
+        next_due = min(queue.delayed, key=lambda each: each.ready_at, default=None)
+        if (
+            next_due is not None
+            and next_due.ready_at > now
+            and (next_due.history.refusals or controller.outage)
+        ):
+            return _Wait("ready", reason, next_due.ready_at, controller)
+        is_far_off = next_due is not None and now + LONG_HOLD < next_due.ready_at
+        return _Wait("ready", "a delay", next_due.ready_at) if next_due and is_far_off else _Wait()
     at, limit = queue.limiter.binding(first.cost, is_urgent(first.priority), now)
-    if by_service.until > max(now, at):
-        return by_service
+    if ready_at > max(now, at):
+        return _Wait("limited", reason, ready_at, controller)
     if at > now:
         return _Wait("limited", str(limit), at)
     if queue.right_of_way is not None and queue.entry is None and queue.best is not None:
@@ -81,8 +88,9 @@ def key_metrics(
     wait, controllers = _worst(waits), [each.controller for each in _with_hidden(queue)]
     gives_up_at = wait.service.gives_up_at(settings.max_pause, now) if wait.service else math.inf
     cost = first.cost if (first := queue.first_in_line()) else ONE
-    # A cost with a unit is only an estimate, and a limit with a short period soon shows in the measured rate.
-    rates = [each for each in queue.limiter.rates if each.unit is None or each.per > _SHORT_PERIOD]
+    # After a refund, costs are known to be estimates. A limit with a short period then says nothing for sure.
+    rates = [each for each in queue.limiter.rates if each.per > _SHORT_PERIOD or not each.has_had_refund]
+    rates = rates if queue.covers_inner or not queue.inner else []
     return KeyMetrics(
         queue.size,
         pending,
@@ -122,6 +130,9 @@ class WaitWarnings:
         if queue not in self._watched:
             self._watched[queue] = _Watch(now)
             self.next_look_at = min(self.next_look_at, max(now, self._looked_at + _LOOK_EVERY))
+
+    def forget(self, queue: KeyQueue) -> None:
+        self._watched.pop(queue, None)
 
     def note_trouble(self, queue: KeyQueue, has_failed: bool, now: float) -> None:
         """A long pause or an outage is reported at once, while the task that has found it still runs."""

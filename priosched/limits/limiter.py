@@ -35,6 +35,7 @@ class Rate:
         "_in_window",
         "burst",
         "full_at",
+        "has_had_refund",
         "interval",
         "limit",
         "most",
@@ -53,6 +54,7 @@ class Rate:
         # spending, so that counting in slices never allows more than counting each start would.
         self.slices = slices or []
         self._in_window = sum(amount for _, amount in self.slices)
+        self.has_had_refund = False
         self.since = LONG_AGO  # what started before this was not charged here, and so is not refunded
 
     def _take_on(self, limit: Limit) -> None:
@@ -136,7 +138,7 @@ class Rate:
         """Undo spending. Once it has left the window, the time in which it could be used again is over."""
         if spent_at < self.since or spent_at + self.per <= now:
             return
-        self.full_at -= amount * self.interval
+        self.full_at, self.has_had_refund = self.full_at - amount * self.interval, True
         for each in self.slices:
             if each[0] >= spent_at:
                 part = min(amount, each[1])
@@ -165,34 +167,34 @@ class Rate:
 class Limiter:
     """One key's rate limits and concurrency cap. A task spends from all the rates together, or from none.
 
-    A task calls `reserve` when it is given a slot, `commit` when a thread starts it, and `release` when its
-    function returns. If it never starts, it calls `unreserve` in place of the last two.
+    A task calls `admit` when it is given a slot, `commit` when a thread starts it, and `release` when its
+    function returns. If it never starts, it calls `withdraw` in place of the last two.
     """
 
-    __slots__ = ("_reserved", "caps", "limits", "rates", "refusal", "reserving", "running")
+    __slots__ = ("_set_aside", "caps", "limits", "rates", "refusal", "running", "starting")
 
     def __init__(self, limits: Limits) -> None:
         self.rates: tuple[Rate, ...] = ()
         self.limits: Limits = ()
         self.refusal: tuple[float, Limit | None] = (LONG_AGO, None)  # a store's latest: until when, and why
-        self.caps = (math.inf, math.inf)  # for other tasks, and for urgent ones
+        self.caps = {False: math.inf, True: math.inf}  # by whether a task is urgent
         self.clear_usage()
         if limits:
             self.set_limits(limits, LONG_AGO)
 
     def clear_usage(self) -> None:
         """Forget the tasks, which the caller is going to count afresh with `count`."""
-        self.running = 0  # tasks that have a place in the cap, the reserving ones included
-        self.reserving = 0  # tasks that have permits set aside and have not started
-        self._reserved: dict[str | None, float] = {}  # those permits, by unit
+        self.running = 0  # tasks that have a place in the cap, the starting ones included
+        self.starting = 0  # tasks that have permits set aside and have not started
+        self._set_aside: dict[str | None, float] = {}  # those permits, by unit
 
-    def count(self, reserved: Cost | None) -> None:
+    def count(self, set_aside: Cost | None) -> None:
         """Count a task that has a place in the cap, and the permits that are set aside for it, if any are."""
         self.running += 1
-        if reserved is not None:
-            self.reserving += 1
-            for unit, amount in reserved.items():
-                self._reserved[unit] = self._reserved.get(unit, 0) + amount
+        if set_aside is not None:
+            self.starting += 1
+            for unit, amount in set_aside.items():
+                self._set_aside[unit] = self._set_aside.get(unit, 0) + amount
 
     def set_limits(self, limits: Limits, now: float) -> None:
         """Change the limits. Each new rate goes on from an old one with the same unit, if there is one."""
@@ -204,14 +206,14 @@ class Limiter:
                 rate = Rate(limit)
                 rate.since = now
             else:
-                rate.change(limit, self.reserving > 0, now)
+                rate.change(limit, self.starting > 0, now)
             rates.append(rate)
         self.limits, self.rates = limits, tuple(rates)
-        self.caps = (cap_of(limits, False), cap_of(limits, True))
+        self.caps = {is_urgent: cap_of(limits, is_urgent) for is_urgent in (False, True)}
 
     @property
     def is_unlimited(self) -> bool:
-        return not self.rates and self.caps[True] == math.inf
+        return not any(limit.rate or limit.concurrency for limit in self.limits)
 
     def permits(self, now: float) -> float | None:
         """The permits that are neither spent nor set aside, of the rate that has the fewest.
@@ -220,7 +222,7 @@ class Limiter:
         """
         rates = [rate for rate in self.rates if rate.unit is None] or self.rates
         return min(
-            (max(0, rate.available(now) - self._reserved.get(rate.unit, 0)) for rate in rates), default=None
+            (max(0, rate.available(now) - self._set_aside.get(rate.unit, 0)) for rate in rates), default=None
         )
 
     def ready_at(self, cost: Cost, is_urgent: bool) -> float:
@@ -233,7 +235,7 @@ class Limiter:
         return at
 
     def _rate_ready_at(self, rate: Rate, cost: Cost, is_urgent: bool) -> float:
-        return rate.ready_at(rate.needed_for(cost, is_urgent), self._reserved.get(rate.unit, 0))
+        return rate.ready_at(rate.needed_for(cost, is_urgent), self._set_aside.get(rate.unit, 0))
 
     def binding(self, cost: Cost, is_urgent: bool, now: float) -> tuple[float, Limit | None]:
         """Until when a task is held back, and by which limit. A rate goes before a cap."""
@@ -256,11 +258,11 @@ class Limiter:
             return math.inf
         return max(map(Rate.forgettable_at, self.rates), default=LONG_AGO)
 
-    def reserve(self, cost: Cost, now: float) -> None:
+    def admit(self, cost: Cost, now: float) -> None:
         self.count(cost)
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
-        self._end_reservation(cost)
+        self._end_setting_aside(cost)
         self._spend(cost, max(waiting_since, now - WAKE_UP_ALLOWANCE), now)
 
     def _spend(self, cost: Cost, bucket_time: float, now: float) -> None:
@@ -268,16 +270,16 @@ class Limiter:
             rate.trim(now)
             rate.spend(cost.get(rate.unit, 0), bucket_time, now)
 
-    def unreserve(self, cost: Cost) -> None:
-        self._end_reservation(cost)
+    def withdraw(self, cost: Cost) -> None:
+        self._end_setting_aside(cost)
         self.running -= 1
 
-    def _end_reservation(self, cost: Cost) -> None:
-        self.reserving -= 1
-        if not self.reserving:
-            return self._reserved.clear()
+    def _end_setting_aside(self, cost: Cost) -> None:
+        self.starting -= 1
+        if not self.starting:
+            return self._set_aside.clear()
         for unit, amount in cost.items():
-            self._reserved[unit] -= amount
+            self._set_aside[unit] -= amount
 
     def release(self) -> None:
         self.running -= 1
@@ -299,7 +301,7 @@ class SharedLimiter(Limiter):
     """A limiter whose rates are enforced by a store: see `shared.py`.
 
     Its own rates know only this process's spending, and keep the process from asking the store for what it
-    certainly cannot get. So a task spends here when it reserves, and is refunded if the store refuses it.
+    certainly cannot get. So a task spends here when it is admitted, and is refunded if the store refuses it.
     """
 
     __slots__ = ("held_until", "refused_since", "spares_urgent", "worth_asking_at")
@@ -323,9 +325,9 @@ class SharedLimiter(Limiter):
         """A batch comes back with a job at about `worth_asking_at`, and must not have lost its turn."""
         return max(super().forgettable_at(), self.held_until, self.worth_asking_at + 1)
 
-    def reserve(self, cost: Cost, now: float) -> None:
+    def admit(self, cost: Cost, now: float) -> None:
         self.count(cost)
         self._spend(cost, now - SHARED_ALLOWANCE, now)
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> None:
-        self._end_reservation(cost)
+        self._end_setting_aside(cost)

@@ -221,7 +221,9 @@ def _time_left(remaining: int, rate: float, metrics: Metrics | None, keys: list[
     has_no_end = any(
         each.state == "down" or (each.state == "paused" and not each.resumes_in) for each in keys
     )
-    estimate = remaining / rate if rate > 0 and not has_no_end else 0
+    if has_no_end:
+        return ""
+    estimate = remaining / rate if rate > 0 else 0
     if least >= max(estimate, 1):
         return f", at least {format_duration(least)} left"
     return f", {format_duration(estimate)} left" if estimate else ""

@@ -1,43 +1,63 @@
-"""Keeping a retry from getting an argument that an earlier attempt has used up, such as a file."""
+"""Keeping a retry from getting a file or a generator that an earlier attempt has used up."""
 
+import inspect
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from ..core.task import Task
+from ..throttle.responses import has_uploaded
+
+Positions = list[
+    tuple[Any, int | None]
+]  # arguments, each with where it was, or None if it cannot be put back
+
+_ITERATOR_MODULES = ("builtins", "itertools", "_csv")  # other iterators are often cursors or pools to share
+_ENDLESS = ("count", "cycle", "repeat")
+_MOST_MEMBERS = 100  # of one list or dict, that are looked at
 
 
 @lru_cache(256)
-def _can_be_used_up(kind: type) -> bool:
-    """Other iterators than the built-in ones are left out, since those are often counters or cursors."""
-    if kind.__module__ == "builtins":
-        return hasattr(kind, "__next__") or hasattr(kind, "__anext__")
+def _can_be_used_up(kind: Any) -> bool:
+    if kind.__module__ in _ITERATOR_MODULES:
+        return (hasattr(kind, "__next__") or hasattr(kind, "__anext__")) and kind.__name__ not in _ENDLESS
     return issubclass(kind, io.IOBase) or kind.__name__ == "_TemporaryFileWrapper"
 
 
-def _consumables(task: Task) -> Iterator[Any]:
-    arguments = task.args if task.kwargs is None else (*task.args, *task.kwargs.values())
-    if type(task.fn) is partial:
-        arguments = (*arguments, *task.fn.args, *task.fn.keywords.values())
-    for each in arguments:
-        if _can_be_used_up(type(each)):  # type: ignore[arg-type]
-            yield each
+def _consumables(values: Iterable[Any]) -> list[Any]:
+    found = []
+    for each in values:
+        kind: Any = type(each)
+        if type(kind).__hash__ is not None and _can_be_used_up(kind):
+            found.append(each)
+    return found
+
+
+def _arguments(task: Task) -> tuple[Any, ...]:
+    given = task.args if task.kwargs is None else (*task.args, *task.kwargs.values())
+    return (*given, *task.fn.args, *task.fn.keywords.values()) if type(task.fn) is partial else given
+
+
+def _has_more(stream: Any) -> bool:
+    """Whether a seekable stream has something left to read. Other threads may be using it."""
+    size = len(stream.getvalue()) if hasattr(stream, "getvalue") else os.fstat(stream.fileno()).st_size
+    return bool(size > stream.tell())
 
 
 def _is_input(stream: Any) -> bool:
     """A file that is open for writing too, and has nothing left to read, may be a log that tasks share."""
-    if isinstance(stream, (io.BytesIO, io.StringIO)) or not (stream.writable() and stream.seekable()):
-        return bool(stream.readable())
-    return bool(stream.readable() and os.fstat(stream.fileno()).st_size > stream.tell())
+    may_be_log = stream.writable() and stream.seekable() and not isinstance(stream, io.BytesIO)
+    return bool(stream.readable() and (not may_be_log or _has_more(stream)))
 
 
-def note_positions(task: Task) -> list[tuple[Any, int | None]]:
-    """Each argument that the next attempt may use up, with its position, or None if it cannot be put back."""
-    positions: list[tuple[Any, int | None]] = []
-    for each in _consumables(task):
+def note_positions(task: Task) -> Positions:
+    """Before the first attempt, find the arguments that it may use up."""
+    positions: Positions = []
+    for each in _consumables(_arguments(task)):
         try:
             if _is_input(each):
                 positions.append((each, each.tell() if each.seekable() else None))
@@ -46,24 +66,63 @@ def note_positions(task: Task) -> list[tuple[Any, int | None]]:
     return positions
 
 
-def rewind(positions: list[tuple[Any, int | None]]) -> None:
+def rewind(positions: Positions) -> None:
     for stream, position in positions:
         if position is not None:
             with suppress(ValueError):  # it has been closed, and reading it will say so
                 stream.seek(position)
 
 
-def why_used_up(task: Task) -> str | None:
-    """After an attempt: why the task's arguments do not allow another, if they do not."""
-    positions = task.options.positions if task.options else None
-    if positions is None:  # a task with no options has not noted them, and so can put nothing back
-        positions = [(each, at) for each, at in note_positions(task) if at != 0]
-        if positions and all(at is not None for _, at in positions):
-            return "it has read from a file that it was given. Give it retry=, and the file is put back"
-    for each, position in positions:
+def why_used_up(task: Task, error: BaseException) -> str | None:
+    """After an attempt: why another would not get what this one got, if it would not."""
+    noted = task.options.positions if task.options else None
+    if noted is None and any(map(_has_been_read, _consumables(_arguments(task)))):
+        return (
+            "an argument may be used up. A file is put back only for a task that has retry= or another option"
+        )
+    for each, position in noted or ():
         if position is None or each.closed:
             return (
                 f"its argument of type {type(each).__name__} may be used up, and cannot be put back. "
                 "Make that argument inside the function"
             )
+    if has_uploaded(error):
+        put_back = {id(each) for each, _ in noted or ()}
+        if any(
+            id(each) not in put_back and _is_exhausted(each) for each in _consumables(_within_reach(task))
+        ):
+            return "it has sent a file or a generator that is now used up. Open that inside the function"
     return None
+
+
+def _has_been_read(value: Any) -> bool:
+    try:
+        return bool(value.readable() and value.tell())
+    except Exception:
+        return True
+
+
+def _is_exhausted(value: Any) -> bool:
+    with suppress(Exception):
+        if inspect.isgenerator(value):
+            return inspect.getgeneratorstate(value) == inspect.GEN_CLOSED
+        return bool(value.readable() and value.tell() and not _has_more(value))
+    return False
+
+
+def _within_reach(task: Task) -> list[Any]:
+    """The arguments, the variables from outside that the function names, and the members of all those."""
+    values = list(_arguments(task))
+    with suppress(TypeError, ValueError):  # it is no Python function, or a variable has no value yet
+        outside = inspect.getclosurevars(task.fn)
+        values += [*outside.nonlocals.values(), *outside.globals.values(), *(task.fn.__defaults__ or ())]
+    level = values
+    for _ in range(2):  # as in `files={"report": (name, file)}`
+        lists = (
+            each.values() if type(each) is dict else each
+            for each in level
+            if type(each) in (dict, list, tuple)
+        )
+        level = [member for each in lists for member in list(islice(each, _MOST_MEMBERS))]
+        values = values + level
+    return values

@@ -223,7 +223,9 @@ def assess_timeout(task: Task, error: BaseException, settings: Settings) -> Fail
 
 
 def _can_be_repeated(task: Task, error: BaseException) -> bool:
-    if (why := arguments.why_used_up(task)) is not None:
+    if isinstance(task.fn, Operation) and not task.args:  # it has its own rules
+        return True
+    if (why := arguments.why_used_up(task, error)) is not None:
         error.add_note(f"The task was not retried, because {why}.")
         return False
     return not isinstance(error, FailedResponse) or error.may_send_again()

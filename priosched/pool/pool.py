@@ -1,6 +1,5 @@
 """The pool: it puts the core and the threads together, and works out what follows from each transaction."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -300,10 +299,10 @@ class Pool:
             raise DeadlockError("a task, a slot or a callback cannot wait for its own scheduler to be idle")
         return self.monitor.wait_until(self._is_idle, timeout)
 
-    def give_back_slots(self, of_all_threads: bool = False) -> None:
-        """End the `slot` blocks of the calling thread. A suspended generator would keep one for ever."""
+    def give_back_slots(self, is_last_thread: bool = False) -> None:
+        """Before a shutdown waits for the `slot` blocks, end those that might keep it waiting for ever."""
         for each in self.monitor.read_locked(lambda: [task.fn for task in self._dispatcher.slots.tasks]):
-            if isinstance(each, Holder) and (of_all_threads or each.caller == threading.get_ident()):
+            if isinstance(each, Holder) and each.may_never_end(is_last_thread):
                 each.leave()
 
     def wait_for_threads(self) -> None:
@@ -312,8 +311,9 @@ class Pool:
             raise DeadlockError("a task or a callback cannot wait for its own scheduler to shut down")
         if self.monitor.is_held_here():
             return  # the transaction that this signal handler has interrupted cannot go on until it returns
-        self.give_back_slots()
-        self.monitor.wait_until(lambda: self.is_finished)
+        while not self.is_finished:
+            self.give_back_slots()
+            self.monitor.wait_until(lambda: self.is_finished, parking.SLICE)
         threads = self.monitor.read_locked(lambda: [*self._workers.joinable(), *self._helpers.joinable()])
         for thread in threads * 2:  # one of them may still have been starting another
             thread.join()

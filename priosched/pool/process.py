@@ -127,7 +127,7 @@ def _count_accepted() -> list[int]:
 
 def _drain_briefly(pool: Pool, error: BaseException | None, other_threads_run: bool) -> bool:
     """Wait a moment for one pool, and say whether there is no need to wait for it any longer."""
-    pool.give_back_slots(of_all_threads=not other_threads_run)
+    pool.give_back_slots(is_last_thread=not other_threads_run)
     if other_threads_run:
         # Another thread may still call `resume`, so paused tasks are left to the second call of `_at_exit`.
         return pool.join(0.1) or pool.has_indefinite_pause()

@@ -35,6 +35,8 @@ def _thread_class(base: Any) -> type[threading.Thread]:
 class SchedulerThread:
     """A thread that belongs to one scheduler. Code that runs on it finds it with `calling_thread`."""
 
+    task: Any = None  # the one that it runs, if it is a worker
+
     def __init__(self, monitor: Monitor, name: str) -> None:
         self.monitor: Monitor | None = monitor  # None in a forked child, where it belongs to no scheduler
         self.name = name
@@ -163,6 +165,6 @@ def acting_thread(monitor: Monitor) -> SchedulerThread | None:
     """The thread whose slot the caller is using: inside `slot` that of its holder, and otherwise its own."""
     holder = innermost_slot.get()
     worker: SchedulerThread | None = holder and holder.worker
-    if worker is not None and worker.monitor is monitor and holder.caller == threading.get_ident():
+    if worker is not None and worker.monitor is monitor and holder.is_around_caller():
         return worker
     return own_thread(monitor)

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import threading
 from _thread import LockType
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ from ..core.task import ABANDONED, RUNNING, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
 from ..redaction import log_error, logger
-from ..throttle.responses import FailedResponse, is_response_class
+from ..throttle.responses import FailedResponse, has_uploaded, is_response
 from ..throttle.retry import FailedAttempt, is_final, is_unheeded_refusal
 from ..throttle.verdict import Kind
 from .admission import Phase, broken_pool
@@ -31,6 +30,14 @@ from .thread import SchedulerThread
 KEEP_ALIVE = 1.0  # the seconds for which threads beyond `concurrency` are kept after they were last needed
 _WAITS_PER_SLOT = 100
 _RETRY_START_AFTER = 0.1  # the seconds after which a worker that the system has refused is tried again
+_NO_RETRY = (
+    "a service has throttled a task, and the task is not retried because nobody has set retry. "
+    "With Scheduler(retry=3), such tasks wait and are sent again."
+)
+_UPLOAD_NOT_RETRIED = (
+    "a task has returned the failed response to an upload, and is not retried because its file may be used "
+    "up. To have it retried, open the file inside the function and call raise_for_status()."
+)
 
 
 class Activity(Enum):
@@ -78,8 +85,13 @@ class WorkerPool:
         self.available = 0  # how many of them are AVAILABLE
         self.last_saturated_at = -math.inf  # the last time at which no worker was available
         self.no_growth_until = -math.inf
-        self.warning_of_no_retry = threading.Lock()  # whoever takes it logs the warning, and keeps it
+        self._logged: dict[str, object] = {}
         self._started = 0
+
+    def warn_once(self, text: str | None) -> None:
+        """Unlike the other methods, this is called outside the lock."""
+        if text is not None and self._logged.setdefault(text, mine := object()) is mine:
+            logger.warning(text)
 
     def ensure_threads(self, assigned: int, now: float) -> None:
         """See that a worker comes for each assigned task."""
@@ -150,7 +162,7 @@ class Worker(SchedulerThread):
                 report: Transaction
                 try:
                     report, outcome = self._report_result, execute(task, base_context)
-                    if is_response_class(type(outcome)):  # type: ignore[arg-type]
+                    if outcome is not None and is_response(outcome):
                         self._check_response(task, outcome)
                 except BaseException as error:
                     report, outcome = self._report_error, self._decide_retry(task, error)
@@ -196,8 +208,9 @@ class Worker(SchedulerThread):
         if failed.verdict is None or failed.verdict.kind is Kind.PERMANENT:
             return
         if retry is None:
-            self._warn_if_throttled(failed)
+            self._pool.warn_once(_NO_RETRY if failed.verdict.kind is Kind.THROTTLED else None)
         elif retry.retries and retry.on is None:
+            self._pool.warn_once(_UPLOAD_NOT_RETRIED if has_uploaded(failed) else None)
             try:
                 raise failed
             finally:
@@ -206,17 +219,9 @@ class Worker(SchedulerThread):
     def _decide_retry(self, task: Task, error: BaseException) -> Any:
         error, settings = well_formed(error), self._pool.settings
         if task.retry_under(settings) is None and not isinstance(task.fn, Operation):
-            self._warn_if_throttled(error)
+            self._pool.warn_once(_NO_RETRY if is_unheeded_refusal(error) else None)
         # If the attempt has timed out, `Helpers` has its retry decided instead.
         return _Failed(error, assess(task, error, settings, may_retry=task.state is RUNNING))
-
-    def _warn_if_throttled(self, error: BaseException) -> None:
-        once = self._pool.warning_of_no_retry
-        if not once.locked() and is_unheeded_refusal(error) and once.acquire(False):
-            logger.warning(
-                "a service has throttled a task, and the task is not retried because nobody has set retry. "
-                "With Scheduler(retry=3), such tasks wait and are sent again."
-            )
 
     # These are the worker's transactions. Each returns the task to run next, if there is one.
 

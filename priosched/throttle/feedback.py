@@ -65,9 +65,8 @@ def on_failure(
     verdict, history, reaction = failed.verdict, source.history, Reaction()
     assert verdict is not None
     if controller.is_mixed and (verdict.seconds or 0) > settings.max_pause:
-        controller.discount(
-            start
-        )  # the task fails, and so will each other one of its service when it is tried
+        # The task fails, and so will each other one of its service when it is tried.
+        controller.discount(start)
         return reaction
     follows_failure, is_probe = controller.outage is not None, controller.is_probe(start)
     outage = controller.outage = controller.outage or Outage(now)

@@ -3,11 +3,12 @@
 import re
 import time
 from collections.abc import Container
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from ..errors import Provisional
-from .verdict import Kind, Verdict, judge_error
+from .verdict import Kind, Verdict, causes, judge_error
 
 READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT_METHODS = READ_METHODS | {"PUT", "DELETE"}
@@ -31,9 +32,14 @@ def is_idempotent(request: Any) -> bool:
     return request.method in _IDEMPOTENT_METHODS or "Idempotency-Key" in request.headers
 
 
+def is_response(value: object) -> bool:
+    """Whether this is a response of `requests` or of httpx."""
+    kind: Any = type(value)
+    return type(kind).__hash__ is not None and _is_response_class(kind)
+
+
 @lru_cache(256)
-def is_response_class(kind: type) -> bool:
-    """Whether this is the response class of `requests` or of httpx, or inherits from one."""
+def _is_response_class(kind: Any) -> bool:
     return any(_RESPONSE_CLASS.fullmatch(f"{each.__module__}.{each.__name__}") for each in kind.__mro__)
 
 
@@ -50,13 +56,26 @@ class FailedResponse(Provisional):
         response = self.response
         try:
             first, last = (response.history or [response])[0].request, response.request
-            # This is `body` for requests. httpx has `_content`, unless the body is a stream.
-            body = vars(first)["body" if hasattr(first, "body") else "_content"]
-        except (AttributeError, KeyError, RuntimeError, TypeError):  # a mock's response may have no request
+            # A redirect that has changed the method shows that the first request was carried out.
+            is_undone = first.method == last.method and was_refused(response.status_code, self.verdict)
+        except (AttributeError, RuntimeError):  # a mock's response may have no request
             return False
-        is_from_values = _REPEATABLE_BODY.match(str(first.headers.get("Content-Type")))
-        if body and not (is_from_values and isinstance(body, (str, bytes))):
-            return False  # a file in the function's closure would be sent empty the second time
-        # A redirect that has changed the method shows that the first request was carried out.
-        is_undone = first.method == last.method and was_refused(response.status_code, self.verdict)
-        return is_undone or is_idempotent(first)
+        return (is_undone or is_idempotent(first)) and not _is_upload(first)
+
+
+def _is_upload(request: Any) -> bool:
+    """Whether a request's body may have been read from a file, which would be empty the second time."""
+    # It is `body` for requests. httpx has `_content`, unless the body is a stream.
+    body = vars(request).get("body", vars(request).get("_content", request))
+    is_from_values = _REPEATABLE_BODY.match(str(request.headers.get("Content-Type")))
+    return bool(body) and not (is_from_values and isinstance(body, (str, bytes)))
+
+
+def has_uploaded(error: BaseException) -> bool:
+    """Whether an error, or one that it was raised from, is about a request that has such a body."""
+    for cause in causes(error):
+        with suppress(Exception):  # most errors have no request
+            failed: Any = cause
+            history = getattr(getattr(failed, "response", None), "history", None)
+            return _is_upload((history[0] if history else getattr(failed, "result", failed)).request)
+    return False

@@ -192,8 +192,7 @@ class Model:
         """This sorts the most urgent job first."""
         urgency = job.priority + self.settings.aging * (self.now - job.scheduled_at)
         turns = [self.lines[line].index(member) for line, member in self.places(job)] * self.settings.fair
-        limits = [limit for name in self.limiting(job.key) for limit in self.limits(name)]
-        if job.priority > 0 and any(each.reserve for each in (self.settings, *limits)):
+        if job.priority > 0 and self.settings.has_reserves():
             urgency += 10**6 * self.settings.aging
         return -urgency, turns, job.number
 

@@ -304,7 +304,7 @@ class Run:
             outbox.clear()
         sizes = {
             name: (its.size, its.pending)
-            for name, its in core.keys.metrics(core.slots.counted_in_caps(), self.now).items()
+            for name, its in core.keys.metrics(core.slots.counted_in_caps(), core.ready.all, self.now).items()
             if name is not None
         }
         assert sizes == {

@@ -12,7 +12,7 @@ def starts(limits, costs):
     limiter, times, now = Limiter(limits), [], 0
     for cost in costs:
         now = max(now, limiter.ready_at(cost, False))
-        limiter.reserve(cost, now)
+        limiter.admit(cost, now)
         limiter.commit(cost, now, now)
         limiter.release()
         times.append(now)
@@ -26,7 +26,7 @@ def starts(limits, costs):
 )
 def test_the_bucket_dates_a_start_at_most_a_millisecond_early(waiting_since, started_at, next_at):
     limiter = Limiter((Limit(rate=100, per=100),))
-    limiter.reserve(ONE, 10)
+    limiter.admit(ONE, 10)
     assert limiter.ready_at(ONE, False) == math.inf
     limiter.commit(ONE, waiting_since, started_at)
     assert limiter.ready_at(ONE, False) == pytest.approx(next_at, abs=1e-9)
@@ -34,8 +34,8 @@ def test_the_bucket_dates_a_start_at_most_a_millisecond_early(waiting_since, sta
 
 def test_a_task_that_does_not_start_gives_back_the_permit_and_the_place():
     limiter = Limiter((Limit(rate=1, concurrency=1),))
-    limiter.reserve(ONE, 10)
-    limiter.unreserve(ONE)
+    limiter.admit(ONE, 10)
+    limiter.withdraw(ONE)
     assert limiter.ready_at(ONE, False) <= 10
 
 
@@ -60,6 +60,6 @@ def test_a_task_waits_for_the_slowest_of_its_limits():
 def test_a_window_keeps_a_bounded_number_of_slices():
     limiter = Limiter((Limit(rate=100_000, burst=10),))
     for n in range(200_000):
-        limiter.reserve(ONE, n / 100_000)
+        limiter.admit(ONE, n / 100_000)
         limiter.commit(ONE, 0, n / 100_000)
     assert len(limiter.rates[0].slices) <= 202

@@ -107,4 +107,4 @@ def test_no_time_left_is_estimated_while_a_key_is_down(run, monkeypatch):  # noq
     batch = partial(run, lambda job: job.id < 20 or fail(ConnectionRefusedError()), jobs)
     text = shown_during(batch, lambda text: "down" in text)
     assert "api: down (connection refused)" in text
-    assert not re.search(r"/s, \d", text)
+    assert "left" not in text

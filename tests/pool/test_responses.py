@@ -220,3 +220,49 @@ def test_an_attempt_that_gets_no_retry_because_it_has_not_returned_says_so(sched
     error = sched.schedule(gate, attempt_timeout=0.01).exception(PATIENCE)
     assert isinstance(error, TaskTimeout)
     assert "not retried because it has still not returned" in str(error)
+
+
+@pytest.mark.parametrize(
+    "upload",
+    [
+        lambda sched, url, file: sched.schedule(lambda: requests.put(url, data=file).raise_for_status()),
+        lambda sched, url, file: sched.schedule(
+            lambda: requests.put(url, data=file.read()).raise_for_status()
+        ),
+        lambda sched, url, file: sched.submit(requests.post, url, files={"f": ("name", file)}),
+    ],
+)
+def test_an_upload_that_raises_is_not_sent_again_empty(sched, server, upload):
+    error = upload(sched, server.url(fault="reset", times=1), io.BytesIO(b"x" * 4000)).exception(PATIENCE)
+    assert "used up" in error.__notes__[0]
+    assert len(server.log) == 1
+
+
+def test_an_upload_that_opens_its_file_or_is_given_it_is_sent_again_whole(sched, server):
+    def upload(path, file=None):
+        requests.put(
+            server.url(path, status=429, times=1), data=file or io.BytesIO(b"abc")
+        ).raise_for_status()
+
+    for future in (sched.submit(upload, "/opens"), sched.submit(upload, "/given", io.BytesIO(b"abc"))):
+        future.result(PATIENCE)
+    assert [each.body for each in server.log] == [b"abc"] * 4
+
+
+def test_a_warning_says_why_a_refused_upload_is_not_retried(sched, server, caplog):
+    status_of(sched, lambda: requests.put(server.url(status=429), data=b"x"))
+    assert "open the file inside the function" in caplog.text
+
+
+def test_a_text_buffer_that_tasks_write_to_is_not_put_back(sched):
+    def note(log):
+        print(current_task().attempt, file=log)
+        return current_task().attempt > 1 or fail(OSError())
+
+    sched.submit(note, log := io.StringIO()).result(PATIENCE)
+    assert log.getvalue() == "1\n2\n"
+
+
+def test_a_class_that_cannot_be_hashed_may_be_an_argument_and_a_result(sched):
+    value = type("Meta", (type,), {"__eq__": lambda *_: False})("Odd", (), {})()
+    assert sched.submit(lambda each: each, value).result(PATIENCE) is value

@@ -61,6 +61,39 @@ def test_a_cap_counts_streams_until_they_end(make):
     assert list(stream(sched, key="llm", timeout=0)) == [1, 2]
 
 
+@pytest.mark.parametrize("settings", [{"concurrency": 1}, {"limits": {"llm": Limit(concurrency=1)}}])
+def test_a_suspended_generator_neither_lends_its_slot_nor_is_taken_for_a_deadlock(make, settings):
+    sched, sizes = make(**{"concurrency": 4, **settings}), []
+    first = started(stream(sched, key="llm"))
+    reader = in_thread(lambda: (until(lambda: sched.size), sizes.append(sched.size), list(first)))
+    assert list(stream(sched, key="llm")) == [1, 2]
+    reader.join()
+    assert sizes == [1]
+
+
+def test_a_shutdown_does_not_wait_for_a_stream_that_a_task_has_left_behind():
+    with Scheduler(1) as sched:
+        left = sched.submit(started, stream(sched))
+    assert list(left.result()) == [2]
+
+
+def test_the_blocks_of_daemon_threads_keep_to_their_cap_at_exit():
+    script = """
+        sched, inside = Scheduler(8, limits={"k": Limit(concurrency=1)}), []
+        def work():
+            with sched.slot(key="k"):
+                inside.append(1)
+                time.sleep(0.2)
+                say(len(inside))
+                inside.pop()
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        while sched.metrics().scheduled < 3:
+            time.sleep(0.01)
+        """
+    assert run_script(script) == ["1"] * 3
+
+
 def test_a_timeout_spends_no_permit_and_does_not_wait_for_room_in_the_queue(blocked):
     sched = blocked(max_size=1, limits={"k": Limit(rate=1, per=999)})
     sched.submit(int)

@@ -1,5 +1,7 @@
 """What `metrics()` and the log say about a wait: the real core on a virtual clock."""
 
+import math
+
 import pytest
 
 from priosched import Limit
@@ -73,9 +75,36 @@ def test_a_key_that_goes_at_its_learned_rate_is_not_logged():
 
 def test_a_lone_task_that_is_told_to_wait_is_logged_once_the_others_are_done():
     done = Simulation(broken(up(), {0}, 429, wait=600), is_batch=False).add(1000).run(until=20)
-    assert [each[:44] for each in done.warnings] == ["'k' is waiting to retry (429), next try in 0"]
+    assert [each[:35] for each in done.warnings] == ["'k' is waiting (429), next try in 0"]
 
 
 @pytest.mark.parametrize(("per", "count"), [(50, 0), (70, 1)])
 def test_the_users_own_limit_is_logged_once_if_its_next_permit_is_over_a_minute_away(per, count):
     assert len(run(up(), 10, limits={"k": (Limit(rate=1, per=per),)}).warnings) == count
+
+
+def test_a_pause_of_the_whole_scheduler_holds_each_key():
+    done = Simulation(up()).add(100).run(until=0.1)
+    done.core.pause(None, 3600, done.now)
+    assert done.core.metrics(done.now).keys["k"].least_time_for(1) == pytest.approx(3600)
+
+
+def test_a_far_off_delay_counts_towards_the_time_left():
+    done = Simulation(up()).add(3, delay=3600).run(until=1)
+    assert done.core.metrics(done.now).keys["k"].describe() == "waiting (a delay), next try in 0:59:59"
+
+
+def test_a_limit_on_tokens_counts_towards_the_time_left():
+    limits = {"k": (Limit(rate=6000, per=60, burst=6000, unit="tokens"),)}
+    done = Simulation(up(), limits=limits).add(1000, cost={None: 1, "tokens": 100}).run(until=0.01)
+    assert done.core.metrics(done.now).keys["k"].least_time_for(984) == pytest.approx(940, abs=1)
+
+
+def test_the_default_limit_of_an_outer_key_does_not_count_for_the_keys_inside_it():
+    done = Simulation(up(), default_limit=(Limit(rate=1),)).add(1000, lambda n: ("k", n % 100)).run(until=1)
+    assert done.core.metrics(done.now).keys["k"].least_time_for(900) == 0
+
+
+def test_a_key_that_is_forgotten_is_no_longer_watched():
+    done = Simulation(down(up()), max_outage=20).add(5).run().after(1000, int).run()
+    assert done.core.next_wakeup(done.now) == math.inf
