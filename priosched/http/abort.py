@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from urllib3 import HTTPConnectionPool, PoolManager
+from urllib3 import HTTPConnectionPool
 from urllib3.exceptions import (
     ConnectTimeoutError,
     LocationParseError,
@@ -198,26 +198,20 @@ class _Connection(HTTPConnection):
 class AbortablePool(HTTPConnectionPool):
     """The connections to one host. The descriptor budget counts the idle ones, and may close them."""
 
+    idle: list[_Connection]  # the most recently used last; the budget may have closed some of them
+    owner: object  # the pool keeps its owner alive, since the owner's id is a part of the pool's key
     retired = False
-    owner: object = None
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._idle: list[_Connection] = []  # the most recently used last
-
-    def _take_latest(self) -> _Connection | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
 
     def _get_conn(self, timeout: float | None = None) -> Any:
-        while (connection := self._take_latest()) is not None:
+        while True:
+            try:
+                connection = self.idle.pop()
+            except IndexError:
+                return self._new_conn()
             if budget.take_idle(connection):
                 if connection.is_reusable():
                     return connection
                 connection.close()
-        return self._new_conn()
 
     def _put_conn(self, conn: Any) -> None:
         if conn is None:
@@ -229,29 +223,28 @@ class AbortablePool(HTTPConnectionPool):
             conn.close()
             return
         budget.add_idle(conn)
-        self._idle.append(conn)
+        self.idle.append(conn)
         if self.retired:
             self.retire()
 
     def retire(self) -> None:
         """Close the idle connections, now and as they come back. Unlike `close`, it fails no request."""
         self.retired = True
-        while (connection := self._take_latest()) is not None:
+        for connection in self.idle.copy():
             budget.close_idle(connection)
 
 
 @cache
 def _abortable(pool: Any) -> type:
     """Subclass a pool class and its connection class. They keep their names, which error messages show."""
-    if issubclass(pool, AbortablePool):
-        return pool  # type: ignore[no-any-return]
     connection = type(pool.ConnectionCls.__name__, (_Connection, pool.ConnectionCls), {})
     return type(pool.__name__, (AbortablePool, pool), {"ConnectionCls": connection})
 
 
-def make_abortable(manager: PoolManager) -> None:
-    stock = manager.pool_classes_by_scheme  # every manager in the process shares it, so it must not change
-    manager.pool_classes_by_scheme = {scheme: _abortable(pool) for scheme, pool in stock.items()}
+def make_abortable(pool: Any, owner: object) -> None:
+    """Turn a new pool of urllib3's into an `AbortablePool`."""
+    pool.__class__ = _abortable(pool.__class__)
+    pool.idle, pool.owner = [], owner
 
 
 def connections_are_replaced() -> bool:

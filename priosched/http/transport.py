@@ -4,7 +4,6 @@ import os
 import ssl
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable
 from functools import lru_cache
 from types import SimpleNamespace
@@ -20,9 +19,9 @@ from urllib3 import util
 
 from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
 from .descriptors import budget
+from .domains import MOST_HOSTS
 from .framing import use_final_responses
 
-_MOST_POOLS = 4096
 _transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 
 
@@ -61,15 +60,14 @@ class Transport(HTTPAdapter):
     """Takes the place of a session's default adapters, with connections that can be aborted."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.start_empty()
         _transports.add(self)
         budget.measure()
 
     def start_empty(self) -> None:
-        # The managers only make pools. `_pools` keeps them, the least recently used first.
-        super().__init__(pool_connections=1, pool_maxsize=1)
-        self._lock = threading.Lock()
-        self._pools: OrderedDict[Hashable, AbortablePool] = OrderedDict()
+        self._lock = threading.Lock()  # it is held to make a pool, so that a TLS context is loaded only once
+        self._pools: dict[Hashable, AbortablePool] = {}
         self._context = lru_cache(64)(_load_context)
 
     def instead_of(self, adapter: BaseAdapter) -> BaseAdapter:
@@ -79,12 +77,6 @@ class Transport(HTTPAdapter):
         use_final_responses(adapter)
         return adapter
 
-    def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
-        manager = super().proxy_manager_for(proxy, **proxy_kwargs)
-        del self.proxy_manager[proxy]  # rotating proxies would pile up
-        make_abortable(manager)
-        return manager
-
     def get_connection_with_tls_context(
         self, request: PreparedRequest, verify: Any, proxies: Any = None, cert: Any = None
     ) -> AbortablePool:
@@ -93,19 +85,19 @@ class Transport(HTTPAdapter):
         owner = current_owner()
         key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
-            pool = self._pools.pop(key, None) or self._new_pool(request, verify, proxy, cert)
-            self._pools[key] = pool
-            pool.owner = owner  # the pool keeps its owner alive, so that the id is not reused
-            if len(self._pools) > _MOST_POOLS:
-                self._pools.popitem(last=False)[1].retire()
+            if (pool := self._pools.get(key)) is None:
+                if len(self._pools) > MOST_HOSTS:
+                    self.close()
+                pool = self._pools[key] = self._new_pool(request, verify, proxy, cert)
+                make_abortable(pool, owner)
             return pool
 
-    def _new_pool(self, request: PreparedRequest, verify: Any, proxy: str | None, cert: Any) -> AbortablePool:
-        make_abortable(self.poolmanager)
-        pool: Any = super().get_connection_with_tls_context(request, verify, {"all": proxy or ""}, cert)
-        self.poolmanager.pools.clear()
+    def _new_pool(self, request: PreparedRequest, verify: Any, proxy: str | None, cert: Any) -> Any:
+        # An adapter keeps what it has made, so each pool comes from a new one.
+        maker = HTTPAdapter(pool_maxsize=1)
+        pool: Any = maker.get_connection_with_tls_context(request, verify, {"all": proxy or ""}, cert)
         files = SimpleNamespace(ca_certs=None, ca_cert_dir=None, cert_file=None, key_file=None)
-        super().cert_verify(files, request.url or "", verify, cert)
+        maker.cert_verify(files, request.url or "", verify, cert)
         if (proxy or "").lower().startswith("https") or util.IS_PYOPENSSL:
             # Each connection makes its own context from these. urllib3 needs them for a proxy's own
             # handshake, and pyOpenSSL does not let urllib3 configure a context that has been used before.
@@ -118,7 +110,7 @@ class Transport(HTTPAdapter):
                 pool.conn_kw["ssl_context"] = self._context(_identity(cert), **vars(files))
             except ssl.SSLError as error:
                 raise SSLError(error, request=request) from error
-        return pool  # type: ignore[no-any-return]
+        return pool
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
         """This does nothing, as `_new_pool` has done it once for the pool."""
@@ -141,7 +133,7 @@ class Transport(HTTPAdapter):
 
     def close(self) -> None:
         """This takes no lock, as a finalizer may call it under the lock."""
-        pools, self._pools = self._pools, OrderedDict()
+        pools, self._pools = self._pools, {}
         for pool in list(pools.values()):
             pool.retire()
 
