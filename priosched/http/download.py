@@ -19,8 +19,8 @@ from requests import PreparedRequest, Response
 from requests.exceptions import ChunkedEncodingError
 
 from ..throttle.verdict import UNKNOWN, Answer, Kind, judge
-from .abort import AbortHandle
 from .body import chunks
+from .connections import AbortHandle
 from .errors import ResponseTooLarge
 from .signatures import source_of
 

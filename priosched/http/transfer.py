@@ -14,12 +14,11 @@ from requests.utils import rewind_body
 from .. import clock
 from ..throttle.tables import STATUSES_WITH_MEANINGFUL_BODY
 from . import body
-from .abort import AbortHandle
 from .accounts import Accounts
+from .connections import AbortHandle, is_interim
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
 from .download import Download
 from .errors import is_out_of_descriptors
-from .framing import is_interim
 from .session import bypass_cache, send_through
 from .spec import Environment, RequestSpec
 from .transport import Transport

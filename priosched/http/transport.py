@@ -17,10 +17,15 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
 from urllib3 import util
 
-from .abort import AbortablePool, connections_are_replaced, current_owner, make_abortable
+from .connections import (
+    AbortablePool,
+    connections_are_replaced,
+    current_owner,
+    make_abortable,
+    use_final_responses,
+)
 from .descriptors import budget
 from .domains import MOST_HOSTS
-from .framing import use_final_responses
 
 _transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 

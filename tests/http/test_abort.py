@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from priosched import TaskTimeout
-from priosched.http.abort import AbortHandle
+from priosched.http.connections import AbortHandle
 
 from ..server import content
 from ..support import PATIENCE, Child, until
