@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -12,19 +12,20 @@ import requests
 from requests import RequestException, Response, Session
 
 from .. import checks
-from ..limits.cost import CostArgument
-from ..policy import Priority, Retry, SettingChanges, check_changes, check_priority, check_retry
+from ..policy import Priority, SettingChanges, check_changes, check_priority
 from ..scheduler import Scheduler
 from ..throttle.retry import LatestRequest
-from .accounts import Accounts
 from .call import Call, Unsendable
 from .domains import Hosts, normalize, normalize_limits, refuse_wildcard
 from .download import Download
-from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, RequestsKeywords, SchedulerSettings
-from .session import ScheduledSession, check_session, prepare_for_threads
-from .spec import NO_COOKIES, Environment, RequestSpec, method_name, prepare
+from .hop import NO_COOKIES, Hop, method_name, prepare
+from .keywords import AllOptions, GetOptions, PostOptions, PutOptions, SchedulerSettings
+from .session import Environment, ScheduledSession, check_session, prepare_for_threads, refuse_unknown
 from .transfer import Route
 from .transport import Transport
+
+# The options of a request that `Scheduler.schedule` takes as they are.
+_SCHEDULING = ("priority", "id", "cost", "retry", "delay", "attempt_timeout", "total_timeout")
 
 
 class RequestScheduler(Scheduler):
@@ -67,9 +68,8 @@ class RequestScheduler(Scheduler):
         self._given_session = session
         self._own_session: Session | None = None
         self._dedupe = dedupe
-        self._transport, self._environment = Transport(), Environment()
+        self._hosts, self._transport, self._environment = Hosts(), Transport(), Environment()
         weakref.finalize(self, self._transport.close).atexit = False
-        self._hosts, self._accounts = Hosts(), Accounts()
         self.configure(limits=limits, retry=retry)
 
     @property
@@ -78,30 +78,13 @@ class RequestScheduler(Scheduler):
         if self._given_session is not None:
             return self._given_session
         if type(self._own_session) is not requests.Session:  # requests-cache replaces the class
-            self._own_session = prepare_for_threads(requests.Session())
+            session = prepare_for_threads(requests.Session())
+            session.cookies = NO_COOKIES
+            self._own_session = session
         return self._own_session
 
     def request(
-        self,
-        method: str | bytes,
-        url: str | bytes,
-        *,
-        priority: Priority = 0,
-        id: Hashable = None,
-        domain: Hashable = None,
-        scope: Hashable = None,
-        cost: CostArgument = 1,
-        dedupe: bool | None = None,
-        dedupe_key: Hashable = None,
-        retry: Retry | int | None = None,
-        delay: float = 0,
-        attempt_timeout: float | None = None,
-        total_timeout: float | None = None,
-        to: str | os.PathLike[str] | Download | None = None,
-        params: Any = None,
-        data: Any = None,
-        json: Any = None,
-        **keywords: Unpack[RequestsKeywords],
+        self, method: str | bytes, url: str | bytes, **options: Unpack[AllOptions]
     ) -> Future[Response]:
         """Schedule a request, and return a future of its `requests.Response`.
 
@@ -111,6 +94,9 @@ class RequestScheduler(Scheduler):
         Args:
             method: The HTTP method.
             url: The URL.
+            options: The keywords of `requests.request`, such as `headers` and `timeout`, and those below.
+
+        Keyword Args:
             priority: A larger number is more urgent.
             id: A name by which `cancel` and `reprioritize` can find the request.
             domain: The key whose limits apply, in place of the URL's host.
@@ -127,53 +113,35 @@ class RequestScheduler(Scheduler):
             total_timeout: The most seconds from this call to the outcome.
             to: A path to which a 2xx body is streamed, in place of being read into memory. If the transfer is
                 cut, a retry asks for only the rest.
-            params: What to put into the URL's query.
-            data: The body: a dict for a form, or text, bytes or a file.
-            json: An object to send as a JSON body.
-            keywords: The other keywords of `requests.request`, such as `headers` and `timeout`.
         """
-        method, session = method_name(method), self._session
+        refuse_unknown(options, AllOptions.__optional_keys__)
+        method, to = method_name(method), options.get("to")
         if to is not None:
             if not isinstance(to, (str, os.PathLike, Download)):
                 raise checks.wrong_type("to", "a path", to)
-            if keywords.get("stream") or method == "HEAD":
+            if options.get("stream") or method == "HEAD":
                 raise ValueError("to= needs a body to save: it goes with neither stream=True nor HEAD")
             to = to if isinstance(to, Download) else Download(os.path.abspath(to))
         try:
-            spec = prepare(session, method, url, params=params, data=data, json=json, **keywords)
+            hop = prepare(self._session, method, url, options)
         except RequestException as error:
             unsendable = Unsendable(method, url, error)
-            return super().schedule(unsendable, priority, id=id, total_timeout=total_timeout)
-        cookies = NO_COOKIES if self._given_session is None else session.cookies
-        route = Route(
-            self._transport, self._environment, session, session, self._accounts, cookies, self._max_bytes
-        )
-        domain, scope = normalize(checks.hashable("domain", domain)), checks.hashable("scope", scope)
-        retry = check_retry("retry", retry)
-        return self._send(
-            Call(self._hosts, route, spec, domain, scope, retry, to),
-            dedupe,
-            checks.hashable("dedupe_key", dedupe_key),
-            priority=priority,
-            id=id,
-            cost=cost,
-            retry=retry,
-            delay=checks.non_negative("delay", delay),
-            attempt_timeout=checks.time_limit("attempt_timeout", attempt_timeout),
-            total_timeout=total_timeout,
-        )
+            priority, id = options.get("priority", 0), options.get("id")
+            return super().schedule(unsendable, priority, id=id, total_timeout=options.get("total_timeout"))
+        return self._send(hop, to, options)
 
-    def _send(
-        self, call: Call, dedupe: bool | None, dedupe_key: Hashable, **options: Any
-    ) -> Future[Response]:
-        """Schedule a request's task. `options` are keywords of `Scheduler.schedule`."""
-        if dedupe is None:
-            dedupe = self._dedupe or dedupe_key is not None
+    def _send(self, hop: Hop, download: Download | None, options: Mapping[str, Any]) -> Future[Response]:
+        """Schedule a request's task. `options` are the keywords of `request`."""
+        route = Route(self._hosts, self._transport, self._environment, self._session, self._max_bytes)
+        call = Call(route, hop, download, options)
+        if (dedupe := options.get("dedupe")) is None:
+            dedupe = self._dedupe or options.get("dedupe_key") is not None
         key = call.key()
-        identity = call.identity(key, dedupe_key, options) if dedupe else None
-        future = super().schedule(call, key=key, dedupe_key=identity, **options)
-        if call.download is not None:
-            future.add_done_callback(call.download.on_settled)
+        identity = call.identity(key, options) if dedupe else None
+        scheduling = {name: options[name] for name in _SCHEDULING if name in options}
+        future: Future[Response] = super().schedule(call, key=key, dedupe_key=identity, **scheduling)
+        if download is not None:
+            future.add_done_callback(download.on_settled)
         LatestRequest.note(future)
         return future
 
@@ -256,12 +224,8 @@ class RequestScheduler(Scheduler):
         """
         priority = check_priority("priority", priority)
 
-        def send(session: Session, spec: RequestSpec) -> Response:
-            sender, cookies = self._session, session.cookies
-            route = Route(
-                self._transport, self._environment, session, sender, self._accounts, cookies, self._max_bytes
-            )
-            future = self._send(Call(self._hosts, route, spec), None, None, priority=priority)
+        def send(hop: Hop) -> Response:
+            future = self._send(hop, None, {"priority": priority})
             try:
                 return future.result()
             except BaseException:

@@ -1,6 +1,11 @@
-"""The keys of requests: how a host's name is spelled, which key a URL has, and what is known of each host."""
+"""The keys of requests: how a host's name is spelled, which key a URL has, and which account a request has.
 
-import itertools
+An account is a hidden key inside the request's. Requests that send the same credentials are one account, and
+only a hash of the credentials is kept. A service may also give an account several quotas, as GitHub does for
+searches, and each of those counts as an account of its own.
+"""
+
+import hashlib
 import math
 import re
 from collections.abc import Hashable, Mapping
@@ -13,11 +18,19 @@ from requests.exceptions import InvalidURL
 from .. import clock
 from ..keys import canonical, path_of
 from ..policy import Retry
+from ..throttle.retry import Account
 
 _PORTS = {"http": 80, "https": 443}
 _HOSTLIKE = re.compile(r"(?:[a-z][a-z\d+.-]*:)?//|[^/]*[.\[]|[^/]*:\d+(?:/|$)|localhost(?:/|$)")
 _WITH_PORT = re.compile(r"\[?(.*?)\]?:\d+")
 MOST_HOSTS = 4096  # the most that any table of hosts remembers
+
+_CREDENTIAL_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
+_NOT_KNOWN_YET = b"?"
+# An auth that signs each request sends these beside the credentials.
+_PER_REQUEST = re.compile(r"(nonce|signature|timestamp|date|sha256|hash)=[^,]*", re.IGNORECASE)
+# The part of a path that decides which quota applies. GitHub Enterprise puts /api/v3 in front of it.
+_SECTION = re.compile(r"(?:/api/v3)?(/search/code|/[^/]*)?")
 
 
 class Origin(NamedTuple):
@@ -96,6 +109,34 @@ def normalize_limits(limits: Any) -> Any:
     return result
 
 
+def _digest(credentials: object) -> bytes:
+    return hashlib.sha256(ascii(credentials).encode()).digest()
+
+
+def credentials_of(request: PreparedRequest, login: object) -> bytes:
+    """A hash of a request's credentials, as far as they are known before its auth has run."""
+    if callable(login):
+        return _NOT_KNOWN_YET
+    given = [request.headers.get(name) for name in _CREDENTIAL_HEADERS]
+    return _digest((login, given)) if login or any(given) else b""
+
+
+def credentials_from_auth(request: PreparedRequest, authorized: PreparedRequest) -> bytes:
+    """A hash of the credentials that a user's auth sends. It has turned `request` into `authorized`."""
+    parts = [str(authorized.headers.get(name, "")) for name in _CREDENTIAL_HEADERS]
+    if not any(parts):  # then whatever it has added counts
+        added = [each for each in authorized.headers.items() if each[1] != request.headers.get(each[0])]
+        old, new = (set(urlsplit(each.url or "").query.split("&")) for each in (request, authorized))
+        parts = [*(f"{name}={value!r}" for name, value in added), *sorted(new - old)]
+    return _digest([_PER_REQUEST.sub("", part) for part in parts])
+
+
+def _section(url: str) -> tuple[str | None, str]:
+    parts = urlsplit(url)
+    match = _SECTION.match(parts.path)
+    return parts.hostname, match[0] if match else ""
+
+
 class Hosts:
     """What one scheduler knows about the hosts that it sends to. It chooses each URL's key."""
 
@@ -105,9 +146,9 @@ class Hosts:
         self._paused: dict[Hashable, float] = {}  # for each paused `host:port`, when the pause ends
         # Each host that has answered, with the time at which it last accepted a redirected request.
         self._answered: dict[str, float] = {}
-        self._clock = itertools.count(1)
-        self._writes: dict[Hashable, int] = {}
-        self._forgotten = 0  # the time on `_clock` at which `_writes` was last emptied
+        self._quotas: dict[Hashable, str] = {}  # for a `_section`, the name of its quota if not the main one
+        self._writes: dict[Hashable, object] = {}  # for each domain, an object that stands for its last write
+        self._forgotten_write = object()  # for the domains that are not in `_writes`
 
     def note_limits(self, changes: Mapping[Hashable, object]) -> None:
         """Take note of a change to the scheduler's `limits`, in which None removes a name.
@@ -148,6 +189,14 @@ class Hosts:
     def resume(self, name: Hashable) -> None:
         self._paused.pop(canonical(name), None)
 
+    def account(self, credentials: bytes, url: str) -> Account:
+        return Account(credentials, self._quotas.get(_section(url), "") if self._quotas else "")
+
+    def note_quota(self, url: str, name: str) -> None:
+        if len(self._quotas) > MOST_HOSTS:
+            self._quotas = {}
+        self._quotas[_section(url)] = name
+
     def note_answer(self, host: str) -> None:
         if len(self._answered) > MOST_HOSTS:
             self._answered = {}
@@ -165,10 +214,9 @@ class Hosts:
 
     def note_write(self, *names: Hashable) -> None:
         if len(self._writes) > MOST_HOSTS:
-            self._forgotten = next(self._clock)
-            self._writes = {}
-        self._writes.update(dict.fromkeys(names, next(self._clock)))
+            self._forgotten_write, self._writes = object(), {}
+        self._writes.update(dict.fromkeys(names, object()))
 
-    def last_write(self, *names: Hashable) -> int:
-        """A number that changes whenever a write to one of these domains ends. Dedupe compares it."""
-        return max(*(self._writes.get(name, 0) for name in names), self._forgotten)
+    def last_write(self, name: Hashable) -> object:
+        """A value that changes whenever a write to this domain ends. Dedupe compares it."""
+        return self._writes.get(name, self._forgotten_write)

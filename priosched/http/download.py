@@ -14,6 +14,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from secrets import token_hex
 from typing import BinaryIO, NamedTuple
+from urllib.parse import urlsplit
 
 from requests import PreparedRequest, Response
 from requests.exceptions import ChunkedEncodingError
@@ -105,6 +106,7 @@ class Download:
         size: How many it will have, if that is known.
         received: How many bytes have arrived, in all attempts together.
         has_open_file: Whether an attempt is writing to the partial file.
+        stays_packed: Whether its name or one of its URLs says that it is a gzip file, to be saved as one.
         is_over: Whether the request has settled.
     """
 
@@ -114,7 +116,7 @@ class Download:
         self._max_size = max_size
         self.saved = self.received = 0
         self.size: int | None = None
-        self.has_open_file = self.is_over = False
+        self.has_open_file = self.stays_packed = self.is_over = False
         self._version: Version | None = None  # that of the partial file, if it can be resumed
         self._asks_for_rest = self._asks_for_part = False  # in this attempt; it is the user who wants a part
         self._has_range_failed = False  # until the next request for the same file
@@ -135,6 +137,8 @@ class Download:
             raise FileNotFoundError(errno.ENOENT, "the folder for to= does not exist", folder)
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise FileExistsError(errno.EEXIST, "to= names something that is not a file", self.path)
+        names = (self.name, urlsplit(request.url or "").path)
+        self.stays_packed |= any(name.lower().endswith((".gz", ".tgz")) for name in names)
         if self._asks_for_rest:
             self._fruitless_ranges = 0 if self.has_advanced else self._fruitless_ranges + 1
             self._has_range_failed |= self._fruitless_ranges == _MOST_FRUITLESS_RANGES

@@ -28,8 +28,8 @@ class SchedulerSettings(ChangeableSettings, total=False):
     max_abandoned: int
 
 
-class RequestsKeywords(TypedDict, total=False):
-    """The keywords of `requests.request`, apart from `params`, `data` and `json`."""
+class _EveryVerb(TypedDict, total=False):
+    """The keywords of `RequestScheduler.request`, apart from `params`, `data` and `json`."""
 
     headers: Mapping[str, str | bytes | None] | None
     cookies: CookieJar | Mapping[str, str] | None
@@ -42,10 +42,6 @@ class RequestsKeywords(TypedDict, total=False):
     stream: bool | None
     verify: bool | str | None
     cert: str | tuple[str, str] | None
-
-
-class _EveryVerb(RequestsKeywords, total=False):
-    """`RequestScheduler.request` explains each of these."""
 
     priority: Priority
     id: Hashable
@@ -81,6 +77,6 @@ class PutOptions(PostOptions, total=False):
 
 
 class AllOptions(PutOptions, total=False):
-    """The keywords of the verbs whose only parameter is the URL."""
+    """The keywords of `request`, and of the verbs whose only parameter is the URL."""
 
     data: Any

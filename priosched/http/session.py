@@ -1,21 +1,23 @@
-"""Working with `requests.Session`: sending a hop through one, and the one that `as_session` returns."""
+"""Working with `requests.Session`: its settings, sending a hop through it, and `as_session`'s subclass."""
 
 import copy
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
-from http.cookiejar import CookieJar
 from typing import TYPE_CHECKING, Any
 
 import requests
 from requests import PreparedRequest, Request, Response, Session
 from requests.adapters import BaseAdapter
 from requests.hooks import dispatch_hook
+from requests.sessions import merge_setting
+from requests.utils import get_environ_proxies, get_netrc_auth
 
 from .. import checks
-from .spec import Environment, RequestSpec, adopt, method_name, prepare
+from .domains import MOST_HOSTS
+from .hop import Hop, method_name, prepare
 
 if TYPE_CHECKING:
     PlainSession = requests.Session
@@ -23,12 +25,19 @@ else:
     # `requests_cache.install_cache()` replaces `requests.Session` with a subclass.
     PlainSession = next(kind for kind in requests.Session.__mro__ if kind.__module__ == "requests.sessions")
 
-_POSITIONAL = (
+# The parameters of `Session.request` that follow the URL, in their order.
+_KEYWORDS = (
     "params", "data", "headers", "cookies", "files", "auth", "timeout", "allow_redirects", "proxies", "hooks",
     "stream", "verify", "cert", "json",
 )  # fmt: skip
 # The sessions that workers use, by their ids, since a subclass may not be hashable.
 _shared: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+
+
+def refuse_unknown(keywords: Iterable[str], known: Container[str]) -> None:
+    for name in keywords:
+        if name not in known:
+            raise TypeError(f"request() got an unexpected keyword argument {name!r}")
 
 
 def check_session(session: object) -> None:
@@ -67,6 +76,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_cookies)
 
 
+class Environment:
+    """The environment's proxies, CA bundle and netrc. Each is looked up only once, as that is slow."""
+
+    def __init__(self) -> None:
+        self._bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        self._proxies = lru_cache(MOST_HOSTS)(get_environ_proxies)
+        self.netrc = lru_cache(MOST_HOSTS)(get_netrc_auth)
+
+    def settings(self, hop: Hop) -> dict[str, Any]:
+        """The keywords for `send`. As in requests, the call beats the environment, and that the session."""
+        session, proxies, verify = hop.session, hop.proxies, hop.verify
+        if session.trust_env and hop.origin.port:
+            proxies = self._proxies(hop.origin.url, proxies.get("no_proxy")) | proxies
+            if verify is True or verify is None:
+                verify = self._bundle or verify
+        return {
+            "timeout": hop.timeout,
+            "stream": hop.stream,
+            "proxies": merge_setting(proxies, session.proxies) if proxies or session.proxies else {},
+            "verify": session.verify if verify is None else verify,
+            "cert": hop.cert,
+        }
+
+
 def bypass_cache(session: requests.Session, request: PreparedRequest) -> None:
     """Keep requests-cache away from a download that stays packed, since it stores bodies decoded."""
     if any(kind.__module__.startswith("requests_cache.") for kind in type(session).__mro__):
@@ -88,32 +121,22 @@ def _stand_in_class(kind: Any) -> type:
     return type(kind.__name__, (kind,), members)
 
 
-def send_through(
-    session: requests.Session,
-    request: PreparedRequest,
-    get_adapter: Callable[[str], BaseAdapter],
-    cookies: CookieJar,
-    settings: dict[str, Any],
-) -> Response:
-    """Call `session.send` for one hop, and return the response with its body unread.
+def stand_in_for(session: Session, get_adapter: Callable[[str], BaseAdapter], cookies: Any) -> Session:
+    """Return an object that shares all the session's attributes, except for its adapters and its cookie jar.
 
-    The session is the user's, so it must not be changed. `send` therefore runs on a stand-in that shares
-    all the session's attributes, except for the adapters and the cookie jar, which are those given here.
+    The session is the user's, so it must not be changed. A hop is therefore sent by the stand-in's `send`.
     """
     kind: type = type(session)
-    stand_in: Any = object.__new__(_stand_in_class(kind))
+    stand_in: Session = object.__new__(_stand_in_class(kind))
     stand_in.__dict__ = vars(session)
-    stand_in.get_adapter, stand_in.cookies = get_adapter, cookies
-    response: Response = stand_in.send(request, **{**settings, "stream": True}, allow_redirects=False)
-    return response
+    stand_in.get_adapter, stand_in.cookies = get_adapter, cookies  # type: ignore[method-assign, assignment]
+    return stand_in
 
 
 class ScheduledSession(PlainSession):
     """A Session that sends through a scheduler. It starts as a copy of `base`, and keeps its own cookies."""
 
-    def __init__(
-        self, base: Session, send: Callable[[Session, RequestSpec], Response], environment: Environment
-    ) -> None:
+    def __init__(self, base: Session, send: Callable[[Hop], Response], environment: Environment) -> None:
         super().__init__()
         for name in ("auth", "stream", "verify", "cert", "max_redirects", "trust_env"):
             setattr(self, name, getattr(base, name))
@@ -131,8 +154,9 @@ class ScheduledSession(PlainSession):
     def request(self, method: str | bytes, url: Any, *args: Any, **keywords: Any) -> Response:
         if "send" in vars(self):  # a mock has been put on this very session
             return super().request(method_name(method), url, *args, **keywords)
-        named = dict(zip(_POSITIONAL, args, strict=False))
-        return self._send(self, prepare(self, method, url, **named, **keywords))
+        refuse_unknown(keywords, _KEYWORDS[len(args) :])
+        keywords.update(zip(_KEYWORDS, args, strict=False))
+        return self._send(prepare(self, method_name(method), url, keywords))
 
     def send(self, request: PreparedRequest, **settings: Any) -> Response:
         """Send a prepared request. Its hooks run on this thread, as an auth may keep its state by thread."""
@@ -140,10 +164,9 @@ class ScheduledSession(PlainSession):
             raise ValueError("You can only send PreparedRequests.")
         bare = request.copy()
         bare.hooks = {"response": []}
-        spec = adopt(self, bare, **settings)
-        spec.auth = lambda prepared: prepared  # so that netrc does not replace what it has
-        response = self._send(self, spec)
-        return dispatch_hook("response", request.hooks, response, **self._environment.settings(spec, self))
+        # The auth changes nothing. It is there so that netrc does not replace the request's credentials.
+        hop = Hop(self, bare, lambda prepared: prepared, **settings)
+        return dispatch_hook("response", request.hooks, self._send(hop), **self._environment.settings(hop))
 
     def close(self) -> None:
         """This does nothing, as the connections belong to the scheduler."""

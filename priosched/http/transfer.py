@@ -1,8 +1,7 @@
 """One attempt at one hop of a request: applying its auth, sending it, and receiving the response's body."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from http.cookiejar import CookieJar
+from typing import NamedTuple
 
 import requests
 from requests import PreparedRequest, Response, Session
@@ -14,40 +13,35 @@ from requests.utils import rewind_body
 from .. import clock
 from ..throttle.tables import STATUSES_WITH_MEANINGFUL_BODY
 from . import body
-from .accounts import Accounts
 from .connections import AbortHandle, is_interim
 from .descriptors import PER_DOWNLOAD, PER_REQUEST, budget
+from .domains import Hosts
 from .download import Download
 from .errors import is_out_of_descriptors
-from .session import bypass_cache, send_through
-from .spec import Environment, RequestSpec
+from .hop import Hop
+from .session import Environment, bypass_cache, stand_in_for
 from .transport import Transport
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
-    """What all the hops of one request are sent through."""
+class Route(NamedTuple):
+    """What a request uses of its scheduler."""
 
+    hosts: Hosts
     transport: Transport
     environment: Environment
-    settings_from: Session  # it gives the adapters, proxies and TLS settings
-    sender: Session  # its `send` is called; it differs from `settings_from` only for `as_session`
-    accounts: Accounts
-    cookies: CookieJar  # where the cookies of the responses go
+    sender: Session  # its `send` is called; it differs from a hop's session only for `as_session`
     max_bytes: float
 
 
 class Transfer:
     """One attempt. Afterwards, its fields say how far it got, which decides whether it may be repeated."""
 
-    def __init__(
-        self, route: Route, spec: RequestSpec, history: list[Response], download: Download | None
-    ) -> None:
+    def __init__(self, route: Route, hop: Hop, history: list[Response], download: Download | None) -> None:
         self._route = route
-        self._spec = spec
+        self._hop = hop
         self._history = history
         self._download = download
-        self._keep_gzip = self._uses_other_adapter = False
+        self._uses_other_adapter = False
         self.abort_handle = AbortHandle()
         self.is_in_auth = False  # whether it has got no further than calling a user's auth
         self.sent_at: float | None = None  # when the request was given to the session
@@ -58,19 +52,20 @@ class Transfer:
         """A user's adapter or a mock uses none of our connections, so it may have sent anything."""
         return self.sent_at is not None and (self.abort_handle.sent or not self.abort_handle.connected)
 
-    def run(
-        self, rewind: bool, keep_gzip: bool, before_sending: Callable[[PreparedRequest], None]
-    ) -> Response:
+    @property
+    def _keeps_gzip(self) -> bool:
+        return self._download is not None and self._download.stays_packed
+
+    def run(self, before_sending: Callable[[PreparedRequest], None]) -> Response:
         """Send the hop, and read the body into memory or into the download's file.
 
-        With `rewind`, an earlier attempt has read from the request's body. With `keep_gzip`, the file that is
-        downloaded is to stay packed. `before_sending` is given the request once its auth has been applied.
+        `before_sending` is given the request once its auth has been applied.
         """
-        handle, self._keep_gzip = self.abort_handle, keep_gzip
+        handle = self.abort_handle
         needed = PER_DOWNLOAD if self._download else PER_REQUEST
         try:
             with budget.reserve(needed, self._count_open, handle.raise_if_aborted), handle:
-                before_sending(request := self._authorized(rewind))
+                before_sending(request := self._authorized())
                 self.response = self._send(request)
                 self._receive(self.response)
                 handle.raise_if_aborted()  # a body that ends with its connection would pass for whole
@@ -87,19 +82,20 @@ class Transfer:
         sockets = PER_REQUEST if self.abort_handle.has_socket else int(self._uses_other_adapter)
         return sockets + (self._download is not None and self._download.has_open_file)
 
-    def _authorized(self, rewind: bool) -> PreparedRequest:
+    def _authorized(self) -> PreparedRequest:
         """A copy of the hop's request, with its auth applied. It has only the hooks that the auth added."""
-        spec, is_redirected = self._spec, bool(self._history)
-        request = spec.request.copy()
+        hop, is_redirected = self._hop, bool(self._history)
+        request = hop.request.copy()
         request.hooks = {"response": []}
-        if rewind and request._body_position is not None:
+        position, tell = request._body_position, getattr(request.body, "tell", None)
+        if isinstance(position, int) and tell is not None and tell() != position:
             rewind_body(request)
         if self._download is not None:
             self._download.begin_attempt(request)
-        auth = spec.auth
-        if self._route.settings_from.trust_env and (not auth or is_redirected):
-            auth = self._route.environment.netrc(spec.origin.url) or auth
-        if auth := auth or spec.url_auth:
+        auth = hop.auth
+        if hop.session.trust_env and (not auth or is_redirected):
+            auth = self._route.environment.netrc(hop.origin.url) or auth
+        if auth := auth or hop.url_auth:
             self.is_in_auth = callable(auth)
             request.prepare_auth(auth)
             self.is_in_auth = False
@@ -114,20 +110,20 @@ class Transfer:
         with self.abort_handle.lock:  # so that a timeout either prevents the sending or knows of it
             self.abort_handle.raise_if_aborted()
             self.sent_at = clock.now()
-        if self._keep_gzip:
+        if self._keeps_gzip:
             bypass_cache(route.sender, request)
-        from_auth, from_user = list(hooks), self._spec.request.hooks["response"]
+        from_auth, from_user = list(hooks), self._hop.request.hooks["response"]
         # An auth's hook may send the request again, and return the new response in place of the first.
         checks = [] if self._download is None else [self._download.check_answer]
         hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *checks, self._load_refusal, *from_user]
         try:
-            settings = route.environment.settings(self._spec, route.settings_from)
-            return send_through(route.sender, request, self._get_adapter, route.cookies, settings)
+            settings = route.environment.settings(self._hop) | {"stream": True, "allow_redirects": False}
+            return stand_in_for(route.sender, self._get_adapter, self._hop.jar).send(request, **settings)
         finally:
             hooks[:] = [*from_auth, *from_user]  # the response keeps the request, and may be pickled
 
     def _get_adapter(self, url: str) -> BaseAdapter:
-        adapter = self._route.transport.instead_of(self._route.settings_from.get_adapter(url))
+        adapter = self._route.transport.instead_of(self._hop.session.get_adapter(url))
         self._uses_other_adapter = adapter is not self._route.transport
         return adapter
 
@@ -137,11 +133,11 @@ class Transfer:
         if is_interim(status):
             # Only an adapter that we could not correct returns one. The connection is closed on this error.
             raise requests.ConnectionError(f"the adapter took status {status} for the answer")
-        body.check_while_decoding(response.raw, keep_gzip=self._keep_gzip and 200 <= status < 300)
+        body.check_while_decoding(response.raw, keep_gzip=self._keeps_gzip and 200 <= status < 300)
 
     def _load_refusal(self, response: Response, **settings: object) -> None:
         """A user's hook may raise, and the body may be all that says what the status means."""
-        if self._spec.request.hooks["response"] and response.status_code in STATUSES_WITH_MEANINGFUL_BODY:
+        if self._hop.request.hooks["response"] and response.status_code in STATUSES_WITH_MEANINGFUL_BODY:
             self._receive(response)
 
     def _receive(self, response: Response) -> None:
@@ -154,5 +150,5 @@ class Transfer:
             except (ChunkedEncodingError, ContentDecodingError):  # only its Location matters
                 response.close()
                 response._content, response._content_consumed = b"", True
-        elif not self._spec.stream:
+        elif not self._hop.stream:
             body.read(response, self._route.max_bytes, used)

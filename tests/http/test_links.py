@@ -16,7 +16,7 @@ from ..support import until
 def site(serve, monkeypatch):
     """Makes a site that redirects to links on a second host, which live for `lifetime` seconds."""
     # With a late thread, so short a life can end on the way, while the client still takes the link for fresh.
-    monkeypatch.setattr("priosched.http.redirects._FRESH_SECONDS", 0)
+    monkeypatch.setattr("priosched.http.signatures._FRESH_SECONDS", 0)
 
     def site(lifetime, transfer, refusal=403):
         def storage_rule(arrival):

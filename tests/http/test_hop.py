@@ -146,3 +146,10 @@ def test_a_host_gets_the_cookies_that_requests_gives_it(client, server, host):
     responses = session.get(**options), client(session=session).get(**options).result()
     theirs, ours = (set(each.json()["headers"]["cookie"].split("; ")) for each in responses)
     assert ours == theirs
+
+
+def test_a_session_need_not_be_hashable(client, server):
+    class Compared(requests.Session):
+        __hash__ = None
+
+    assert client(session=Compared()).get(server.url()).result().ok
