@@ -164,33 +164,29 @@ def chunks(response: Response) -> Iterator[bytes]:
 
 def read(response: Response, max_bytes: float, used: int) -> None:
     """Read the body into memory. `used` is the size of the redirects' bodies, which count too."""
-    most = max_bytes - used
-    encoded = "content-encoding" in response.headers
-    if encoded or (getattr(response.raw, "length_remaining", None) or 0) <= most:
-        content = io.BytesIO()
-        for chunk in chunks(response):
-            if content.tell() + len(chunk) > most:
-                break
-            content.write(chunk)
-        else:
-            response._content = content.getvalue()
-            return
-    raise ResponseTooLarge(f"the body is larger than max_bytes, {max_bytes:,}: use to=", response=response)
+
+    def check(size: int) -> None:
+        if used + size > max_bytes:
+            message = f"the body is larger than max_bytes, {max_bytes:,}: use to="
+            raise ResponseTooLarge(message, response=response)
+
+    if "content-encoding" not in response.headers:
+        check(getattr(response.raw, "length_remaining", None) or 0)
+    content = io.BytesIO()
+    for chunk in chunks(response):
+        check(content.tell() + len(chunk))
+        content.write(chunk)
+    response._content = content.getvalue()
 
 
-def clone(response: Response, copies: dict[int, Response] | None = None) -> Response:
-    """A copy that shares nothing that a caller could change.
-
-    `copies` has those already made, as each redirect is in the history of every later one.
-    """
-    copies = {} if copies is None else copies
-    if id(response) in copies:
-        return copies[id(response)]
-    other = copies[id(response)] = object.__new__(type(response))
-    vars(other).update(vars(response))
-    other.headers = copy.deepcopy(response.headers)
-    other.cookies = response.cookies.copy()
-    other.history = [clone(earlier, copies) for earlier in response.history if earlier is not response]
-    other.request = response.request and response.request.copy()
-    other._next = response._next and response._next.copy()
-    return other
+def clone(response: Response) -> Response:
+    """A copy that shares nothing that a caller could change."""
+    copies: list[Response] = []
+    for each in (*(earlier for earlier in response.history if earlier is not response), response):
+        other = object.__new__(type(each))
+        vars(other).update(vars(each))
+        other.headers, other.cookies = copy.deepcopy(each.headers), each.cookies.copy()
+        other.request, other._next = each.request and each.request.copy(), each._next and each._next.copy()
+        other.history = list(copies)
+        copies.append(other)
+    return copies[-1]

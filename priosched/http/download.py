@@ -12,6 +12,7 @@ import re
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from secrets import token_hex
 from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
@@ -19,7 +20,7 @@ from urllib.parse import urlsplit
 from requests import PreparedRequest, Response
 from requests.exceptions import ChunkedEncodingError
 
-from ..throttle.verdict import UNKNOWN, Answer, Kind, judge
+from ..throttle.verdict import Answer, Kind, judge
 from .body import chunks
 from .connections import AbortHandle
 from .errors import ResponseTooLarge
@@ -124,7 +125,7 @@ class Download:
         self._is_complete = False
         # The source and the validator of the latest answer that began the file. `size` belongs to them.
         self._begun: tuple[str, str | None] | None = None
-        self._longest = self._longest_before = 0  # of the resumable files: so far, and before this attempt
+        self._longest_before = 0  # the size of the longest resumable file before this attempt
 
     @property
     def has_advanced(self) -> bool:
@@ -143,12 +144,10 @@ class Download:
             self._fruitless_ranges = 0 if self.has_advanced else self._fruitless_ranges + 1
             self._has_range_failed |= self._fruitless_ranges == _MOST_FRUITLESS_RANGES
         version = self._version
-        self._longest = self._longest_before = max(self._longest, self.saved if version else 0)
+        self._longest_before = max(self._longest_before, self.saved if version else 0)
         self._asks_for_rest = self._is_complete = False
         self._asks_for_part = "Range" in request.headers
-        if version is None or not self.saved or self._asks_for_part:
-            return
-        if version.source != source_of(request.url):
+        if not (version and self.saved) or self._asks_for_part or version.source != source_of(request.url):
             return
         self._asks_for_rest, self._has_range_failed = not self._has_range_failed, False
         if self._asks_for_rest:
@@ -168,14 +167,12 @@ class Download:
 
     def _is_proper_answer_to_range(self, response: Response) -> bool:
         status, version = response.status_code, self._version
-        if status >= 400:
-            verdict = judge(Answer(status, response.headers), (), time.time()) or UNKNOWN
-            if verdict.kind is Kind.THROTTLED:
-                self._fruitless_ranges = -1  # so that this attempt does not count
-            # Some servers answer any range with a 500.
-            return status != 500 and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE)
-        if status >= 300:
-            return status == 304
+        verdict = judge(Answer(status, response.headers), (), time.time())
+        if verdict is not None and verdict.kind is Kind.THROTTLED:
+            self._fruitless_ranges = -1  # so that this attempt does not count
+            return True
+        if status >= 300:  # a gateway's or an overloaded server's error is not about the request's headers
+            return status == HTTPStatus.NOT_MODIFIED or status >= HTTPStatus.BAD_GATEWAY
         if version is None or _is_compressed(response):
             return False
         length, part = _length_of(response), _range_of(response)

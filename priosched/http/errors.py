@@ -9,9 +9,10 @@ from requests.exceptions import ChunkedEncodingError, ContentDecodingError
 from ..errors import Provisional, RetryAfter, TaskTimeout
 from ..throttle.retry import ServiceRefusal
 from ..throttle.tables import TLS_CUT_OFF
-from ..throttle.verdict import UNKNOWN, Kind, Verdict, causes, judge_connection
+from ..throttle.verdict import TIMED_OUT_HERE, UNKNOWN, Kind, Verdict, causes, judge_connection
 
 _TRANSIENT = (requests.ConnectionError, requests.Timeout, ChunkedEncodingError, ContentDecodingError)
+_CONNECTION_FAILED = Verdict(Kind.UNAVAILABLE, reason="connection failed")
 
 
 class ResponseTooLarge(requests.RequestException):
@@ -66,11 +67,9 @@ def verdict_without_answer(error: BaseException) -> Verdict:
     if not is_transient(error) or is_out_of_descriptors(error):
         return UNKNOWN
     if isinstance(error, AttemptTimeout):
-        return Verdict(Kind.UNAVAILABLE, is_timeout=True, reason="timed out")
+        return TIMED_OUT_HERE
     verdict = judge_connection(error) or UNKNOWN
-    return (
-        verdict if verdict.kind is Kind.UNAVAILABLE else Verdict(Kind.UNAVAILABLE, reason="connection failed")
-    )
+    return verdict if verdict.kind is Kind.UNAVAILABLE else _CONNECTION_FAILED
 
 
 def is_transient(error: BaseException) -> bool:
