@@ -9,6 +9,7 @@ import hashlib
 import math
 import re
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -40,10 +41,9 @@ class Origin(NamedTuple):
     host: str
     port: int | None
 
-    @classmethod
-    def of(cls, url: str) -> "Origin":
-        parts = urlsplit(url)
-        return cls(parts.scheme, _host(parts.hostname or ""), parts.port or _PORTS.get(parts.scheme))
+    @staticmethod
+    def of(url: str) -> "Origin":
+        return _origin("/".join(url.split("/", 3)[:3]))  # without its path, a URL is probably in the cache
 
     @property
     def with_port(self) -> str:
@@ -52,6 +52,12 @@ class Origin(NamedTuple):
     @property
     def url(self) -> str:
         return f"{self.scheme}://{self.with_port}"
+
+
+@lru_cache(MOST_HOSTS)
+def _origin(url: str) -> Origin:
+    parts = urlsplit(url)
+    return Origin(parts.scheme, _host(parts.hostname or ""), parts.port or _PORTS.get(parts.scheme))
 
 
 def _host(name: str) -> str:

@@ -156,8 +156,8 @@ class Download:
                 {"Range": f"bytes={start}-", "If-Range": version.validator, "Accept-Encoding": "identity"}
             )
 
-    def check_answer(self, response: Response, **settings: object) -> None:
-        """A response hook that raises `StartAgain` if the answer may be the fault of our `Range` header.
+    def check_answer(self, response: Response) -> None:
+        """Raise `StartAgain` if the answer may be the fault of our `Range` header.
 
         The partial file is kept. If a request for the whole file fails too, it can still be resumed.
         """

@@ -153,11 +153,10 @@ def prepare(session: Session, method: str, url: Any, keywords: Any) -> Hop:
     request = PreparedRequest()
     request.prepare_method(method)
     request.prepare_url(url, merge_setting(params or {}, session.params) if session.params else params)
-    request.prepare_headers(
-        merge_setting(headers, session.headers, CaseInsensitiveDict)
-        if headers or None in session.headers.values()
-        else session.headers
-    )
+    merged = dict(session.headers.items())
+    if headers:
+        merged = merge_setting(headers, merged, CaseInsensitiveDict)
+    request.prepare_headers({name: value for name, value in merged.items() if value is not None})
     given = []
     if cookies:
         theirs = cookies if isinstance(cookies, CookieJar) else cookiejar_from_dict(cookies)

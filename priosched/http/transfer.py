@@ -114,8 +114,7 @@ class Transfer:
             bypass_cache(route.sender, request)
         from_auth, from_user = list(hooks), self._hop.request.hooks["response"]
         # An auth's hook may send the request again, and return the new response in place of the first.
-        checks = [] if self._download is None else [self._download.check_answer]
-        hooks[:] = [self._on_arrival, *from_auth, self._on_arrival, *checks, self._load_refusal, *from_user]
+        hooks[:] = [self._on_arrival, *from_auth, self._on_answer, *from_user]
         try:
             settings = route.environment.settings(self._hop) | {"stream": True, "allow_redirects": False}
             return stand_in_for(route.sender, self._get_adapter, self._hop.jar).send(request, **settings)
@@ -135,8 +134,13 @@ class Transfer:
             raise requests.ConnectionError(f"the adapter took status {status} for the answer")
         body.check_while_decoding(response.raw, keep_gzip=self._keeps_gzip and 200 <= status < 300)
 
-    def _load_refusal(self, response: Response, **settings: object) -> None:
-        """A user's hook may raise, and the body may be all that says what the status means."""
+    def _on_answer(self, response: Response, **settings: object) -> None:
+        """A response hook that runs after those of the auth, and before the user's."""
+        if response is not self.response:
+            self._on_arrival(response)
+        if self._download is not None:
+            self._download.check_answer(response)
+        # A user's hook may raise, and the body may be all that says what the status means.
         if self._hop.request.hooks["response"] and response.status_code in STATUSES_WITH_MEANINGFUL_BODY:
             self._receive(response)
 
