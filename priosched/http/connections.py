@@ -33,7 +33,7 @@ from .descriptors import budget
 if TYPE_CHECKING:
     from urllib3.connection import HTTPConnection
 else:
-    HTTPConnection = object  # vcrpy may have replaced the real class just now, so `_abortable` mixes it in
+    HTTPConnection = object  # vcrpy may have replaced the real class just now, so it is mixed in later
 
 _current_handle: "ContextVar[AbortHandle | None]" = ContextVar("current_abort_handle", default=None)
 
@@ -290,16 +290,17 @@ class AbortablePool(HTTPConnectionPool):
 
 
 @cache
-def _abortable(pool: Any) -> type:
-    """Subclass a pool class and its connection class. They keep their names, which error messages show."""
-    connection = type(pool.ConnectionCls.__name__, (_Connection, pool.ConnectionCls), {})
-    return type(pool.__name__, (AbortablePool, pool), {"ConnectionCls": connection})
+def _mixed(mixin: type, base: Any) -> Any:
+    """Return a subclass of `base` that has the mixin. It keeps its name, which error messages show."""
+    if not isinstance(base, type) or issubclass(base, mixin):
+        return base
+    return type(base.__name__, (mixin, base), {})
 
 
 def make_abortable(pool: Any, owner: object) -> None:
     """Turn a new pool of urllib3's into an `AbortablePool`."""
-    pool.__class__ = _abortable(pool.__class__)
-    pool.idle, pool.owner = [], owner
+    pool.__class__ = _mixed(AbortablePool, pool.__class__)
+    pool.ConnectionCls, pool.idle, pool.owner = _mixed(_Connection, pool.ConnectionCls), [], owner
 
 
 class _FinalResponsePool(HTTPConnectionPool):
@@ -311,25 +312,18 @@ class _FinalResponsePool(HTTPConnectionPool):
         return connection
 
 
-@cache
-def _with_final_responses(pool: Any) -> Any:
-    if not isinstance(pool, type) or issubclass(pool, _FinalResponsePool):
-        return pool
-    return type(pool.__name__, (_FinalResponsePool, pool), {})
-
-
 def use_final_responses(adapter: BaseAdapter) -> None:
     """Make the connections of a user's own `HTTPAdapter` read responses as ours do."""
     of_proxies = list(getattr(adapter, "proxy_manager", {}).values())
     for manager in (getattr(adapter, "poolmanager", None), *of_proxies):
         if isinstance(manager, PoolManager):
             stock = manager.pool_classes_by_scheme
-            corrected = {scheme: _with_final_responses(pool) for scheme, pool in stock.items()}
+            corrected = {scheme: _mixed(_FinalResponsePool, pool) for scheme, pool in stock.items()}
             if corrected != stock:
                 manager.pool_classes_by_scheme = corrected
                 manager.clear()
 
 
-def connections_are_replaced() -> bool:
+def are_replaced() -> bool:
     """Whether a library such as vcrpy has put its own connection class into urllib3's pools."""
     return HTTPConnectionPool.ConnectionCls.__module__ != "urllib3.connection"

@@ -17,13 +17,7 @@ from requests.structures import CaseInsensitiveDict
 from requests.utils import get_encoding_from_headers, select_proxy
 from urllib3 import util
 
-from .connections import (
-    AbortablePool,
-    connections_are_replaced,
-    current_owner,
-    make_abortable,
-    use_final_responses,
-)
+from . import connections
 from .descriptors import budget
 from .domains import MOST_HOSTS
 
@@ -72,29 +66,29 @@ class Transport(HTTPAdapter):
 
     def start_empty(self) -> None:
         self._lock = threading.Lock()  # it is held to make a pool, so that a TLS context is loaded only once
-        self._pools: dict[Hashable, AbortablePool] = {}
+        self._pools: dict[Hashable, connections.AbortablePool] = {}
         self._context = lru_cache(64)(_load_context)
 
     def instead_of(self, adapter: BaseAdapter) -> BaseAdapter:
         """The adapter to send through, given the one that the session has for the URL."""
-        if _is_stock(adapter) and not connections_are_replaced():
+        if _is_stock(adapter) and not connections.are_replaced():
             return self
-        use_final_responses(adapter)
+        connections.use_final_responses(adapter)
         return adapter
 
     def get_connection_with_tls_context(
         self, request: PreparedRequest, verify: Any, proxies: Any = None, cert: Any = None
-    ) -> AbortablePool:
+    ) -> connections.AbortablePool:
         url = request.url or ""
         proxy = select_proxy(url, proxies) if proxies else None
-        owner = current_owner()
+        owner = connections.current_owner()
         key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
             if (pool := self._pools.get(key)) is None:
                 if len(self._pools) > MOST_HOSTS:
                     self.close()
                 pool = self._pools[key] = self._new_pool(request, verify, proxy, cert)
-                make_abortable(pool, owner)
+                connections.make_abortable(pool, owner)
             return pool
 
     def _new_pool(self, request: PreparedRequest, verify: Any, proxy: str | None, cert: Any) -> Any:

@@ -137,3 +137,12 @@ def test_a_session_whose_overrides_would_be_skipped_is_refused(client):
 
     with pytest.raises(TypeError, match="overrides request"):
         client(session=Signing())
+
+
+def test_a_file_is_sent_from_where_it_was_at_the_call(http, server):
+    file = io.BufferedReader(io.BytesIO(b"body"))
+    http.pause()
+    future = http.put(server.url(), data=file, timeout=PATIENCE / 4, retry=0)
+    file.read(2)
+    http.resume()
+    assert future.result().json()["body"] == "body"

@@ -267,3 +267,9 @@ def test_a_wildcard_is_refused_with_a_pointer_to_domain(client):
 def test_a_scope_of_a_port_may_not_escape_its_hosts_limit(client):
     with pytest.raises(ValueError, match="give both the same host"):
         client(limits={"example.com": hourly(1), ("example.com:8080", "search"): hourly(9)})
+
+
+@pytest.mark.parametrize("keyword", ["timout", "priority", "params"])
+def test_the_blocking_session_names_a_keyword_that_it_cannot_take(http, server, keyword):
+    with pytest.raises(TypeError, match=keyword):
+        http.as_session().request("GET", server.url(), {"q": 1}, **{keyword: 1})

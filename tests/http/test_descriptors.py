@@ -184,3 +184,11 @@ def test_the_sweeper_keeps_a_connection_that_was_in_use_while_it_looked():
     budget.add_idle(connection)
     budget._close_stale()
     assert not connection.was_closed
+
+
+def test_the_connections_of_forgotten_hosts_are_closed(http, serve, monkeypatch):
+    monkeypatch.setattr("priosched.http.transport.MOST_HOSTS", 1)
+    servers = [serve() for _ in range(3)]
+    for server in servers:
+        http.get(server.url()).result()
+    assert [sockets_to(server) for server in servers] == [0, 0, 1]
