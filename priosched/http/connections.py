@@ -5,7 +5,9 @@ other is to find where a response begins and ends, in the cases that `http.clien
 """
 
 import errno
+import http.client
 import os
+import re
 import socket
 import ssl
 import sys
@@ -14,7 +16,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
-from http.client import CONTINUE, NO_CONTENT, SWITCHING_PROTOCOLS, HTTPResponse, RemoteDisconnected
+from http.client import HTTPMessage
 from typing import TYPE_CHECKING, Any
 
 from requests.adapters import BaseAdapter
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
 else:
     HTTPConnection = object  # vcrpy may have replaced the real class just now, so it is mixed in later
 
+# A header's name, and its value, which goes on in the next line if that begins with a space or a tab.
+_HEADER = re.compile(r"^([!-9;-~]+):[ \t]*([^\r\n]*(?:\r?\n[ \t][^\r\n]*)*)", re.MULTILINE)
 _current_handle: "ContextVar[AbortHandle | None]" = ContextVar("current_abort_handle", default=None)
 
 
@@ -117,39 +121,49 @@ def current_owner() -> object:
 
 def is_interim(status: int) -> bool:
     """Whether another response to the same request follows one with this status."""
-    return 100 <= status < 200 and status != SWITCHING_PROTOCOLS
+    return 100 <= status < 200 and status != 101  # which switches to another protocol
 
 
-class _WholeLines:
-    """A reader that raises if the connection closes in the middle of a line."""
-
-    def __init__(self, file: Any) -> None:
-        self.file = file
-
-    def readline(self, limit: int) -> bytes:
-        line: bytes = self.file.readline(limit)
-        if line[-1:] != b"\n" and len(line) < limit:
-            raise RemoteDisconnected("Remote end closed connection without a whole response")
-        return line
-
-    def close(self) -> None:
-        self.file.close()
+def _read_headers(file: Any) -> HTTPMessage:
+    """Read the headers. `http.client` would not notice a cut, and would parse them slowly, as an email."""
+    lines = http.client._read_headers(file)  # type: ignore[attr-defined]
+    if not lines[-1]:
+        raise http.client.RemoteDisconnected("Remote end closed connection without a whole response")
+    headers = HTTPMessage()
+    for name, value in _HEADER.findall(b"".join(lines).decode("latin-1")):
+        headers.set_raw(name, value)
+    return headers
 
 
-class _FinalResponse(HTTPResponse):
+class _FinalResponse(http.client.HTTPResponse):
     """A response that has all its headers, and leaves nothing on the connection for the next request."""
 
     def begin(self) -> None:
-        file = self.fp
-        self.fp = _WholeLines(file)  # type: ignore[assignment]
-        try:
-            super().begin()
-        finally:
-            self.fp = self.fp and file
+        """Read the status and the headers of the final response, and work out where its body ends."""
+        while True:
+            version, status, reason = self._read_status()  # type: ignore[attr-defined]
+            self.headers = self.msg = headers = _read_headers(self.fp)
+            if not is_interim(status):
+                break
+        if not version.startswith(("HTTP/1.", "HTTP/0.9")):
+            raise http.client.UnknownProtocol(version)
+        if self.debuglevel > 0:
+            print(*(f"header: {name}: {value}" for name, value in headers.items()), sep="\n")
+        self.code, self.status, self.reason = status, status, reason.strip()
+        self.version = 10 if version in ("HTTP/1.0", "HTTP/0.9") else 11
+        self.chunked = headers.get("Transfer-Encoding", "").lower() == "chunked"
+        self.length = self.chunk_left = None
+        stated = headers.get("Content-Length", "")
+        if status < 200 or status in (204, 304) or self._method == "HEAD":  # type: ignore[attr-defined]
+            self.length = 0
+        elif not self.chunked:
+            with suppress(ValueError):
+                self.length = int(stated) if int(stated) >= 0 else None
+        says_close = self._check_close()  # type: ignore[attr-defined]
+        ends_with_connection = self.length is None and not self.chunked
         # After these, the server may send bytes that are not part of any response that we read.
-        has_unread_body = self.status == NO_CONTENT and self.getheader("Content-Length", "0") != "0"
-        if has_unread_body or self.status == SWITCHING_PROTOCOLS:
-            self.will_close = True
+        has_unread_bytes = status == 101 or (status == 204 and stated not in ("", "0"))
+        self.will_close = says_close or ends_with_connection or has_unread_bytes
 
     def flush(self) -> None:
         """This does nothing, so that two threads can close the response at once.
@@ -158,11 +172,6 @@ class _FinalResponse(HTTPResponse):
         closes this response too, while its reader may be doing the same. `close` calls `flush`, and the
         inherited one would raise ValueError in the slower thread.
         """
-
-    def _read_status(self) -> tuple[str, int, str]:
-        """`begin` skips only responses with status 100, so every interim one is reported as that."""
-        version, status, reason = super()._read_status()  # type: ignore[misc]
-        return version, CONTINUE if is_interim(status) else status, reason
 
 
 class _Connection(HTTPConnection):
