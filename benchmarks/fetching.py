@@ -29,7 +29,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts backg
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 main()
 """
-_WORDS = "annual report summer photo data set train final draft map lake red shoe part v2 IMG Straße café 東京 отчёт"
+_WORDS = (
+    "annual report summer photo data set train final draft map lake red shoe part v2 IMG "
+    "Straße café 東京 отчёт"
+)
 _SIGNATURE = (
     "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=KEY%2F20240101%2Feu-west-1%2Fs3%2Faws4_request"
     "&X-Amz-Date=20240101T000000Z&X-Amz-Expires=3600&X-Amz-SignedHeaders=host&X-Amz-Signature="

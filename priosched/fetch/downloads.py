@@ -19,7 +19,6 @@ from typing import Any
 from requests import PreparedRequest, Response
 
 from ..batch.local import Review
-from ..http import RequestScheduler
 from ..http.download import Download, StartAgain, Version, time_of, validators_of
 from ..http.signatures import source_of
 from ..redaction import logger
@@ -122,7 +121,7 @@ def sha256_of(path: str) -> str:
 class Downloads:
     """The `LocalWork` of `fetch`."""
 
-    http: RequestScheduler
+    get: Callable[..., Future[Response]]  # it schedules a request
     folder: Folder
     wanted: dict[str, Wanted]  # by job id
     headers: HostHeaders
@@ -130,21 +129,14 @@ class Downloads:
     update: bool
     allow_html: bool
     max_size: int | None
-    options: dict[str, Any]  # for each request
     fetched: set[str] = field(default_factory=set)  # the jobs whose files this call has written
     # For the finished files that are asked for again.
     _earlier: dict[str, Record] = field(default_factory=dict)
     _kept_paths: dict[str, str] = field(default_factory=dict)  # see `Record.path`
     _downloads: dict[str, KeptDownload] = field(default_factory=dict)
-    _staged_before: set[str] = field(default_factory=set)
 
     def path_of(self, id: str) -> str:
         return self._kept_paths.get(id) or self.wanted[id].path
-
-    def prepare(self) -> None:
-        self.folder.tidy_staging()
-        self.folder.staging.mkdir(exist_ok=True)
-        self._staged_before = set(os.listdir(self.folder.staging))
 
     def upgrade(self, id: str, result: Any) -> tuple[str, Record] | None:
         """If an older format version has recorded a row's file under another id, give it the row's id."""
@@ -191,20 +183,13 @@ class Downloads:
 
     def schedule(self, id: str) -> Future[Any]:
         wanted, path, earlier = self.wanted[id], self.path_of(id), self._earlier.get(id)
-        try:
-            self.folder.full_path(path, must_be_free=earlier is None)
-        except OSError as error:
-            refused: Future[Any] = Future()
-            refused.set_exception(error)
-            return refused
+        self.folder.full_path(path, must_be_free=earlier is None)
         name = hashlib.sha256(id.encode()).hexdigest()[:32]
         staged = os.path.join(self.folder.staging, name)
-        may_exist = name + PARTIAL_SUFFIX in self._staged_before
+        may_exist = name + PARTIAL_SUFFIX in self.folder.left_over
         download = self._downloads[id] = KeptDownload(staged, path, self.max_size, earlier, may_exist)
-        headers = self.headers.for_url(wanted.url)
-        return self.http.get(
-            wanted.url, priority=wanted.priority, id=id, to=download, headers=headers, **self.options
-        )
+        headers = self.headers.for_origin(wanted.origin)
+        return self.get(wanted.url, priority=wanted.priority, id=id, to=download, headers=headers)
 
     def finish(self, id: str, future: Future[Any], record: Recorder) -> str | None:
         """Record a successful download and move its file. Return why it failed, or None if it did not."""

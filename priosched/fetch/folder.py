@@ -9,12 +9,12 @@ import os
 import re
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..http.signatures import without_signature
 from ..policy import TIER_NAMES
 from . import names
 from .items import Unusable, Wanted
@@ -49,7 +49,7 @@ def job_id(wanted: Wanted) -> str:
 
     The id does not contain the URL itself, because ids are printed and a URL may hold a secret.
     """
-    return _id(wanted.path, without_signature(wanted.url))
+    return _id(wanted.path, wanted.unsigned_url)
 
 
 def older_job_id(wanted: Wanted, layout: str) -> str:
@@ -79,7 +79,18 @@ class Folder:
         self.staging = state / "incoming"
         self._reports = state / "reports"  # holds the digest of the last failure report written
 
-    def tidy_staging(self) -> None:
+    @contextmanager
+    def staging_in_use(self) -> Iterator[None]:
+        """Make the staging folder, and tidy it before and after. Only the holder of the store's lock may."""
+        self._tidy_staging()
+        self.staging.mkdir(exist_ok=True)
+        self.left_over = set(os.listdir(self.staging))  # the names of the files that earlier runs have left
+        try:
+            yield
+        finally:
+            self._tidy_staging()
+
+    def _tidy_staging(self) -> None:
         """Delete all that is in the staging folder, but for the partial files that a later run can resume."""
         with suppress(OSError):
             for name in os.listdir(self.staging):
@@ -160,7 +171,7 @@ def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:
 
     No cell begins like a formula. That holds even if the spreadsheet splits cells at `;`.
     """
-    path = "" if wanted.path == names.name_for(without_signature(wanted.url)) else wanted.path
+    path = "" if wanted.path == names.name_for(wanted.unsigned_url) else wanted.path
     priority = TIER_NAMES.get(wanted.priority) or repr(float(wanted.priority))
     # A priority such as 1.234 gets a fourth decimal, so that its point is not read as a thousands separator.
     priority = priority + "0" if priority[-4:-3] == "." else priority.removesuffix(".0")

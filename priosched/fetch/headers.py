@@ -1,7 +1,7 @@
 """Chooses the headers for each host, so that one host's credentials are not sent to other hosts."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 from requests.structures import CaseInsensitiveDict
 
@@ -39,12 +39,11 @@ class HostHeaders:
                 raise ValueError(f"the host {host!r} has a wildcard: name each host, or * alone for all")
             self._by_host.setdefault(normalize(host), {}).update(_checked(headers))
 
-    def check(self, urls: Iterable[str]) -> None:
+    def check(self, origins: Collection[Origin]) -> None:
         """Raise ValueError if a common header that may be a secret would be sent to several hosts.
 
         It also logs a warning for each host in `headers_for` that none of the URLs has.
         """
-        origins = set(map(Origin.of, urls))
         hosts = {origin.host for origin in origins}
         risky = [name for name in self._common if not _HARMLESS.fullmatch(name)]
         if risky and len(hosts) > 1:
@@ -55,8 +54,8 @@ class HostHeaders:
         for name in self._by_host.keys() - {EVERY_HOST, *hosts, *(origin.with_port for origin in origins)}:
             logger.warning("no URL in the list has the host %s, so its headers are not sent", name)
 
-    def for_url(self, url: str) -> CaseInsensitiveDict[str]:
-        """Return the headers to send to `url`.
+    def for_origin(self, origin: Origin) -> CaseInsensitiveDict[str]:
+        """Return the headers to send to a URL that has this origin.
 
         If a header is given more than once, the most specific wins: host and port, then host, then "*", then
         the common headers.
@@ -64,8 +63,6 @@ class HostHeaders:
         # Ask for no compression. Fewer servers then label an already compressed file as gzip-encoded.
         headers = CaseInsensitiveDict({"Accept-Encoding": "identity", "User-Agent": _USER_AGENT})
         headers.update(self._common)
-        if self._by_host:
-            origin = Origin.of(url)
-            for name in (EVERY_HOST, origin.host, origin.with_port):
-                headers.update(self._by_host.get(name, {}))
+        for name in (EVERY_HOST, origin.host, origin.with_port):
+            headers.update(self._by_host.get(name, {}))
         return headers

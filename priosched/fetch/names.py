@@ -5,11 +5,12 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable
+from functools import lru_cache
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 STATE = ".priosched"  # the folder, inside the output folder, where `fetch` keeps its state
 LONGEST_PATH = 1000  # characters
+MOST_CACHED = 1 << 16  # how many hosts have their normal form and their folder remembered
 _REPORT = re.compile(r"failed(-\d+)?\.csv")
 _JOINERS = "\u200c\u200d"  # they are invisible, and part of the spelling of many Persian and Indian words
 _DATA_EXTENSIONS = (
@@ -21,6 +22,8 @@ _DATA_EXTENSIONS = (
 # The end of the name of an archive, a document, or a data or media file. A split archive adds a counter.
 DATA_NAME = re.compile(rf"\.({_DATA_EXTENSIONS.replace(' ', '|')})(\.\d+|\.a[a-z])?\Z", re.IGNORECASE)
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+_UNSAFE = re.compile(r"[^\w.-]+")
+_EXTENSION = re.compile(r"\.(tar\.)?[A-Za-z0-9]{1,8}\Z")
 
 
 def folded(path: str) -> str:
@@ -35,13 +38,24 @@ def is_report(name: str) -> bool:
 
 def _safe_name(text: str, max_bytes: int) -> str:
     """Cut `text` to `max_bytes`, and make it safe as part of a file name on any system."""
-    text = re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", text))
-    text = text.encode()[:max_bytes].decode(errors="ignore")
-    return _DEVICE.sub(r"\1_\2", text.strip("._-"))
+    text = _UNSAFE.sub("_", unicodedata.normalize("NFC", text))
+    return _without_devices(text.encode()[:max_bytes].decode(errors="ignore").strip("._-"))
 
 
-def _folder_of(host: str | None) -> str:
-    name = _safe_name(host or "", 100)
+def _without_devices(text: str) -> str:
+    """Windows takes a name such as `con` or `con.txt` for a device. So such a word gets an underscore."""
+    return ".".join([f"{part}_" if _DEVICE.search(part[-4:]) else part for part in text.split(".")])
+
+
+def _split(url: str) -> tuple[str, str]:
+    """Return a normal URL's host as a folder's name, and its path without the first slash."""
+    _, _, authority, path = url.partition("?")[0].split("/", 3)
+    return _folder_of(authority), path
+
+
+@lru_cache(MOST_CACHED)
+def _folder_of(authority: str) -> str:
+    name = _safe_name(urlsplit(f"//{authority}").hostname or "", 100)
     return name if name and not is_report(name) else f"{name}_"
 
 
@@ -55,7 +69,7 @@ def _readable_name(segment: str) -> str:
     text = "".join(char if char.isprintable() or char in _JOINERS else "_" for char in text)
     text = re.sub(r'[/\\<>:"|?*;]', "_", text).strip(" ").rstrip(". ") or "_"
     stem, extension = os.path.splitext(text) if len(os.path.splitext(text)[1]) <= 10 else (text, "")
-    stem = _DEVICE.sub(r"\1_\2", stem.encode()[:200].decode(errors="ignore"))
+    stem = _without_devices(stem.encode()[:200].decode(errors="ignore"))
     if stem + extension != unicodedata.normalize("NFC", unquote(segment, errors="surrogateescape")):
         stem += _hash_of(segment)
     return stem + extension
@@ -74,10 +88,9 @@ def older_name(layout: str, url: str) -> str:
 
 
 def _tree_name(url: str) -> str:
-    parts = urlsplit(url)
-    *folders, last = parts.path.split("/")
-    segments = [*filter(None, folders), last or "index"]
-    return "/".join([_folder_of(parts.hostname), *map(_readable_name, segments)])
+    host, path = _split(url)
+    *folders, last = path.split("/")
+    return "/".join([host, *map(_readable_name, [*filter(None, folders), last or "index"])])
 
 
 def _flat_name(url: str) -> str:
@@ -92,15 +105,15 @@ def name_for(url: str) -> str:
     The path depends only on the URL, so other rows in the list cannot change it, and other URLs get different
     paths.
     """
-    parts = urlsplit(url)
-    last = unquote(parts.path.rstrip("/").rpartition("/")[2])
-    stem, extension = re.split(r"((?:\.tar)?\.[A-Za-z0-9]{1,8}|)\Z", last[-200:], maxsplit=1)[:2]
+    host, path = _split(url)
+    last = unquote(path.rstrip("/").rpartition("/")[2])[-200:]
+    cut = match.start() if (match := _EXTENSION.search(last)) else len(last)
     digest = hashlib.sha256(url.encode()).hexdigest()[:12]
-    return f"{_folder_of(parts.hostname)}/{_safe_name(stem, 100) or 'index'}-{digest}{extension}"
+    return f"{host}/{_safe_name(last[:cut], 100) or 'index'}-{digest}{last[cut:]}"
 
 
 # How a row with no path gets one.
-LAYOUTS: dict[str, Callable[[str], str]] = {"hash": name_for, "tree": _tree_name, "flat": _flat_name}
+LAYOUTS = {"hash": name_for, "tree": _tree_name, "flat": _flat_name}
 
 
 def checked(path: str) -> str:

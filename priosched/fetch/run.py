@@ -1,30 +1,29 @@
 """The `fetch` function. It records each URL as a batch job, and downloads it with a `RequestScheduler`."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from .. import checks
 from ..batch.local import OnProgress, open_local_batch
 from ..http import RequestScheduler
 from ..http.descriptors import downloads_that_fit
-from ..http.domains import Hosts, Origin, normalize_limits
-from ..jobs import Job
+from ..http.domains import Hosts, normalize_limits
 from ..policy import MAX_PAUSE, Limit, LimitOrList, Limits, LimitTable, Retry, check_changes
 from ..redaction import logger
 from ..scheduler import Scheduler
 from .downloads import Downloads
 from .folder import Folder, job_id
 from .headers import HostHeaders
-from .items import Item, ListError, Wanted, resolve
+from .items import Item, ListError, resolve
 from .names import LAYOUTS
 
 _LARGEST_ERROR_PAGE = 1 << 20
 _LONGEST_TIMEOUT = 2_000_000  # seconds; a socket takes no more milliseconds than fit in 31 bits
-_MAX_SCHEDULED = 3000  # roughly how many requests are handed to the scheduler at a time
 _STORE_DESCRIPTORS = 12  # enough for the files that the job store and the limit store keep open
 
 
@@ -111,7 +110,8 @@ def fetch(
         The files that are present, and the reason for each failure.
 
     Raises:
-        ListError: The list cannot be read, or none of its rows can be used. Nothing was downloaded.
+        ListError: The list cannot be read, none of its rows can be used, or over 100,000 cannot. Nothing was
+            downloaded.
         OSError: The output folder cannot be created or written.
         StoreError: The record of finished downloads cannot be opened or written.
         TypeError: An argument has the wrong type.
@@ -124,11 +124,7 @@ def fetch(
     capped = {host: _with_cap(its, cap) for host, its in given.items() if its is not None}
     if any(limit.unit for its in capped.values() for limit in its):
         raise ValueError("the limits of fetch count downloads, so they cannot have a unit")
-    silence = checks.time_limit("timeout", timeout)
-    options = {
-        "timeout": None if silence is None else min(silence, _LONGEST_TIMEOUT),
-        "attempt_timeout": checks.time_limit("max_time", max_time),
-    }
+    silence, max_time = checks.time_limit("timeout", timeout), checks.time_limit("max_time", max_time)
     host_headers = HostHeaders(headers or {}, headers_for or {})
     # Run no more downloads than there are file descriptors for. A download that had to wait for a
     # descriptor would use up its `max_time` while it waited.
@@ -139,34 +135,30 @@ def fetch(
     max_size = None if max_size is None else checks.count("max_size", max_size, least=0)
     usable, unusable = resolve(urls, layout)
     wanted = {job_id(each): each for each in usable}
-    host_headers.check(each.url for each in usable)
+    origins = {each.origin for each in usable}
+    host_headers.check(origins)
     if unusable:
         logger.warning("these rows of the list are skipped:\n%s", ListError([row[:2] for row in unusable]))
+    # Each job gets the key that its request will have.
+    hosts = Hosts()
+    hosts.note_limits(capped)
+    keys = {origin: hosts.key(origin, None, past_pause=True) for origin in origins}
+    for name in capped.keys() - keys.values():
+        logger.warning("no URL in the list has the host %s, so its limit can apply only to redirects", name)
+    jobs = ((id, each.priority, keys[each.origin]) for id, each in wanted.items())
     folder = Folder(out)
-    limit_store = folder.store if LimitTable(limits=capped).has_rates() else None
-    with open_local_batch(
-        folder.store, "fetch", _jobs(wanted, capped), concurrency=concurrency, limits=capped,
-        default_limit=Limit(concurrency=cap), window=_MAX_SCHEDULED, on_progress=on_progress,
-    ) as batch:  # fmt: skip
-        http = RequestScheduler(
-            concurrency, "fetch", limits=capped, default_limit=Limit(concurrency=cap),
-            limit_store=limit_store, max_bytes=_LARGEST_ERROR_PAGE, **settings,
-        )  # fmt: skip
-        downloads = Downloads(
-            http, folder, wanted, host_headers, layout, update, allow_html, max_size, options
-        )
-        batch.rename(downloads.upgrade)
-        batch.review(downloads.review)
-        try:
-            downloads.prepare()
-            batch.report_stored()
+    all_limits: dict[str, Any] = {"limits": capped, "default_limit": Limit(concurrency=cap)}
+    settings["limit_store"] = folder.store if LimitTable(limits=capped).has_rates() else None
+    with open_local_batch(folder.store, "fetch", jobs, concurrency, on_progress, **all_limits) as batch:
+        http = RequestScheduler(concurrency, "fetch", max_bytes=_LARGEST_ERROR_PAGE, **all_limits, **settings)
+        get = partial(http.get, timeout=silence and min(silence, _LONGEST_TIMEOUT), attempt_timeout=max_time)
+        downloads = Downloads(get, folder, wanted, host_headers, layout, update, allow_html, max_size)
+        with folder.staging_in_use():
+            batch.prepare(downloads)
             with observe(http):
-                result = batch.run(http, downloads)
-            errors = result.errors | dict.fromkeys(result.skipped, "it was cancelled")
+                errors = batch.run(http)
             failures = [(each, errors[id]) for id, each in wanted.items() if id in errors]
             report = folder.report(failures, unusable) if wanted else None
-        finally:
-            folder.tidy_staging()
     files = {each.url: downloads.path_of(id) for id, each in wanted.items() if id not in errors}
     reasons = {each.url: why for each, why in failures}
     for row in unusable:
@@ -177,14 +169,3 @@ def fetch(
 
 def _with_cap(limits: Limits, cap: int) -> Limits:
     return limits if any(limit.concurrency for limit in limits) else (*limits, Limit(concurrency=cap))
-
-
-def _jobs(wanted: dict[str, Wanted], limited: Mapping[Hashable, object]) -> Iterator[Job]:
-    """Yield a job for each URL, with the key that its request will have. Then warn about unused limits."""
-    hosts, unused = Hosts(), set(limited)
-    hosts.note_limits(limited)
-    for id, each in wanted.items():
-        unused.discard(key := hosts.key(Origin.of(each.url), None, past_pause=True))
-        yield Job(id, priority=each.priority, key=key)
-    for name in unused:
-        logger.warning("no URL in the list has the host %s, so its limit can apply only to redirects", name)

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .text import LONGEST_LINE
-
+LARGEST_LIST = 256_000_000  # bytes
 COLUMNS = ("url", "priority", "path", "sha256")
 SAMPLE = 1000  # how many lines or rows are looked at to find out what a list is
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 100_000  # characters
 _MOST_TITLES = 10  # how far below a title with a link in it the header may be, in lines
 
-Row = list[tuple[str, Any]]  # each cell, with its column's name in lower case
+Lines = Iterator[tuple[int, str]]  # a line's number, with its text
+Row = list[tuple[str, Any]]  # each column's name in lower case, with its cell without outer spaces
 Rows = Iterator[tuple[int, Row | str]]  # a line's number, with its row or with what is wrong with it
 
 
@@ -30,12 +30,12 @@ def is_url(cell: object) -> bool:
 
 
 def is_skipped(line: str) -> bool:
-    return not line.strip() or line.lstrip().startswith("#")
+    return line.lstrip()[:1] in ("", "#")
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # the module has only this global setting
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_LIST))  # the module has only this global setting
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -112,32 +112,29 @@ def _has_swallowed_rows(lines: list[str], delimiter: str, width: int) -> bool:
     below = [cells for line in lines[1:] if any(map(is_url, cells := line.split(delimiter)))]
     try:
         if below:
-            next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+            next(_reader(lines, delimiter, strict=True))
     except csv.Error:
         return True
     return any(len(cells) >= width for cells in below)
 
 
-def table_rows(lines: list[str], header: Header) -> Rows:
+def table_rows(lines: Lines, header: Header) -> Rows:
+    """Read the rows from the lines below the header. Empty rows and copies of the header are left out."""
     names, delimiter = header.names, header.delimiter if len(header.names) > 1 else "\t"
-    record: list[tuple[int, str]] = []  # the lines of the row that is being read
+    record: dict[int, str] = {}  # the lines of the row that is being read, by their numbers
 
     def source() -> Iterator[str]:
-        for number, line in enumerate(islice(lines, header.position + 1, None), header.position + 2):
+        for number, line in lines:
             if record or _is_row(line, delimiter):
-                record.append((number, line))
+                record[number] = line
                 yield f"{line}\n"
 
-    try:
-        for cells in _reader(source(), delimiter):
-            number, its_lines = record[0][0], [line for _, line in record]
-            record.clear()
-            if _has_swallowed_rows(its_lines, delimiter, len(names)):
-                last = number + len(its_lines) - 1
-                yield number, f"a quote is not closed, so nothing up to line {last} is read"
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                yield number, f"it has more cells than the header: put quotes around one with a {delimiter!r}"
-            elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
-                yield number, list(zip(names, cells, strict=False))
-    except csv.Error as error:
-        yield record[0][0], f"this is not CSV, so the rest of the list was not read: {error}"
+    for cells in _reader(source(), delimiter):
+        number, cells = next(iter(record)), list(map(str.strip, cells))
+        if len(record) > 1 and _has_swallowed_rows(list(record.values()), delimiter, len(names)):
+            yield number, f"a quote is not closed, so nothing up to line {max(record)} is read"
+        elif any(cells[len(names) :]):
+            yield number, f"it has more cells than the header: put quotes around one with a {delimiter!r}"
+        elif any(cells) and list(map(str.lower, cells)) != names:
+            yield number, list(zip(names, cells, strict=False))
+        record.clear()

@@ -47,6 +47,16 @@ class JobSpool:
                 yield decode(id), decode_key(key), check_cost(decode(cost))
 
 
+class UnspooledJobs(JobSpool):
+    """Rows whose ids are known to differ, and which so need no file. A SQLite store reads only `rows`."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = rows
+
+    def rows(self) -> Iterable[Row]:
+        return self._rows
+
+
 @contextmanager
 def spool_jobs(jobs: Iterable[Job]) -> Iterator[JobSpool]:
     if not isinstance(jobs, Iterable):

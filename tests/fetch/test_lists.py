@@ -1,12 +1,15 @@
 import io
 import json
+import random
 import re
 import sys
+from urllib.parse import urldefrag
 
 import pytest
+import requests
 
 from priosched.fetch import ListError, read_list
-from priosched.fetch.items import resolve
+from priosched.fetch.items import normal_url, resolve
 from priosched.fetch.names import LAYOUTS, name_for
 
 from ..support import run_script
@@ -155,6 +158,53 @@ def test_every_bad_row_is_named_at_once():
     assert [line for line, _ in caught.value.problems] == list(range(2, 32))
 
 
+@pytest.mark.parametrize("bad", ["nonsense", "http://h/,1,2"], ids=["by fetch", "by read_list"])
+def test_a_list_with_too_many_bad_rows_is_refused_and_not_read_to_its_end(bad):
+    with pytest.raises(ListError, match="a list with over 100,000 such rows is refused") as caught:
+        resolve(read_list(io.BytesIO(("url,priority\nhttp://h/\n" + f"{bad}\n" * 150_000).encode())))
+    assert len(caught.value.problems) == 100_001
+
+
+def test_a_list_with_as_many_bad_rows_as_are_allowed_is_used():
+    wanted, unusable = resolve(["nonsense"] * 100_000 + ["http://h/"])
+    assert (len(wanted), len(unusable)) == (1, 100_000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on memory")
+def test_millions_of_bad_rows_are_refused_within_a_bounded_memory(tmp_path):
+    (tmp_path / "list").write_text("nonsense\n" * 4_900_000)
+    script = """
+        import resource
+        from priosched.fetch import ListError, fetch, read_list
+        resource.setrlimit(resource.RLIMIT_AS, (400_000_000, 400_000_000))
+        try:
+            fetch(read_list(sys.argv[1] + "/list"), sys.argv[1])
+        except ListError as error:
+            say(error.problems[0])
+    """
+    assert "must begin with http://" in run_script(script, tmp_path)[0]
+
+
+def test_a_url_is_spelled_as_requests_spells_it():
+    """Names and ids have a hash of this spelling, and earlier releases took it from requests."""
+    pieces = [
+        *map(chr, range(32, 127)),
+        *"//..??##%%;é東",
+        "%41",
+        "%7e",
+        "%2f",
+        "%2E",
+        "%c3%A9",
+        "%25",
+        "/../",
+    ]
+    chance = random.Random(0)
+    for _ in range(20_000):
+        url = "HTTP://Ü:p@É.example:81" + chance.choice("/?#\\") + "".join(chance.choices(pieces, k=6))
+        (request := requests.PreparedRequest()).prepare_url(url, None)
+        assert normal_url(url)[0] == urldefrag(request.url).url, url
+
+
 @pytest.mark.parametrize(
     ("url", "name"),
     [
@@ -213,7 +263,7 @@ def test_a_code_page_that_was_assumed_is_named_and_another_may_be_given(caplog):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on memory")
 @pytest.mark.parametrize(
-    ("command", "message"), [("cat /dev/zero", "line is longer than 32 MB"), ("yes", "over 5,000,000 lines")]
+    ("command", "message"), [("cat /dev/zero", "256 MB"), ("yes", "over 5,000,000 lines")]
 )
 def test_an_endless_list_is_refused_within_a_bounded_memory(command, message):
     script = """
