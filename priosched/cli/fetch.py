@@ -15,7 +15,6 @@ from click import option
 
 from .. import fetch as library
 from ..batch import BatchProgress
-from ..errors import StoreError
 from ..fetch.names import LAYOUTS
 from ..http.domains import normalize
 from ..observe import Progress, trace
@@ -40,6 +39,9 @@ def _parsed_option(parse: Callable[[Any], object], *names: str, **settings: Any)
             raise click.BadParameter(str(error)) from None
 
     return option(*names, callback=callback, **settings)
+
+
+_repeated_option = partial(_parsed_option, multiple=True)
 
 
 def _limits(values: tuple[str, ...]) -> dict[str, list[Limit]]:
@@ -91,13 +93,8 @@ def _trace_path(path: str) -> str:
 @option("-o", "--out", default=".", type=click.Path(file_okay=False), help="The output folder.")
 @option("-j", "--jobs", "concurrency", default=16, type=_COUNT, help="Transfers at once.")
 @option("--per-host", default=6, type=_COUNT, help="Transfers at once from one host.")
-@_parsed_option(
-    _limits,
-    "--limit",
-    "limits",
-    multiple=True,
-    metavar="HOST=10/s",
-    help="A host's rate. It may have several.",
+@_repeated_option(
+    _limits, "--limit", "limits", metavar="HOST=10/s", help="A host's rate. It may have several."
 )
 @option("--retries", "retry", default=3, type=click.IntRange(0), help="More attempts.")
 @_time_limit_option("--timeout", help="Silence that ends an attempt.  [default: 60]")
@@ -113,13 +110,12 @@ def _trace_path(path: str) -> str:
 @_wait_option(
     "--max-outage", help="The longest wait for a host that is down. By default, more files wait for longer."
 )
-@_parsed_option(_headers, "-H", "--header", "headers", multiple=True, help='"Name: value", for every URL.')
-@_parsed_option(
+@_repeated_option(_headers, "-H", "--header", "headers", help='"Name: value", for every URL.')
+@_repeated_option(
     _headers_for,
     "--header-for",
     "headers_for",
     nargs=2,
-    multiple=True,
     metavar='HOST "Name: value"',
     help="A header for one host, or with * for all. A list with several hosts needs it for credentials.",
 )
@@ -157,7 +153,7 @@ def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> N
         sys.exit(2)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    except (StoreError, OSError) as error:
+    except OSError as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
         click.echo(
@@ -165,10 +161,10 @@ def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> N
         )
         sys.exit(130)
     summary = f"{len(result.files):,} of {result.total:,} files in {out}, {result.fetched:,} fetched"
-    failures = ""
+    summary += f" in {time.monotonic() - began:.1f} s"
     if result.report:
-        failures = f"; {len(result.errors):,} failed, see {click.format_filename(result.report)}"
+        summary += f"; {len(result.errors):,} failed, see {click.format_filename(result.report)}"
     if not result.total:
         click.echo("The list has no URLs.", err=True)
-    click.echo(f"{summary} in {time.monotonic() - began:.1f} s{failures}")
+    click.echo(summary)
     sys.exit(1 if result.errors else 0)

@@ -3,6 +3,7 @@
 import re
 import socket
 import ssl
+from itertools import product
 from urllib.parse import unquote, urlsplit
 
 from requests import exceptions
@@ -23,7 +24,7 @@ _FIRST_ELEMENTS = rb"!doctype\s+html|html|head|body|title|meta|script|link|style
 _HTML = re.compile(_PROLOGUE + rb"<(%b)[\s>]" % _FIRST_ELEMENTS, re.I | re.S)
 _SAMPLE = 4096  # bytes
 # The first of these that is anywhere among an error's causes says what has happened.
-_BY_CAUSE: list[tuple[type[BaseException], str]] = [
+_BY_CAUSE: list[tuple[type[BaseException] | tuple[type[BaseException], ...], str]] = [
     (exceptions.ProxyError, "the proxy could not be reached, or refused the request"),
     (socket.gaierror, "the host's name was not found"),
     (ConnectionRefusedError, "the host refused the connection"),
@@ -32,6 +33,11 @@ _BY_CAUSE: list[tuple[type[BaseException], str]] = [
     (exceptions.InvalidSchema, "a redirect or the proxy setting has a kind of URL that is not supported"),
     (exceptions.InvalidURL, "a redirect or the proxy setting has a URL that is not valid"),
     (exceptions.ContentDecodingError, "its compressed body is damaged"),
+    (ssl.SSLCertVerificationError, "the host's certificate was not accepted: {cause.verify_message}"),
+    (TaskTimeout, "it was stopped at the time limit{so_far}"),
+    (TimeoutError, "the host went silent{so_far}"),
+    ((ConnectionError, ssl.SSLEOFError, exceptions.ChunkedEncodingError), "the connection closed{when}"),
+    (exceptions.SSLError, "no secure connection could be made"),
 ]
 
 
@@ -57,22 +63,10 @@ def reason_for(error: BaseException, download: Download | None = None) -> str:
         return str(error)
     if isinstance(error, RetryAfter):
         return f"the host says to {error}"
-    for kind, text in _BY_CAUSE:
-        if any(isinstance(cause, kind) for cause in chain):
-            return text
-    for cause in chain:
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            return f"the host's certificate was not accepted: {cause.verify_message}"
     so_far = f" after {format_part(download.saved, download.size)}" if download and download.saved else ""
-    if isinstance(error, TaskTimeout):
-        return f"it was stopped at the time limit{so_far}"
-    if any(isinstance(cause, TimeoutError) for cause in chain):
-        return f"the host went silent{so_far}"
-    is_cut = any(isinstance(cause, (ConnectionError, ssl.SSLEOFError)) for cause in chain)
-    if is_cut or isinstance(error, exceptions.ChunkedEncodingError):
-        return f"the connection closed{so_far or ' before the file began'}"
-    if isinstance(error, exceptions.SSLError):
-        return "no secure connection could be made"
+    for (kind, text), cause in product(_BY_CAUSE, chain):
+        if isinstance(cause, kind):
+            return text.format(cause=cause, so_far=so_far, when=so_far or " before the file began")
     if "CA certificate bundle" in str(error):  # requests raises a plain OSError
         return "the file that REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE names does not exist"
     texts = (cause.strerror for cause in chain if isinstance(cause, OSError) and cause.strerror)
