@@ -22,7 +22,7 @@ from ..batch.local import Review
 from ..http.download import Download, StartAgain, Version, time_of, validators_of
 from ..http.signatures import source_of
 from ..redaction import logger
-from .folder import PARTIAL_SUFFIX, VERSION_SUFFIX, Folder, Record, older_job_id, path_in
+from .folder import PARTIAL_SUFFIX, VERSION_SUFFIX, Folder, Record, older_job_id, path_in, sha256_of
 from .headers import HostHeaders
 from .items import Wanted
 from .reasons import is_page_in_place_of_file, reason_for
@@ -110,11 +110,6 @@ class KeptDownload(Download):
             super().give_up()
         elif not self._is_noted:
             self._note_version(version)
-
-
-def sha256_of(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass

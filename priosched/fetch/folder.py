@@ -3,7 +3,6 @@
 import csv
 import errno
 import hashlib
-import io
 import itertools
 import os
 import re
@@ -60,6 +59,11 @@ def older_job_id(wanted: Wanted, layout: str) -> str:
 
 def path_in(id: str) -> str:
     return id.rpartition(" ")[0]
+
+
+def sha256_of(path: str | Path) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def store_of(folder: str | os.PathLike[str]) -> str:
@@ -122,7 +126,8 @@ class Folder:
 
     def place(self, staged: str, full: str) -> None:
         """Move a complete file from the staging folder to the path `full`, without overwriting anything."""
-        os.makedirs(os.path.dirname(full), exist_ok=True)
+        if not os.path.isdir(parent := os.path.dirname(full)):  # this is a third of the work of `makedirs`
+            os.makedirs(parent, exist_ok=True)
         try:
             os.link(staged, full)  # unlike a rename, a link fails if the target exists
         except OSError:
@@ -145,25 +150,20 @@ class Folder:
         """
         ours = self._reports.read_text().split() if self._reports.exists() else []
         for path in self.root.glob("failed*.csv"):
-            if names.is_report(path.name) and path.is_file() and _hash(path.read_bytes()) in ours:
+            if names.is_report(path.name) and path.is_file() and sha256_of(path) in ours:
                 path.unlink()
         rows = [*(_report_row(*failure) for failure in failures), *map(_unusable_row, unusable)]
         if not rows:
             return None
-        text, width = io.StringIO(), 5 if any(row[4] for row in rows) else 4
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(row[:width] for row in [_REPORT_HEADER, *rows])
-        data, staged = text.getvalue().encode("utf-8-sig"), self.staging / "failed"
-        self._reports.write_text(_hash(data))
+        staged, width = self.staging / "failed", 5 if any(row[4] for row in rows) else 4
         staged.touch(0o600)  # the URLs in it may hold tokens
-        staged.write_bytes(data)
+        with staged.open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file, quoting=csv.QUOTE_ALL).writerows(row[:width] for row in [_REPORT_HEADER, *rows])
+        self._reports.write_text(sha256_of(staged))
         paths = (self.root / f"failed{f'-{n}' * (n > 1)}.csv" for n in itertools.count(1))
         path = next(path for path in paths if not os.path.lexists(path))
         self.place(str(staged), str(path))
         return path
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def _report_row(wanted: Wanted, error: str) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ _LONGEST_URL = 32_768
 _URL = re.compile(r"((?ai:https?)://[^/\\?#]*)([^?#]*)\??([^#]*)")  # its start, its path and its query
 _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
-_TO_QUOTE = re.compile(r"[^\w!$&'()*+,./:;=?@~-](?:(?<=%)..)?", re.ASCII)  # an escape, or what needs one
+_TO_QUOTE = re.compile(r"[^A-Za-z0-9!$&'()*+,./:;=?@_~-](?:(?<=%)..)?")  # an escape, or what needs one
 _SHA256 = re.compile(r"(sha256:)?[0-9a-f]{64}", re.IGNORECASE)
 
 
