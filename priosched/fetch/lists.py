@@ -73,7 +73,7 @@ def _read_text(file: BinaryIO, encoding: str | None) -> str:
             1, f"the list has over {_MOST_LINES:,} lines or {_LARGEST_LIST // 10**6} MB: split it"
         )
     try:
-        text = data.decode(encoding or _encoding_of(data))
+        text = data.decode(encoding := encoding or _encoding_of(data))
     except LookupError:
         raise ValueError(f"the encoding {encoding!r} is unknown: try a name such as cp1251") from None
     except UnicodeDecodeError as error:
@@ -100,7 +100,7 @@ def _encoding_of(data: bytearray) -> str:
 
 def _lines(text: str) -> Lines:
     """Make the lines one at a time, to save memory. Each of several files that were joined may have a BOM."""
-    return enumerate((match[1] for match in re.finditer("\ufeff?(.*)\n?", text)), 1)
+    return enumerate((match[1] for match in re.finditer("(?m)^\ufeff?(.*)", text)), 1)
 
 
 def _filled_lines(text: str) -> Lines:
