@@ -20,6 +20,7 @@ from ..policy import Operation, Retry, check_retry
 from ..pool.attempt import CurrentTask, current_task
 from ..scheduler import change_account
 from ..throttle.headers import announcement
+from ..throttle.responses import READ_METHODS, is_idempotent, was_refused
 from ..throttle.retry import Account, ServiceCall, has_listed_status, is_worth_retrying, mark_final
 from ..throttle.verdict import UNKNOWN, Answer, Kind, Verdict, judge, judge_error, without_effect
 from . import body
@@ -30,8 +31,6 @@ from .hop import Hop, next_hop
 from .signatures import LinkSource
 from .transfer import Route, Transfer
 
-_READS = frozenset({"GET", "HEAD", "OPTIONS"})
-_IDEMPOTENT = _READS | {"PUT", "DELETE"}
 _DEFAULT_RETRY = Retry(3)
 _NOT_TO_BE_REUSED = re.compile(r"\bno-(store|cache)\b(?!=)", re.IGNORECASE)
 
@@ -92,7 +91,7 @@ class Call(ServiceCall):
         if self.download is not None or (request := self._hop.identity(dedupe_key)) is None:
             return None
         identity: tuple[object, ...] = (Call, request)
-        if self.method in _READS:
+        if self.method in READ_METHODS:
             identity += tuple(map(self._hosts.last_write, self._domains(key)))
         if dedupe_key is None:
             identity += (self._domain, self._scope, self._own_retry, options.get("delay", 0))
@@ -138,7 +137,7 @@ class Call(ServiceCall):
         finally:
             if transfer.response is not None:
                 self._judge(transfer.response)
-            if self._hop.request.method not in _READS:
+            if self._hop.request.method not in READ_METHODS:
                 self._hosts.note_write(*self._domains(task.key))
 
     def _check_account(self, authorized: PreparedRequest) -> None:
@@ -205,7 +204,7 @@ class Call(ServiceCall):
             raise UnrewindableBodyError("a redirect asks for the body again, and it cannot be rewound")
         if source is not None and source.refusal is not None and source.refusal.url == new.request.url:
             return source.refusal  # the link has not changed, so it had not expired
-        if source is None and hop.request.method in _READS and hop.can_rewind:
+        if source is None and hop.request.method in READ_METHODS and hop.can_rewind:
             source = self._link_source = LinkSource(hop, len(self._history), self._hosts)
         if source is not None and source.hop is hop:
             source.issued_at = clock.now()
@@ -247,12 +246,10 @@ class Call(ServiceCall):
         transfer, request = self._transfer, self._hop.request
         if transfer is None or not transfer.may_have_been_sent:
             return True
-        # A 503 proves no refusal, as it may come from a proxy whose server has carried the request out.
-        is_503 = transfer.response is not None and transfer.response.status_code == 503
-        is_401 = isinstance(error, BadStatus) and error.result.status_code == 401
-        was_refused = _is_hooks_retry_after(error) or is_401 or (self._is_throttled and not is_503)
-        is_safe = request.method in _IDEMPOTENT or was_refused or "Idempotency-Key" in request.headers
-        return is_safe and self._hop.can_rewind
+        is_refused = transfer.response is not None and was_refused(
+            transfer.response.status_code, self._verdict
+        )
+        return (is_refused or _is_hooks_retry_after(error) or is_idempotent(request)) and self._hop.can_rewind
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
         if _is_hooks_retry_after(error):

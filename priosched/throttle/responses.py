@@ -24,7 +24,7 @@ def was_refused(status: int, verdict: Verdict | None) -> bool:
 
     A 503 does not, as it may come from a proxy whose server has carried the request out.
     """
-    return status == 401 or (verdict is not None and verdict.kind is Kind.THROTTLED and status != 503)
+    return verdict is not None and (status == 401 or (verdict.kind is Kind.THROTTLED and status != 503))
 
 
 def is_idempotent(request: Any) -> bool:
