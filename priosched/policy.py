@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from . import checks
@@ -275,6 +276,10 @@ class Settings(LimitTable, Patience):
     max_abandoned: int = 0
     shares_rates: bool = False  # whether there is a `limit_store`
     is_batch: bool = False  # whether its tasks are the jobs of a batch or of `fetch`
+    has_had_units: bool = False  # whether any of its limits has ever had a `unit`
+
+    def __post_init__(self) -> None:
+        self.has_had_units = any(limit.unit for limit in self.all_limits())
 
     def has_reserves(self) -> bool:
         return self.reserve > 0 or any(limit.reserve for limit in self.all_limits())
@@ -294,6 +299,8 @@ class Settings(LimitTable, Patience):
                 self.limits.pop(key, None)
             else:
                 self.limits[key] = limits
+        new = (self.default_limit, *filter(None, changes.get("limits", {}).values()))
+        self.has_had_units |= any(limit.unit for limits in new for limit in limits)
 
 
 def hidden_key(key: Hashable, retry: Retry | None) -> Hashable:
@@ -328,10 +335,13 @@ def check_priority(name: str, priority: object) -> float:
     return TIERS[priority]
 
 
+_retry_of = lru_cache(16)(Retry)  # making one costs as much as scheduling a task
+
+
 def check_retry(name: str, value: Retry | int | None) -> Retry | None:
     if value is None or isinstance(value, Retry):
         return value
-    return Retry(checks.count(name, value, least=0))
+    return _retry_of(value if type(value) is int and value >= 0 else checks.count(name, value, least=0))
 
 
 def check_limit_or_list(name: str, value: object) -> Limits:

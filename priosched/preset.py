@@ -14,7 +14,7 @@ from .limits.cost import CostArgument, check_cost
 from .policy import Priority, Retry, check_priority, check_retry
 from .pool import mapping
 from .pool.attempt import CurrentTask
-from .pool.future import wait_until_settled
+from .pool.future import wait_until_settled, watch
 from .pool.pool import Pool
 from .pool.slot import hold_slot
 
@@ -48,6 +48,18 @@ class PresetOptions(TypedDict, total=False):
     total_timeout: float | None
 
 
+class _Removal:
+    """A latch that removes a future from a table. The future itself would make a reference cycle."""
+
+    __slots__ = ("_id", "_table")
+
+    def __init__(self, table: dict[int, Future[Any]], id: int) -> None:
+        self._table, self._id = table, id
+
+    def release(self) -> None:
+        self._table.pop(self._id, None)
+
+
 class PresetExecutor(Executor):
     """An executor that runs its calls on a scheduler, all with the same options.
 
@@ -76,7 +88,7 @@ class PresetExecutor(Executor):
             if name not in self._functions:
                 _CHECKS[name](name, value)
         self._ancestors: tuple[PresetExecutor, ...] = (parent, *parent._ancestors) if parent else ()
-        self._unsettled: set[Future[Any]] = set()  # its own tasks, and those of executors made from it
+        self._unsettled: dict[int, Future[Any]] = {}  # its own tasks, and those of executors made from it
         self._is_shut_down = self._has_cancelled = False
 
     def with_options(self, **options: Unpack[PresetOptions]) -> "PresetExecutor":
@@ -90,22 +102,25 @@ class PresetExecutor(Executor):
     def _submit(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
     ) -> Future[Any]:
-        computed = {name: function(*args, **kwargs or {}) for name, function in self._functions.items()}
-        owners = (self, *self._ancestors)
-        if any(owner._refuses_calls() for owner in owners):
+        options = self._options
+        if self._functions:
+            computed = {name: function(*args, **kwargs or {}) for name, function in self._functions.items()}
+            options = {**options, **computed}
+        if self._refuses_calls():
             raise RuntimeError("cannot schedule new futures after shutdown")
-        future = self._schedule(fn, args=args, kwargs=kwargs, **{**self._options, **computed})
-        for owner in owners:
-            owner._unsettled.add(future)
-            future.add_done_callback(owner._unsettled.discard)
-        # A shutdown that came meanwhile may have missed the task.
-        if any(owner._refuses_calls() for owner in owners) and future.cancel():
+        future = self._schedule(fn, args=args, kwargs=kwargs or None, **options)
+        for each in (self, *self._ancestors):
+            each._unsettled[id(future)] = future
+            watch(future, _Removal(each._unsettled, id(future)))
+        if self._refuses_calls() and future.cancel():  # a shutdown that came meanwhile may have missed it
             raise RuntimeError("cannot schedule new futures after shutdown")
         return future
 
     def _refuses_calls(self) -> bool:
         """As with a scheduler, running tasks may still add tasks, unless the backlog has been cancelled."""
-        return self._has_cancelled or (self._is_shut_down and not self._pool.is_own_thread())
+        if self._has_cancelled or (self._is_shut_down and not self._pool.is_own_thread()):
+            return True
+        return bool(self._ancestors) and self._ancestors[0]._refuses_calls()
 
     @overload
     def submit(
@@ -249,7 +264,9 @@ class PresetExecutor(Executor):
             self._cancel_waiting()
         settled: set[Future[Any]] = set()
         try:
-            while wait and (futures := self._unsettled.copy()) - settled:  # running tasks may add more
+            while (
+                wait and (futures := set(self._unsettled.copy().values())) - settled
+            ):  # running tasks may add more
                 for future in futures:
                     wait_until_settled(future)
                 settled = futures
@@ -259,7 +276,7 @@ class PresetExecutor(Executor):
 
     def _cancel_waiting(self) -> None:
         self._has_cancelled = True
-        for future in self._unsettled.copy():
+        for future in self._unsettled.copy().values():
             future.cancel()
 
     def __exit__(

@@ -263,12 +263,12 @@ class Scheduler(ThreadPoolExecutor):
             and None is id is key is dedupe_key is retry is attempt_timeout is total_timeout
         ):
             options = TaskOptions(
-                _check_id(id),
-                check_key("key", key),
-                checks.hashable("dedupe_key", dedupe_key),
+                None if id is None else _check_id(id),
+                key if type(key) is str else check_key("key", key),
+                None if dedupe_key is None else checks.hashable("dedupe_key", dedupe_key),
                 check_retry("retry", retry),
-                checks.non_negative("delay", delay),
-                checks.time_limit("attempt_timeout", attempt_timeout),
+                0 if delay is _NO_DELAY else checks.non_negative("delay", delay),
+                None if attempt_timeout is None else checks.time_limit("attempt_timeout", attempt_timeout),
                 ONE if cost is _DEFAULT_COST else check_cost(cost),
             )
             if not (None is id is dedupe_key is total_timeout):

@@ -161,13 +161,15 @@ class Dispatcher:
             if not self.slots.assign_if_free(task):
                 self.ready.put(task, now)
             return
-        (subscriber,), options = task.subscribers(), task.ensure_options()
+        subscriber, options = task.subscriber, task.options or task.ensure_options()
+        assert subscriber is not None
         if isinstance(task.fn, ServiceCall):
             options.history = task.fn.earlier_history
-        if self._subscribe(task, options, now):
-            self._set_key(task, options.key)
+        if not (subscriber._options or self._hooked_events) or self._subscribe(task, options, now):
+            self._set_key(task, options, options.key)
             self._enqueue(task, now + options.delay, now)
-        self._settle_if_hopeless(subscriber, None, now)
+        if subscriber._options is not None:
+            self._settle_if_hopeless(subscriber, None, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:
         """Fail a new task that may not be added, if its caller cannot be given the error to raise."""
@@ -216,7 +218,7 @@ class Dispatcher:
         task.attempts += 1
         task.started_at = now
         self._counters.add_queue_time(now - task.ready_at)
-        if not task.queue.bypasses_limiter and task.queue.commit(task.cost, task.ready_at, now):
+        if task.queue.limiting and task.queue.commit(task.cost, task.ready_at, now):
             self.keys.reindex(task.queue, now)
         if task.options is not None and task.options.attempt_timeout is not None:
             task.ensure_attempt().deadline = self._deadlines.add(task, now + task.options.attempt_timeout)
@@ -228,15 +230,20 @@ class Dispatcher:
 
     def finish(self, task: Task, result: Any, now: float) -> None:
         """A task's function has returned `result`."""
-        if task.attempt is not None or task.options is not None:
-            self._finish_attempt(task, result, None, None, now)
-            return
-        # A plain task that has never been signalled, as most are, needs much less.
+        options = task.options
+        if (
+            task.attempt is not None
+            or task.subscriber is None
+            or (options and (task.attempts > 1 or options.paid))
+        ):
+            return self._finish_attempt(task, result, None, None, now)
+        # Most tasks have one caller and one attempt, and have never been signalled, so they need much less.
         self._counters.add_run_time(now - task.started_at)
+        if options is not None:
+            self._react(task, None, now)
         self.slots.vacate(task)
-        assert task.subscriber is not None
         self.subscriptions.settle(task, task.subscriber, DONE, result, now)
-        if not task.queue.bypasses_limiter:
+        if not task.queue.is_bypassed:
             self.keys.reindex(task.queue, now)
 
     def fail(self, task: Task, error: BaseException, failed: FailedAttempt, now: float) -> None:
@@ -265,9 +272,9 @@ class Dispatcher:
         elif self._retry_or_end(task, error, decision, now):
             if decision.action is Action.MOVE:
                 self._sink.drop_after_unlock(task.key)
-                self._set_key(task, decision.new_key)
+                self._set_key(task, task.ensure_options(), decision.new_key)
             elif task.key is None:  # `configure` may have given it retries since it was scheduled
-                self._set_key(task, None)
+                self._set_key(task, task.ensure_options(), None)
             self._enqueue_again(task, now + decision.delay, now)
             for subscriber in task.subscribers():
                 self._settle_if_hopeless(subscriber, error if is_throttled else None, now)
@@ -288,7 +295,7 @@ class Dispatcher:
             return False
         task.ensure_options().history = decision.history
         self._counters.add_retry()
-        pauses = (queue.controller.paused_until - now for queue in task.queue.path())
+        pauses = (queue.controller.paused_until - now for queue in task.queue.path)
         self.subscriptions.emit("retry", task, now, error=error, delay=round(max(decision.delay, *pauses), 6))
         return True
 
@@ -383,12 +390,9 @@ class Dispatcher:
         elif new is not old and task.state is RUNNING:
             first, *others = task.starts
             old.controller.withdraw(first)
-            old.limiter.release()
-            new.limiter.count(None)
-            task.queue, task.ensure_options().starts = (
-                new,
-                [new.controller.start(sum(task.cost.values()), now), *others],
-            )
+            old.active, new.active = old.active - 1, new.active + 1
+            task.queue, start = new, new.controller.start(sum(task.cost.values()), now)
+            task.ensure_options().starts = [start, *others]
         self.keys.reindex(old, now)
         self.keys.reindex(new, now)
         return not is_held
@@ -514,6 +518,8 @@ class Dispatcher:
 
     def objection_to(self, task: Task) -> Exception | None:
         """Why the task's limits could never let it start, if they could not."""
+        if self.gate is None and not self._settings.has_had_units and task.cost is ONE:
+            return None  # a cost of 1 passes any limit that has no unit
         try:
             check_cost_fits(task.cost, levels := self._settings.levels(task.key))
             for level in with_rates(levels) if self.gate else ():
@@ -522,21 +528,23 @@ class Dispatcher:
             return error.with_traceback(None)
         return None
 
-    def _set_key(self, task: Task, key: Hashable) -> None:
-        account = task.fn.account if isinstance(task.fn, ServiceCall) else None
-        options = task.ensure_options()
+    def _set_key(self, task: Task, options: TaskOptions, key: Hashable) -> None:
         options.key, options.starts = key, ()
-        waits_under = hidden_key(key, task.retry_under(self._settings)) if account is None else (key, account)
-        task.queue = self.keys.queue_of(waits_under)
-        self._has_seen_key |= key is not None
-        self._has_seen_cost |= task.cost is not ONE
+        self._has_seen_cost |= options.cost is not ONE
+        if key is None:
+            key = hidden_key(key, task.retry_under(self._settings))
+        else:
+            self._has_seen_key = True
+        account = task.fn.account if isinstance(task.fn, ServiceCall) else None
+        task.queue = self.keys.queue_of(key if account is None else (key, account))
 
     def _enqueue(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
         if self._is_stopped:
             return self._end(task, CANCELLED, None, now)
         task.ready_at = ready_at
         self.ready.put(task, now, has_turn)
-        self.slots.request_deadlock_check()
+        if self.slots.waits:
+            self.slots.request_deadlock_check()
         self._fail_if_refused(task, now)
 
     def _enqueue_again(self, task: Task, ready_at: float, now: float, has_turn: bool = False) -> None:
@@ -550,7 +558,7 @@ class Dispatcher:
             self._give_up(task, error, now)
 
     def _fail_if_refused(self, task: Task, now: float) -> None:
-        for queue in task.queue.path():
+        for queue in task.queue.path:
             if (until := queue.controller.refused_until) > now and until > task.ready_at:
                 return self._give_up(task, refusal(until - now, queue.controller.reason), now)
 
@@ -559,6 +567,7 @@ class Dispatcher:
         for task in reversed(tasks):
             self._end_attempt(task, now)
             self._enqueue_again(task, task.ready_at, now, has_turn=True)
+            self.keys.reindex(task.queue, now)
 
     def _follow_limits(self, changes: Mapping[str, Any], now: float) -> None:
         keys, is_default = changes.get("limits", {}), "default_limit" in changes
@@ -583,7 +592,7 @@ class Dispatcher:
         if failed is None:
             return None
         blame = max((reaction.blame for _, reaction in reactions), default=Blame.TASK)
-        controllers = [queue.controller for queue in task.queue.path()]
+        controllers = [queue.controller for queue in task.queue.path]
         decision = decide(
             failed,
             task.history,
@@ -606,7 +615,7 @@ class Dispatcher:
         if controller.refused_until > now:
             for task in list(queue.waiting_tasks()):
                 self._fail_if_refused(task, now)
-        self._unassign([task for task in self.slots.assigned if queue in task.queue.path()], now)
+        self._unassign([task for task in self.slots.assigned if queue in task.queue.path], now)
         if reaction.refused_for is not None:
             for task in list(queue.waiting_tasks()):
                 self._give_up(
@@ -615,7 +624,7 @@ class Dispatcher:
                     now,
                 )
         for subject in self._deadlines.subjects_until(controller.paused_until):
-            if isinstance(subject, Subscriber) and subject._task and queue in subject._task.queue.path():
+            if isinstance(subject, Subscriber) and subject._task and queue in subject._task.queue.path:
                 self._settle_if_hopeless(subject, None, now)
         self.keys.reindex(queue, now)
 
@@ -627,7 +636,7 @@ class Dispatcher:
         task, deadline = subscriber._task, subscriber._options and subscriber._options.deadline
         if task is None or not deadline or task.state not in (QUEUED, DELAYED):
             return
-        controller = max((queue.controller for queue in task.queue.path()), key=lambda its: its.paused_until)
+        controller = max((queue.controller for queue in task.queue.path), key=lambda its: its.paused_until)
         until = max(controller.paused_until, now if error is None else task.ready_at)
         if until <= now or until < deadline.entry[0] or (controller.is_mixed and not task.attempts):
             return
@@ -711,12 +720,12 @@ class Dispatcher:
             attempt.grace_deadline = self._deadlines.add(task, attempt.signalled_at + GRACE)
 
     def _end_attempt(self, task: Task, now: float) -> AttemptState | None:
-        paid, was = task.options and task.options.paid, task.state
-        self.slots.vacate(task)
-        if paid:
+        """The caller is to `reindex` the task's key, but only once the task has been queued again."""
+        if paid := task.options and task.options.paid:
             task.ensure_options().paid = None
-            if was is ASSIGNED:
+            if task.state is ASSIGNED:
                 self.adjust_cost(task.key, paid.asked_at, negated(task.cost), now)
+        self.slots.vacate(task)
         attempt, task.attempt = task.attempt, None
         if attempt is not None:
             self._deadlines.cancel(attempt.deadline)

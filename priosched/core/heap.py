@@ -45,6 +45,22 @@ class Heap:
         item.entry = entry = (rank, tie_break, item)
         heappush(self.entries, entry)
 
+    def place(self, position: tuple[float, int], item: Any) -> None:
+        """Add an item to a plain `Heap`, or move it there."""
+        old, (rank, tie_break) = item.entry, position
+        if old is None:
+            self.push(rank, tie_break, item)
+        elif old[1] == tie_break and old[0] == rank:
+            pass
+        elif old is self.entries[0]:
+            item.entry = (rank, tie_break, item)
+            heapreplace(self.entries, item.entry)
+            if self._tombstones:
+                self._skip_tombstones()
+        else:
+            self.push(rank, tie_break, item)
+            self.note_tombstone()
+
     def remove(self, item: HeapItem) -> None:
         entry, item.entry = item.entry, None
         if entry is not self.entries[0]:

@@ -18,20 +18,22 @@ class KeyQueue(HeapItem):
     """A node of the `KeyTree`. Its `entry` is its listing in the heap of the key that it is inside."""
 
     __slots__ = (
+        "active",
         "best",
-        "bypasses_limiter",
         "controller",
         "covers_inner",
         "delayed",
-        "evicted",
         "has_warned_of_limit",
         "inner",
         "inner_size",
+        "is_bypassed",
         "is_paused_indefinitely",
         "key",
         "limiter",
+        "limiting",
         "next_job",
         "outers",
+        "path",
         "paused_until",
         "queued",
         "ready_inner",
@@ -42,14 +44,16 @@ class KeyQueue(HeapItem):
     def __init__(self, key: Hashable, limiter: Limiter, outers: "tuple[KeyQueue, ...]" = ()) -> None:
         self.key = key
         self.limiter = limiter
-        self.bypasses_limiter = False  # whether its tasks bypass the limiter: see `ReadyQueue`
+        self.is_bypassed = False  # whether its own tasks bypass the tree: see `ReadyQueue`
         self.covers_inner = True  # whether the tasks of inner keys have to pass the limiter too
 
         self.queued = TaskHeap()  # its own QUEUED tasks, the most urgent first
         self.delayed: dict[Any, None] = {}  # its own DELAYED tasks
-        self.evicted = 0  # tasks that still run, but have given up their place in the cap
+        self.active = 0  # its own tasks that are assigned, on a thread, or asking a store for permits
 
         self.outers = outers  # the keys that it is inside, the outermost last
+        self.path = (self, *outers)
+        self.limiting: tuple[KeyQueue, ...] = ()  # the keys whose limits its own tasks have to pass
         self.inner: dict[KeyQueue, None] = {}  # the keys that are directly inside it
         self.ready_inner = Heap()  # those of them that have a task which may start, as far as they decide
         self.inner_size = 0  # how many tasks wait under the keys inside it
@@ -89,14 +93,16 @@ class KeyQueue(HeapItem):
         """When its pauses and its service let a task through."""
         if self.is_paused_indefinitely:
             return math.inf
+        if not self.controller.has_had_trouble:
+            return self.paused_until
         return max(self.paused_until, self.controller.ready_at())
 
-    def path(self) -> "tuple[KeyQueue, ...]":
-        return (self, *self.outers)
-
-    def limiting(self) -> "list[KeyQueue]":
-        """The keys whose limiters this key's own tasks have to pass."""
-        return [self, *(outer for outer in self.outers if outer.covers_inner)] if self.outers else [self]
+    def follow_limits(self) -> None:
+        """Work `limiting` out again, after its own limits or those of an outer key have changed."""
+        covering = (each for each in self.path if each is self or each.covers_inner)
+        self.limiting = tuple(each for each in covering if not each.limiter.is_unlimited)
+        for inner in self.inner:
+            inner.follow_limits()
 
     def waiting_tasks(self) -> Iterator[Any]:
         """The tasks that wait under this key and the keys inside it."""
@@ -109,37 +115,35 @@ class KeyQueue(HeapItem):
 
     def admit(self, cost: Cost, now: float) -> Sequence[Start]:
         """Returns the attempt as the controller of each key sees it."""
-        for queue in self.limiting():
+        for queue in self.limiting:
             queue.limiter.admit(cost, now)
+        amount, starts = sum(cost.values()), []
+        for queue in self.path:
             queue.next_job = None
-        amount = sum(cost.values())
-        return [queue.controller.start(amount, now) for queue in self.path() if queue.key is not None]
+            if queue.key is not None:
+                starts.append(queue.controller.start(amount, now))
+        return starts
 
     def commit(self, cost: Cost, waiting_since: float, now: float) -> bool:
         """Returns whether any rate was involved. If none was, nothing has changed for the other tasks."""
         has_rates = False
-        for queue in self.limiting():
+        for queue in self.limiting:
             queue.limiter.commit(cost, waiting_since, now)
             has_rates |= bool(queue.limiter.rates)
         return has_rates
 
     def withdraw(self, cost: Cost, starts: Sequence[Start]) -> None:
-        for queue in self.limiting():
+        for queue in self.limiting:
             queue.limiter.withdraw(cost)
-        for queue, start in zip(self.path(), starts, strict=False):
-            queue.controller.withdraw(start)
+        for start in starts:
+            start.controller.withdraw(start)
 
     def release(self, starts: Sequence[Start]) -> None:
-        for queue in self.limiting():
+        for queue in self.limiting:
             queue.limiter.release()
-        self.count_in_flight(starts, False)
-
-    def count_in_flight(self, starts: Sequence[Start], is_in_flight: bool) -> None:
-        """Say whether an attempt counts towards the learned concurrency."""
-        for queue, start in zip(self.path(), starts, strict=False):
-            in_flight = queue.controller.in_flight
-            (in_flight.add if is_in_flight else in_flight.discard)(start)
+        for start in starts:
+            start.controller.in_flight.discard(start)
 
     def adjust(self, change: Cost, at: float, now: float) -> None:
-        for queue in self.limiting():
+        for queue in self.limiting:
             queue.limiter.adjust(change, at, now)

@@ -48,7 +48,8 @@ class KeyTree:
         self.turns = Turns() if settings.fair else None
         self.ready = Heap()  # the outermost keys that are ready
         self.keyless = KeyQueue(None, self._new_limiter(settings.default_limit))
-        self.keyless.bypasses_limiter = self._may_bypass()
+        self.keyless.follow_limits()
+        self.keyless.is_bypassed = self._may_bypass()
         self._queues: dict[Hashable, KeyQueue] = {}
         # By the hash of each key that was forgotten lately. An outage is waited for longer if it has worked.
         self._succeeded_at: OrderedDict[int, float] = OrderedDict()
@@ -61,7 +62,7 @@ class KeyTree:
 
     def queue_of(self, key: Hashable) -> KeyQueue:
         """The key's queue. A new one is forgotten again only after it has been passed to `reindex`."""
-        if (queue := self.find(key)) is not None:
+        if (queue := self._queues.get(key) or self.find(key)) is not None:
             return queue
         outers: tuple[KeyQueue, ...] = ()
         for each in reversed(path_of(key)):
@@ -69,10 +70,11 @@ class KeyTree:
                 queue = KeyQueue(each, self._new_limiter(self._settings.limits_of(each)), outers)
                 queue.covers_inner = self._settings.covers_inner_keys(each)
                 queue.controller.succeeded_at = self._succeeded_at.pop(hash(each), LONG_AGO)
+                queue.follow_limits()
                 self._queues[each] = queue
                 if outers:
                     outers[0].inner[queue] = None
-            outers = queue.path()
+            outers = queue.path
         return outers[0]
 
     def all_queues(self) -> list[KeyQueue]:
@@ -82,22 +84,20 @@ class KeyTree:
 
     def reindex(self, queue: KeyQueue, now: float) -> None:
         """List a key where it now belongs, or forget it. Call this after any change to it or its limiter."""
-        self._list(queue, now)
-        for outer in queue.outers:
-            self._list(outer, now)
+        for each in queue.path:
+            position, wake_at = self._choose_best(each, now)
+            heap = each.outers[0].ready_inner if each.outers else self.ready
+            if position is not None:
+                heap.place(position, each)
+            elif each.entry is not None:
+                heap.remove(each)
+            if position is None or wake_at < math.inf or each.wakeup is not None:
+                self._set_wakeup(each, wake_at, now)
 
-    def _list(self, queue: KeyQueue, now: float) -> None:
-        position, wake_at = self._choose_best(queue, now)
+    def _set_wakeup(self, queue: KeyQueue, wake_at: float, now: float) -> None:
         if wake_at < math.inf:
             self.note_wait(queue, wake_at, now)
-        heap = queue.outers[0].ready_inner if queue.outers else self.ready
-        if (entry := queue.entry) is None or entry[:2] != position:
-            queue.entry = None
-            if position is not None:
-                heap.push(*position, queue)
-            if entry is not None:
-                heap.note_tombstone()
-        if queue.best is None and wake_at == math.inf and (wake_at := self._forgettable_at(queue)) <= now:
+        elif queue.best is None and (wake_at := self._forgettable_at(queue)) <= now:
             self._forget(queue)
             wake_at = math.inf
         if (wakeup := queue.wakeup) is None or wakeup.entry[0] != wake_at:
@@ -106,13 +106,13 @@ class KeyTree:
 
     def _choose_best(self, queue: KeyQueue, now: float) -> tuple[tuple[float, int] | None, float]:
         """Set `queue.best`. Returns the key's position if it is ready, and when to look at it again."""
-        best, position, wake_at = None, (0.0, 0), math.inf
-        if (entries := queue.queued.entries) and not queue.bypasses_limiter:
+        best, position, wake_at, limiter = None, (0.0, 0), math.inf, queue.limiter
+        if (entries := queue.queued.entries) and not queue.is_bypassed:
             rank, serial, task = entries[0]
             # A limiter that applies only to the key's own tasks is passed here, before the comparison.
             if (
                 queue.covers_inner
-                or (wake_at := queue.limiter.ready_at(task.cost, is_urgent(task.priority))) <= now
+                or (wake_at := limiter.ready_at(task.cost, is_urgent(task.priority))) <= now
             ):
                 best, wake_at = task, math.inf
                 turn = serial if self.turns is None else self.turns.place(queue.queued, task.priority)
@@ -123,8 +123,8 @@ class KeyTree:
         if best is None:
             return None, wake_at
         at = queue.open_at()
-        if queue.covers_inner and queue.limiter.limits:
-            at = max(at, queue.limiter.ready_at(best.cost, is_urgent(best.priority)))
+        if limiter.limits and queue.covers_inner:
+            at = max(at, limiter.ready_at(best.cost, is_urgent(best.priority)))
         if queue.right_of_way is not None and best.priority < queue.right_of_way.priority:
             at = max(at, queue.right_of_way.holds_until())
         if at > now:
@@ -134,7 +134,7 @@ class KeyTree:
         return position, wake_at
 
     def _forgettable_at(self, queue: KeyQueue) -> float:
-        is_in_use = queue.inner or queue.evicted or queue.is_paused_indefinitely or queue.size
+        is_in_use = queue.inner or queue.active or queue.is_paused_indefinitely or queue.size
         if is_in_use or queue is self.keyless:
             return math.inf
         return max(queue.limiter.forgettable_at(), queue.paused_until, queue.controller.forgettable_at())
@@ -151,6 +151,7 @@ class KeyTree:
             if type(queue.key) is not str:
                 self._sink.drop_after_unlock(queue.key)
             queue.key = None  # a tombstone may keep the queue alive
+            queue.path, queue.limiting = (), ()  # these are reference cycles
 
     def start_time(self, task: Task) -> float:
         """When a QUEUED task may start out of turn.
@@ -158,9 +159,9 @@ class KeyTree:
         It may not take permits that the next in line waits for.
         """
         queue = task.queue
-        if queue.bypasses_limiter:
+        if queue.is_bypassed:
             return LONG_AGO
-        times = [each.open_at() for each in queue.path()]
+        times = [each.open_at() for each in queue.path]
         for limiter, first in self._firsts_in_line(queue):
             times += [limiter.ready_at(each.cost, is_urgent(each.priority)) for each in (task, first or task)]
         return max(times)
@@ -173,7 +174,7 @@ class KeyTree:
     def _firsts_in_line(self, queue: KeyQueue) -> list[tuple[Limiter, Any]]:
         return [
             (each.limiter, each.best if each.covers_inner else each.queued.entries[0][2])
-            for each in queue.limiting()
+            for each in queue.limiting
         ]
 
     def forecast(self, tasks: Iterable[Demand], horizon: float, now: float) -> list[Hold | None]:
@@ -188,7 +189,7 @@ class KeyTree:
         for task in tasks:
             key, cost, priority = task
             queue, hold = self.queue_of(hidden_key(key, self._settings.retry)), None
-            for each in queue.path():
+            for each in queue.path:
                 controller, earlier = each.controller, starts[each.key]
                 at = max(each.open_at(), now) + earlier / controller.pace.rate
                 is_limiting = each is queue or each.covers_inner
@@ -206,7 +207,7 @@ class KeyTree:
                         0 if each.limiter.starting else at - now,
                         controller.waits_for_an_answer(),
                     )
-            for each in queue.path() if hold is None else ():
+            for each in queue.path if hold is None else ():
                 starts[each.key] += 1
                 if each.limiter.rates:
                     spent[each.key].update(cost)
@@ -225,18 +226,21 @@ class KeyTree:
         covers_inner = self._settings.covers_inner_keys
         queues = [self._queues[key] for key in keys or () if key in self._queues]
         if keys is None or any(each.inner and each.covers_inner != covers_inner(each.key) for each in queues):
-            # Tasks may now have other limiters to pass, so they are all counted again.
             queues = self.all_queues()
-            for queue in queues:
-                queue.covers_inner = covers_inner(queue.key)
-                queue.limiter.clear_usage()
-            for task in in_caps:
-                for queue in task.queue.limiting():
-                    queue.limiter.count(task.cost if task.state is ASSIGNED else None)
         for queue in queues:
             queue.covers_inner = covers_inner(queue.key)
-            queue.limiter.set_limits(self._settings.limits_of(queue.key), now)
-        self.keyless.bypasses_limiter = self._may_bypass()
+            queue.limiter.limits = self._settings.limits_of(queue.key)
+        # Tasks may now have other limiters to pass, so they are counted again.
+        for queue in queues:
+            queue.follow_limits()
+            queue.limiter.clear_usage()
+        changed = set(queues)
+        for task in in_caps:
+            for queue in changed.intersection(task.queue.limiting):
+                queue.limiter.count(task.cost if task.state is ASSIGNED else None)
+        for queue in queues:
+            queue.limiter.set_limits(queue.limiter.limits, now)
+        self.keyless.is_bypassed = self._may_bypass()
         for queue in queues:
             self.reindex(queue, now)
 
@@ -246,12 +250,12 @@ class KeyTree:
 
     def metrics(self, running: Iterable[Task], all: KeyQueue, now: float) -> dict[Hashable, KeyMetrics]:
         """`all` has the pause of the whole scheduler."""
-        pending = Counter(queue for task in running for queue in task.queue.path())
+        pending = Counter(queue for task in running for queue in task.queue.path)
         waits = {queue: wait_of(queue, now) for queue in self.all_queues() if not queue.is_hidden}
         of_all = wait_of(all, now)
         metrics = {
             queue.key: key_metrics(
-                queue, [*map(waits.__getitem__, queue.path()), of_all], pending[queue], self._settings, now
+                queue, [*map(waits.__getitem__, queue.path), of_all], pending[queue], self._settings, now
             )
             for queue in waits
         }
@@ -272,7 +276,7 @@ class KeyTree:
             queue.controller.in_flight.clear()
             queue.inner.clear()
             queue.entry = queue.wakeup = queue.best = None
-            queue.inner_size = 0
+            queue.inner_size = queue.active = 0
         for queue in self._queues.values():
             if queue.outers:
                 queue.outers[0].inner[queue] = None
@@ -296,7 +300,7 @@ class Turns:
     def add(self, queue: KeyQueue, priority: float, at_front: bool) -> None:
         """A task has been queued. `at_front` gives its keys back the turn that it had used."""
         self._front, self._back = self._front - 1, self._back + 1
-        for member in (queue.queued, *queue.path()):
+        for member in (queue.queued, *queue.path):
             place = self._places.setdefault((member, priority), [self._back, 0])
             place[1] += 1
             if at_front:
@@ -304,7 +308,7 @@ class Turns:
 
     def remove(self, queue: KeyQueue, priority: float, uses_turn: bool) -> None:
         self._back += 1
-        for member in (queue.queued, *queue.path()):
+        for member in (queue.queued, *queue.path):
             place = self._places[member, priority]
             place[1] -= 1
             if not place[1]:

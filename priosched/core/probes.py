@@ -21,8 +21,9 @@ class Probes:
         """The task to start, or None if the key has had to put its probe off."""
         if urgent_only and not is_urgent(first.priority):
             return first  # which is not going to start
-        for queue in first.queue.path():
-            if queue.controller.stop is not None or queue.controller.samples_wanted():
+        for queue in first.queue.path:
+            controller = queue.controller
+            if controller.has_had_trouble and (controller.stop is not None or controller.samples_wanted()):
                 return self._pick(queue, first, urgent_only, now)
         return first
 

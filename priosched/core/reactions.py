@@ -9,10 +9,9 @@ from functools import partial
 from itertools import chain, islice
 
 from ..policy import Settings
-from ..throttle.feedback import Reaction, Source, follow_quota, on_failure, on_success, pause
+from ..throttle.feedback import Reaction, Source, follow_quota, on_failure, pause
 from ..throttle.outage import MOST_AT_STAKE, Outage
 from ..throttle.retry import FailedAttempt, ServiceCall
-from ..throttle.rounds import Start
 from ..throttle.verdict import Kind
 from .effects import EffectSink
 from .key_queue import KeyQueue
@@ -41,17 +40,13 @@ class Reactions:
     def tell(self, task: Task, failed: FailedAttempt | None, now: float) -> KeyReactions:
         """`failed` is None after a success. Returns what has happened to the keys."""
         verdict, reactions = failed and failed.verdict, []
-        path = list(zip(task.queue.path(), task.starts, strict=False))
-        if failed is not None and verdict is not None and verdict.kind in (Kind.THROTTLED, Kind.UNAVAILABLE):
-            reactions = self._tell_of_failure(task, path, failed, now)
-        elif verdict is None or verdict.kind is not Kind.UNKNOWN:
-            history = task.history
-            for queue, start in path:
-                if (reaction := on_success(queue.controller, start, history, now)) is not None:
-                    reactions.append((queue, reaction))
-        else:
-            for queue, start in path:
-                queue.controller.note_no_outcome(start, failed is not None and failed.is_move, now)
+        if verdict is None or verdict.kind in (Kind.PERMANENT, Kind.RETRYABLE):
+            self._tell_of_answer(task, now)
+        elif verdict.kind is Kind.UNKNOWN:
+            for start in task.starts:
+                start.controller.note_no_outcome(start, failed is not None and failed.is_move, now)
+        elif failed is not None:
+            reactions = self._tell_of_failure(task, failed, now)
         announced = task.fn.announcement if isinstance(task.fn, ServiceCall) else None
         if announced is not None or task.queue.controller.quota is not None:
             controller = task.queue.controller
@@ -65,10 +60,19 @@ class Reactions:
                 self._keys.warnings.note_trouble(queue, failed is not None, now)
         return reactions
 
-    def _tell_of_failure(
-        self, task: Task, path: list[tuple[KeyQueue, Start]], failed: FailedAttempt, now: float
-    ) -> KeyReactions:
+    def _tell_of_answer(self, task: Task, now: float) -> None:
+        for place, start in enumerate(task.starts):
+            controller = start.controller
+            outage = controller.outage
+            controller.note_success(start, task.history, now)
+            if outage is not None and outage.is_down and controller.outage is None:
+                queue = task.queue.path[place]
+                text = f"is back after {now - outage.began_at:,.1f} s; {queue.size:,} tasks go on"
+                self._sink.effects().warnings.append(Notice(queue.public.key, text))
+
+    def _tell_of_failure(self, task: Task, failed: FailedAttempt, now: float) -> KeyReactions:
         assert failed.verdict is not None
+        path = list(zip(task.queue.path, task.starts, strict=False))
         if failed.is_demanded:  # the user has said which key it is about
             key = task.key if failed.key is None else failed.key
             named = None if key is None else self._keys.queue_of(key)
@@ -106,7 +110,7 @@ class Reactions:
     def _count_at_stake(self, queue: KeyQueue, outage: Outage) -> None:
         if self._settings.is_batch and not outage.is_counted_in_store:
             self.uncounted[outage] = queue.public.key
-        running = [task for task in self._slots.tasks if queue in task.queue.path()]
+        running = [task for task in self._slots.tasks if queue in task.queue.path]
         # An outage may begin while the backlog is still being scheduled.
         if (
             outage.at_stake < MOST_AT_STAKE

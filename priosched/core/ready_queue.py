@@ -64,8 +64,8 @@ class ReadyQueue:
             self.wakeups.note_tombstone()
             if task.state is QUEUED:
                 discard(queue.delayed, task)
-        if not queue.bypasses_limiter:
-            if was is INACTIVE:
+        if not queue.is_bypassed:
+            if was is INACTIVE and queue.outers:
                 _count_in_outer_keys(queue, 1)
             if self.keys.turns is not None and task.state is QUEUED:
                 self.keys.turns.add(queue, task.priority, has_turn)
@@ -97,25 +97,23 @@ class ReadyQueue:
         if self.keys.turns is not None:
             self.keys.turns.remove(task.queue, task.priority, uses_turn=False)
         task.priority = priority
-        # Its old heap entry still refers to it. Giving it options makes `finish` clear its arguments.
-        task.ensure_options()
+        # Its old heap entry still refers to it. Giving it an attempt state makes `finish` clear its
+        # arguments.
+        task.ensure_attempt()
         self.put(task, now)
 
     def remove(self, task: Task, now: float) -> None:
         queue = task.queue
         self.size -= 1
         if task.state is QUEUED:
-            self._dequeue(task, uses_turn=False)
+            queue.queued.remove(task)
+            if self.keys.turns is not None:
+                self.keys.turns.remove(queue, task.priority, uses_turn=False)
         else:
             self.wakeups.remove(task)
             discard(queue.delayed, task)
         _count_in_outer_keys(queue, -1)
         self.keys.reindex(queue, now)
-
-    def _dequeue(self, task: Task, uses_turn: bool) -> None:
-        task.queue.queued.remove(task)
-        if self.keys.turns is not None:
-            self.keys.turns.remove(task.queue, task.priority, uses_turn)
 
     def peek(self, now: float, urgent_only: bool) -> Task | None:
         """The most urgent task that may start now. With `urgent_only`, only the reserved slots are free."""
@@ -124,7 +122,7 @@ class ReadyQueue:
         if self.is_paused:
             return None
         keyless = self.keyless
-        plain = keyless.queued.entries if keyless.bypasses_limiter else None
+        plain = keyless.queued.entries if keyless.is_bypassed else None
         task: Task | None = None
         while task is None and (keyed := self.keys.ready.entries) and not (plain and plain[0] < keyed[0]):
             task = self._probes.in_place_of(keyed[0][2].best, urgent_only, now)
@@ -134,17 +132,21 @@ class ReadyQueue:
 
     def can_be_bypassed(self) -> bool:
         """Whether a new task with no key would be the next to start, and has no limit to pass."""
-        return not self.size and self.keyless.bypasses_limiter and not self.is_paused
+        return not self.size and self.keyless.is_bypassed and not self.is_paused
 
     def admit(self, task: Task, now: float) -> None:
         """Remove a QUEUED task, and set its permits and a place in its keys' caps aside for it."""
         queue = task.queue
         self.size -= 1
-        if queue.bypasses_limiter:
-            return queue.queued.remove(task)
-        self._dequeue(task, uses_turn=True)
-        _count_in_outer_keys(queue, -1)
-        task.ensure_options().starts = queue.admit(task.cost, now)
+        queue.queued.remove(task)
+        if queue.is_bypassed:
+            return
+        if self.keys.turns is not None:
+            self.keys.turns.remove(queue, task.priority, uses_turn=True)
+        if queue.outers:
+            _count_in_outer_keys(queue, -1)
+        options = task.options or task.ensure_options()
+        options.starts = queue.admit(options.cost, now)
         self.keys.reindex(queue, now)
 
     def set_aside(self, task: Task, now: float) -> None:
@@ -219,7 +221,7 @@ class ReadyQueue:
         return bool(self._paused_indefinitely)
 
     def is_paused_indefinitely(self, task: Task) -> bool:
-        return any(queue.is_paused_indefinitely for queue in (self.all, *task.queue.path()))
+        return any(queue.is_paused_indefinitely for queue in (self.all, *task.queue.path))
 
     def indefinite_pause_blocks_tasks(self) -> bool:
         return any(self.size if queue is self.all else queue.size for queue in self._paused_indefinitely)

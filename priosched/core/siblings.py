@@ -51,7 +51,7 @@ def _is_limited(queue: Any) -> bool:
 def make_way(refused: Any, priority: float, has_stopped: bool, now: float) -> None:
     """A `KeyQueue` has been refused. If that has stopped it, have the siblings wait that may be the cause."""
     controller, stop = refused.controller, refused.controller.stop
-    for inner, outer in pairwise(refused.path()):
+    for inner, outer in pairwise(refused.path):
         if (earlier := outer.right_of_way) and earlier.queue is refused and now < earlier.next_at:
             earlier.note_failure(has_stopped, now)
             return

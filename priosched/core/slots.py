@@ -46,7 +46,7 @@ class Slots:
         self.assigned: deque[Task] = deque()  # the ASSIGNED ones, in the order in which threads take them
         self._in_use = 0
         self._held_for_callbacks = 0
-        self._waits: dict[NestedWait, None] = {}  # oldest first
+        self.waits: dict[NestedWait, None] = {}  # oldest first
         self._lent: dict[Task, NestedWait] = {}  # by borrower
         self._may_be_deadlocked = False
         self._unresponsive: dict[Task, None] = {}  # tasks that have ignored their signal and keep their slot
@@ -57,17 +57,19 @@ class Slots:
         """Assign every task that may start now, and return how many have yet to be taken by a thread."""
         if self._unresponsive:
             self._evict(now)
-        if self._waits:
+        if self.waits:
             self._lend(now, outranked_too=False)
-        ready, gate, most = self._ready, self._gate, self._settings.concurrency
-        while ready.size and (free := most - self._in_use - (gate.kept_slots if gate else 0)) > 0:
-            if (task := ready.peek(now, free <= self._settings.reserve)) is None:
+        ready, settings = self._ready, self._settings
+        while ready.size and self._in_use < settings.concurrency:
+            gate = self._gate
+            free = settings.concurrency - self._in_use - (gate.kept_slots if gate else 0)
+            if free <= 0 or (task := ready.peek(now, free <= settings.reserve)) is None:
                 break
             if gate is not None and gate.is_needed(task):
                 gate.ask(task, True, now)
             else:
                 self._assign(task, now)
-        if self._waits:
+        if self.waits:
             self._lend(now, outranked_too=True)
         if self._may_be_deadlocked:
             self._break_deadlocks()
@@ -75,7 +77,7 @@ class Slots:
 
     def assign_paid(self, now: float, task: Task, has_kept_slot: bool) -> bool:
         """Assign a task whose permits the store has granted. False if it cannot have a slot after all."""
-        offers = (wait for wait in self._waits if wait.awaited._task is task and self._offers_a_slot(wait))
+        offers = (wait for wait in self.waits if wait.awaited._task is task and self._offers_a_slot(wait))
         if has_kept_slot and self._in_use < self._settings.concurrency:
             self._assign(task, now)
         elif (lender := next(offers, None)) is not None:
@@ -84,6 +86,7 @@ class Slots:
 
     def _assign(self, task: Task, now: float, lender: NestedWait | None = None) -> None:
         self.tasks[task] = None
+        task.queue.active += 1
         if task.state is QUEUED:
             self._ready.admit(task, now)
         else:  # it was set aside, and has been admitted
@@ -104,6 +107,7 @@ class Slots:
             return False
         self.tasks[task] = None
         task.state = ASSIGNED
+        task.queue.active += 1
         self._in_use += 1
         self.assigned.append(task)
         return True
@@ -111,10 +115,11 @@ class Slots:
     def vacate(self, task: Task) -> None:
         """Take back a task's slot and its place in its key's cap. The caller is to `reindex` the key."""
         del self.tasks[task]
-        if self._waits:  # a generator that is inside `slot` may outlive the task that has entered it
-            for wait in [wait for wait in self._waits if wait.waiter is task]:
+        if self.waits:  # a generator that is inside `slot` may outlive the task that has entered it
+            for wait in [wait for wait in self.waits if wait.waiter is task]:
                 self._remove_wait(wait)
-        queue, is_in_cap = task.queue, not task.queue.bypasses_limiter
+        queue, is_in_cap = task.queue, not task.queue.is_bypassed
+        queue.active -= 1
         # A task that has borrowed a slot or been signalled always has an attempt state.
         if task.attempt is None or self._holds_own_slot(task):
             self._in_use -= 1
@@ -122,7 +127,7 @@ class Slots:
             self._lent.pop(task).borrower = None
         else:
             del self._evicted[task]
-            queue.evicted, is_in_cap = queue.evicted - 1, False
+            is_in_cap = False
         if self._unresponsive:
             self._unresponsive.pop(task, None)
         if task.state is ASSIGNED:
@@ -155,7 +160,7 @@ class Slots:
 
     def are_all_waiting(self) -> bool:
         """Whether every task and callback that anybody would wait for is itself blocked on a future."""
-        waiters = [wait.waiter for wait in self._waits if wait.awaited._task is not None]
+        waiters = [wait.waiter for wait in self.waits if wait.awaited._task is not None]
         if waiters.count(None) < self._held_for_callbacks:
             return False
         return {task for task in self.tasks if task.state is not ABANDONED} <= set(waiters)
@@ -174,23 +179,25 @@ class Slots:
     # Nested waits
 
     def begin_wait(self, wait: NestedWait, now: float) -> None:
-        self._waits[wait] = None
+        self.waits[wait] = None
         self._may_be_deadlocked = True
         self._count_in_flight(wait.waiter, False, now)
 
     def _count_in_flight(self, task: Task | None, is_in_flight: bool, now: float) -> None:
         """A task that waits for another is no load on its service, and must leave room for that other."""
         if task is not None and task.starts and task not in self._evicted:
-            task.queue.count_in_flight(task.starts, is_in_flight)
+            for start in task.starts:
+                in_flight = start.controller.in_flight
+                (in_flight.add if is_in_flight else in_flight.discard)(start)
             self._ready.keys.reindex(task.queue, now)
 
     def end_wait(self, wait: NestedWait, now: float) -> None:
-        if wait in self._waits:
+        if wait in self.waits:
             self._remove_wait(wait)
             self._count_in_flight(wait.waiter, True, now)
 
     def _remove_wait(self, wait: NestedWait) -> None:
-        del self._waits[wait]
+        del self.waits[wait]
         self.next_loan_at = math.inf
         if wait.borrower is not None:
             self._end_loan(wait)
@@ -204,15 +211,12 @@ class Slots:
 
     def request_deadlock_check(self) -> None:
         """Have the next `fill` look for deadlocks, after a change that may have caused one."""
-        self._may_be_deadlocked = bool(self._waits)
+        self._may_be_deadlocked = bool(self.waits)
 
     def awaited_beyond(self, free_threads: int) -> list[Task]:
         """The awaited, assigned tasks that none of so many free threads is going to take."""
-        awaited = {wait.awaited._task for wait in self._waits}
+        awaited = {wait.awaited._task for wait in self.waits}
         return [task for task in list(self.assigned)[free_threads:] if task in awaited] if awaited else []
-
-    def count_waits(self) -> int:
-        return len(self._waits)
 
     def _lend(self, now: float, outranked_too: bool) -> None:
         """Start the awaited tasks that may start.
@@ -222,7 +226,7 @@ class Slots:
         """
         self._ready.promote_due(now)
         self.next_loan_at = math.inf
-        offers = [wait for wait in reversed(self._waits) if self._offers_a_slot(wait)]
+        offers = [wait for wait in reversed(self.waits) if self._offers_a_slot(wait)]
         # More slots than `concurrency` can be in use: a waiter goes on while its borrower still runs, or runs
         # its callbacks. Then no slot is lent until the number of tasks and callbacks at work is below it
         # again.
@@ -246,7 +250,7 @@ class Slots:
         return not is_over and wait.borrower is None and wait.waiter not in self._evicted
 
     def _break_deadlocks(self) -> None:
-        for wait in _find_deadlocks(list(self._waits), self._evicted):
+        for wait in _find_deadlocks(list(self.waits), self._evicted):
             self._sink.effects().deadlocked.append(wait)
             wait.is_deadlocked = True
         self._may_be_deadlocked = False
@@ -262,10 +266,9 @@ class Slots:
             for wait in [wait for wait in self._lent.values() if task in (wait.borrower, wait.waiter)]:
                 self._end_loan(wait)
             self._evicted[task] = None
-            task.queue.evicted += 1
             del self._unresponsive[task]
             self._in_use -= 1
-            if not task.queue.bypasses_limiter:
+            if not task.queue.is_bypassed:
                 task.queue.release(task.starts)
                 self._ready.keys.reindex(task.queue, now)
         is_blocked = self._ready.size and len(self._unresponsive) >= self._settings.concurrency
@@ -285,15 +288,16 @@ class Slots:
         """Keep the tasks that are on a thread, and count their slots again. The others are queued again."""
         self.tasks = {task: None for task in self.tasks if task.state in ON_A_THREAD}
         self.assigned.clear()
-        for wait in self._waits:
+        for wait in self.waits:
             if wait.borrower not in self.tasks or wait.borrower in self._evicted:
                 wait.borrower = None
-        self._lent = {wait.borrower: wait for wait in self._waits if wait.borrower is not None}
+        self._lent = {wait.borrower: wait for wait in self.waits if wait.borrower is not None}
         self._unresponsive = {task: None for task in self._unresponsive if task not in self._evicted}
-        for queue, count in Counter(task.queue for task in self._evicted).items():
-            queue.evicted = count
-        for task in self.tasks.keys() - self._evicted - {wait.waiter for wait in self._waits}:
-            task.queue.count_in_flight(task.starts, True)
+        for task in self.tasks:
+            task.queue.active += 1
+        for task in self.tasks.keys() - self._evicted - {wait.waiter for wait in self.waits}:
+            for start in task.starts:
+                start.controller.in_flight.add(start)
         self._in_use = self._held_for_callbacks + sum(map(self._holds_own_slot, self.tasks))
         self.request_deadlock_check()
 
@@ -306,18 +310,18 @@ def _find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[N
     """
     stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
     places_held = Counter(
-        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting()
+        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting
     )
 
     def can_end(task: Task | None) -> bool:
         if task is not None and task.state in (DELAYED, QUEUED):
             urgent = is_urgent(task.priority)
-            return all(places_held[queue] < queue.limiter.caps[urgent] for queue in task.queue.limiting())
+            return all(places_held[queue] < queue.limiter.caps[urgent] for queue in task.queue.limiting)
         return task not in stuck
 
     def set_free(waiter: Task) -> NestedWait:
         if waiter not in evicted:
-            places_held.subtract(waiter.queue.limiting())
+            places_held.subtract(waiter.queue.limiting)
         return stuck.pop(waiter)
 
     deadlocked = []

@@ -68,7 +68,7 @@ class StoreGate:
         return self._failing_since < math.inf
 
     def is_needed(self, task: Task) -> bool:
-        return any(queue.limiter.rates for queue in task.queue.limiting())
+        return any(queue.limiter.rates for queue in task.queue.limiting)
 
     def is_idle(self) -> bool:
         """Whether the store has been told of every debt and refund, or is no longer waited for."""
@@ -94,6 +94,7 @@ class StoreGate:
         self._ready.set_aside(task, now)
         self._asks[ask := _Ask(task, spend, keeps_slot, now)] = None
         self.kept_slots += keeps_slot
+        ask.queue.active += 1  # it must outlast the ask, even if the task is cancelled
         if any(each.refused_since < math.inf and now > each.held_until + MOST_LATENESS for each in limiters):
             ask.keeps_slot_until = now + _LONGEST_WAIT_IN_A_SLOT
 
@@ -114,6 +115,7 @@ class StoreGate:
     def _close(self, ask: _Ask) -> None:
         del self._asks[ask]
         self.kept_slots -= ask.keeps_slot
+        ask.queue.active -= 1
 
     def adjust(self, levels: Sequence[Level], change: Cost, at: float) -> None:
         if levels := with_rates(levels):
@@ -121,7 +123,7 @@ class StoreGate:
 
     def look_again(self, queue: KeyQueue) -> None:
         """After a refund, what the store has said about these keys may no longer hold."""
-        for each in queue.limiting():
+        for each in queue.limiting:
             self._limiter(each.key).worth_asking_at = LONG_AGO
 
     def note_late_start(self, seconds: float) -> None:

@@ -26,24 +26,17 @@ class Counters:
         self._recorders = queue_time, run_time, total_time = Recorder(), Recorder(), Recorder()
         self.add_queue_time = queue_time.samples.append
         self.add_run_time = run_time.samples.append
-        self._run_time, self._total_times = run_time, total_time.samples
-
-    def add_outcome(self, status: int, total_time: float) -> None:
-        self.outcomes[status] += 1
-        samples = self._total_times
-        samples.append(total_time)
-        if len(samples) >= _BATCH:
-            self._flush()
+        self._run_time, self.total_times = run_time, total_time.samples
 
     def add_retry(self) -> None:
         self.retried += 1
         if self.retried % _BATCH == 0:
-            self._flush()
+            self.flush()
 
     def has_run_tasks(self) -> bool:
         return self._run_time.snapshot().count > 0
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Every attempt leads to an outcome or a retry, so flushing at those bounds all three lists."""
         for recorder in self._recorders:
             recorder.flush()
@@ -121,7 +114,11 @@ class Subscriptions:
             discard(self._by_id, options.id)
             self._deadlines.cancel(options.deadline)
             self._sink.drop_after_unlock(options)
-        self.counters.add_outcome(status, now - scheduled_at)
+        counters = self.counters
+        counters.outcomes[status] += 1
+        counters.total_times.append(now - scheduled_at)
+        if len(counters.total_times) >= _BATCH:
+            counters.flush()
 
     def _announce(self, subscriber: Subscriber) -> None:
         if subscriber._latches:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..events import Event
 from ..limits.cost import ONE, Cost
 from ..policy import Retry, Settings
-from ..throttle.history import History
+from ..throttle.history import NO_HISTORY, History
 from ..throttle.rounds import Start
 from .heap import Deadline, Heap, HeapItem
 from .key_queue import KeyQueue
@@ -48,8 +48,6 @@ TRANSITIONS = {
 
 # A subscriber's status. Only OPEN is false.
 OPEN, DONE, FAILED, CANCELLED = range(4)
-
-_NO_HISTORY = History()
 
 
 class Failure:
@@ -132,7 +130,7 @@ class TaskOptions:
         self.delay = delay
         self.attempt_timeout = attempt_timeout
         self.cost = cost
-        self.history = _NO_HISTORY
+        self.history = NO_HISTORY
         self.starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
         self.paid: Payment | None = None
         self.positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
@@ -216,7 +214,7 @@ class Task(HeapItem):
 
     @property
     def history(self) -> History:
-        return _NO_HISTORY if self.options is None else self.options.history
+        return NO_HISTORY if self.options is None else self.options.history
 
     @property
     def starts(self) -> Sequence[Start]:

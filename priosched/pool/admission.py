@@ -137,8 +137,9 @@ class Admission:
             phase is not Phase.DRAINING or is_blocked or not acting_thread(self._monitor)
         ):
             return SchedulerClosed("cannot schedule new futures after shutdown")
-        if task.options is not None and self._dispatcher.subscriptions.find(task.options.id) is not None:
-            return ValueError(f"id {shown(task.options.id)} belongs to a task that has not settled")
+        id = task.options and task.options.id
+        if id is not None and self._dispatcher.subscriptions.find(id) is not None:
+            return ValueError(f"id {shown(id)} belongs to a task that has not settled")
         return self._dispatcher.objection_to(task)
 
     def admit_blocked(self, now: float) -> None:

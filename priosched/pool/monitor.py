@@ -54,8 +54,9 @@ class WaitQueue:
     def __init__(self, monitor: "Monitor") -> None:
         self._monitor = monitor
         self._condition = threading.Condition(monitor)  # type: ignore[arg-type]
-        self.sleepers = 0
+        self._sleepers = 0
         self._is_waking_one = False
+        self.needs_waking = False  # whether `wake_one` would wake a thread
 
     def sleep(self, how_long: Callable[[], float]) -> None:
         """Wait to be woken. `how_long` is called under the lock, and gives the most seconds to wait."""
@@ -64,10 +65,11 @@ class WaitQueue:
         try:
             seconds = how_long()
             if seconds > 0:
-                self.sleepers += 1
+                self._sleepers += 1
+                self.needs_waking = not self._is_waking_one
                 self._condition.wait(None if seconds == math.inf else min(seconds, threading.TIMEOUT_MAX / 2))
-                self.sleepers -= 1
-                self._is_waking_one = False
+                self._sleepers -= 1
+                self._is_waking_one, self.needs_waking = False, self._sleepers > 0
         finally:
             monitor.release()
 
@@ -77,8 +79,8 @@ class WaitQueue:
         That thread's own transaction wakes the next if there is still work. Waking one for every task would
         spend the time on context switches.
         """
-        if self.sleepers and not self._is_waking_one:
-            self._is_waking_one = True
+        if self.needs_waking:
+            self._is_waking_one, self.needs_waking = True, False
             self._condition.notify()
 
     def wake_all(self) -> None:

@@ -84,7 +84,7 @@ class Pool:
             assigned = self._admit_and_unpause(now)
         if helpers.timer is None and self._needs_timer():
             helpers.start()
-        if assigned:
+        if assigned and (assigned > self._workers.available or self._workers.work_available.needs_waking):
             self._workers.ensure_threads(assigned, now)
         # See that somebody attends to the store, to the clock and to the effects.
         if dispatcher.gate is not None:

@@ -310,7 +310,7 @@ class Worker(SchedulerThread):
             return
         # Each wait takes a thread, so without a bound an endless recursion would use up the system's.
         most_waits = sys.getrecursionlimit() + _WAITS_PER_SLOT * pool.settings.concurrency
-        if pool.dispatcher.slots.count_waits() >= most_waits:
+        if len(pool.dispatcher.slots.waits) >= most_waits:
             raise RecursionError("tasks that wait for other tasks are nested too deeply")
         wait = NestedWait(task, future, latch)
         try:

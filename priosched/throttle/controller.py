@@ -18,7 +18,7 @@ import math
 from copy import copy
 
 from ..limits.limiter import LONG_AGO
-from .history import History
+from .history import NO_HISTORY, History
 from .outage import Outage
 from .pace import CALLS_IN_A_CYCLE, FEW_CALLS, Pace
 from .quota import Quota
@@ -64,6 +64,7 @@ class Controller:
 
     def forget(self) -> None:
         """Start afresh, as `resume` asks."""
+        self.has_had_trouble = False  # until a failure, a pause or a quota, it only has to count the calls
         self.paused_until = LONG_AGO  # by the service's word
         self.refused_until = LONG_AGO  # the service has asked for so long a wait that tasks fail instead
         self.pace, self.window = Pace(), Window()
@@ -117,12 +118,15 @@ class Controller:
         self._starts += 1
         if self.is_mixed:
             self.next_start_by = now + LONGEST_MIXED_HOLD
-        self._mean_cost += (cost - self._mean_cost) / min(self._starts, 100)
+        if cost != self._mean_cost:
+            self._mean_cost += (cost - self._mean_cost) / min(self._starts, 100)
         weight = cost / self._mean_cost if self._mean_cost else 1
-        start = Start(self._starts, now, weight, len(self.in_flight) + 1, self._successes)
+        start = Start(self, self._starts, now, weight, len(self.in_flight) + 1, self._successes)
         self.in_flight.add(start)
         self._round = self._round or Round(start.number, now)
         self._round.accepted += weight
+        if not self.has_had_trouble:
+            return start
         start.was_paced = self.pace.start(weight, now)
         start.widens = start.in_flight > self.window.size
         start.is_trial = self.window.start(start.in_flight, self._time_to_fail, now)
@@ -176,13 +180,19 @@ class Controller:
 
     def note_success(self, start: Start, history: History, now: float) -> None:
         """The service has answered."""
+        self._successes += 1
+        self._recent = self._recent * math.exp((self.answered_at - now) / _RECENT) + 1
+        self.answered_at = now
+        if start.at > self.succeeded_at:
+            self.succeeded_at = start.at
+        if self.has_had_trouble or history is not NO_HISTORY:
+            self._note_recovery(start, history, now)
+        self.in_flight.discard(start)
+
+    def _note_recovery(self, start: Start, history: History, now: float) -> None:
         if self.is_probe(start):
             self._go_on(start)
         self.window.note_success(now - start.at, len(self.in_flight))
-        self.in_flight.discard(start)
-        self._successes += 1
-        self._recent = self.recent_rate(now) * _RECENT + 1
-        self.succeeded_at, self.answered_at = max(self.succeeded_at, start.at), now
         self.has_recovered |= history.refusals + history.excused > 0
         if (history.failures or history.excused) and self._round is not None:
             self._round.recoveries += 1

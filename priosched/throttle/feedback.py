@@ -44,14 +44,6 @@ class Source(NamedTuple):
     history: History  # likewise
 
 
-def on_success(controller: Controller, start: Start, history: History, now: float) -> Reaction | None:
-    outage = controller.outage
-    controller.note_success(start, history, now)
-    if outage is None or not outage.is_down or controller.outage is not None:
-        return None
-    return Reaction(warning=f"is back after {now - outage.began_at:,.1f} s; {{waiting}} tasks go on")
-
-
 def on_failure(
     controller: Controller,
     start: Start,
@@ -70,6 +62,7 @@ def on_failure(
         return reaction
     follows_failure, is_probe = controller.outage is not None, controller.is_probe(start)
     outage = controller.outage = controller.outage or Outage(now)
+    controller.has_had_trouble = True
     outage.priority, controller.reason = max(outage.priority, source.priority), verdict.reason
     is_passed_by = controller.has_passed_by(history) and history.total > history.refusals
     outage.is_about_service |= not is_passed_by or (controller.sheds_load and controller.has_recovered)
@@ -152,6 +145,7 @@ def pause(
     controller: Controller, reaction: Reaction, seconds: float, reason: str, settings: Settings, now: float
 ) -> Reaction:
     seconds = min(seconds, LONGEST_MIXED_HOLD) if controller.is_mixed else seconds
+    controller.has_had_trouble = True
     reaction.pause, reaction.reason, controller.reason = seconds, reason, reason
     if seconds > settings.max_pause:
         if controller.refused_until <= now:
@@ -190,6 +184,7 @@ def follow_quota(
     reaction, quota = Reaction(), controller.quota
     if announced is not None and 0 < (announced.reset_in or 0) <= settings.max_pause:
         quota = controller.quota = quota or Quota()
+        controller.has_had_trouble = True
         quota.note(announced, started_at, now)
         if verdict is not None and verdict.kind is Kind.THROTTLED:
             # `Retry-After` outranks the reset, which for some services is only when the quota is full again.

@@ -16,3 +16,6 @@ class History(NamedTuple):
     @property
     def total(self) -> int:
         return self.failures + self.refusals + self.excused
+
+
+NO_HISTORY = History()

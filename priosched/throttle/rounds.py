@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..policy import Retry
 from .pace import Pace
@@ -17,23 +17,15 @@ _RECENT_STARTS = 100
 class Start:
     """One attempt, as one key sees it."""
 
-    __slots__ = (
-        "at",
-        "in_flight",
-        "is_sample",
-        "is_trial",
-        "number",
-        "successes",
-        "was_paced",
-        "weight",
-        "widens",
-    )
-    was_paced: bool  # whether it was the learned rate that held it back
-    widens: bool  # whether it goes beyond the learned concurrency
-    is_trial: bool  # whether it does that, or has closely followed one that did
-    is_sample: bool  # whether its task was picked at random
+    was_paced = False  # whether it was the learned rate that held it back
+    widens = False  # whether it goes beyond the learned concurrency
+    is_trial = False  # whether it does that, or has closely followed one that did
+    is_sample = False  # whether its task was picked at random
 
-    def __init__(self, number: int, at: float, weight: float, in_flight: int, successes: int) -> None:
+    def __init__(
+        self, controller: Any, number: int, at: float, weight: float, in_flight: int, successes: int
+    ) -> None:
+        self.controller = controller
         self.number, self.at, self.weight = number, at, weight
         self.in_flight = in_flight  # with this one
         self.successes = successes  # of the key, before this one
