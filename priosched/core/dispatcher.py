@@ -89,6 +89,7 @@ class Dispatcher:
         self._dedupe = dedupe.Dedupe(settings, sink)
         self.ready = ReadyQueue(settings, sink)
         self.keys = self.ready.keys
+        self._wakeups, self._warnings = self.ready.wakeups, self.keys.warnings
         self.gate = StoreGate(settings, self.ready, sink) if settings.shares_rates else None
         self.slots = Slots(settings, self.ready, self.gate, sink)
         self.reactions = Reactions(settings, self.keys, self.slots, sink)
@@ -134,14 +135,14 @@ class Dispatcher:
         at = self._dedupe.next_expiry
         if self.slots.next_loan_at < at:
             at = self.slots.next_loan_at
-        if self.keys.warnings.next_look_at < at:
-            at = self.keys.warnings.next_look_at
+        if self._warnings.next_look_at < at:
+            at = self._warnings.next_look_at
         if self.gate is not None:
             at = min(at, self.gate.next_wakeup())
-        if wakeups := self.ready.wakeups.entries:
-            at = min(at, wakeups[0][0])
-        if deadlines := self._deadlines.entries:
-            at = min(at, deadlines[0][0])
+        if self._wakeups.entries:
+            at = min(at, self._wakeups.entries[0][0])
+        if self._deadlines.entries:
+            at = min(at, self._deadlines.entries[0][0])
         return at
 
     def metrics(self, now: float) -> Metrics:
@@ -158,7 +159,7 @@ class Dispatcher:
             if self._hooked_events:
                 self.subscriptions.emit("queued", task, now)
             task.queue = self.ready.keyless
-            if not self.slots.assign_if_free(task):
+            if self.ready.size or not self.slots.assign_if_free(task):
                 self.ready.put(task, now)
             return
         subscriber, options = task.subscriber, task.options or task.ensure_options()
@@ -305,8 +306,8 @@ class Dispatcher:
         """Act on all that was due by now. Call `resolve_timeout` for each timed-out attempt returned."""
         self.ready.promote_due(now)
         self._dedupe.trim(now)
-        if self.keys.warnings.next_look_at <= now:
-            self.keys.warnings.look(now)
+        if self._warnings.next_look_at <= now:
+            self._warnings.look(now)
         if self.gate is not None and (why := self.gate.expire(now)) is not None:
             for waiting in self.ready.tasks():
                 if waiting.state is not DELAYED and self.gate.is_needed(waiting):
@@ -403,7 +404,7 @@ class Dispatcher:
 
     def pause_for_service(self, key: Hashable, seconds: float, reason: str, now: float) -> None:
         queue = self.keys.queue_of(key)
-        self.keys.warnings.watch(queue, now)
+        self._warnings.watch(queue, now)
         self._hold_back(queue, pause(queue.controller, Reaction(), seconds, reason, self._settings, now), now)
 
     def configure(self, changes: Mapping[str, Any], now: float) -> None:

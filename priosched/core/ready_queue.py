@@ -123,11 +123,11 @@ class ReadyQueue:
             return None
         keyless = self.keyless
         plain = keyless.queued.entries if keyless.is_bypassed else None
-        task: Task | None = None
-        while task is None and (keyed := self.keys.ready.entries) and not (plain and plain[0] < keyed[0]):
-            task = self._probes.in_place_of(keyed[0][2].best, urgent_only, now)
-        if task is None and plain:
-            task = plain[0][2]
+        while (keyed := self.keys.ready.entries) and not (plain and plain[0] < keyed[0]):
+            if (task := self._probes.in_place_of(keyed[0][2].best, urgent_only, now)) is not None:
+                break
+        else:
+            task = plain[0][2] if plain else None
         return None if urgent_only and task is not None and not is_urgent(task.priority) else task
 
     def can_be_bypassed(self) -> bool:

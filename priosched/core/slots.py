@@ -61,9 +61,10 @@ class Slots:
             self._lend(now, outranked_too=False)
         ready, settings = self._ready, self._settings
         while ready.size and self._in_use < settings.concurrency:
-            gate = self._gate
-            free = settings.concurrency - self._in_use - (gate.kept_slots if gate else 0)
-            if free <= 0 or (task := ready.peek(now, free <= settings.reserve)) is None:
+            free = settings.concurrency - self._in_use
+            if (gate := self._gate) is not None and (free := free - gate.kept_slots) <= 0:
+                break
+            if (task := ready.peek(now, free <= settings.reserve)) is None:
                 break
             if gate is not None and gate.is_needed(task):
                 gate.ask(task, True, now)
@@ -71,8 +72,8 @@ class Slots:
                 self._assign(task, now)
         if self.waits:
             self._lend(now, outranked_too=True)
-        if self._may_be_deadlocked:
-            self._break_deadlocks()
+            if self._may_be_deadlocked:
+                self._break_deadlocks()
         return len(self.assigned)
 
     def assign_paid(self, now: float, task: Task, has_kept_slot: bool) -> bool:
@@ -118,7 +119,8 @@ class Slots:
         if self.waits:  # a generator that is inside `slot` may outlive the task that has entered it
             for wait in [wait for wait in self.waits if wait.waiter is task]:
                 self._remove_wait(wait)
-        queue, is_in_cap = task.queue, not task.queue.is_bypassed
+        queue = task.queue
+        is_in_cap = not queue.is_bypassed
         queue.active -= 1
         # A task that has borrowed a slot or been signalled always has an attempt state.
         if task.attempt is None or self._holds_own_slot(task):

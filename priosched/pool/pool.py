@@ -77,7 +77,7 @@ class Pool:
     # What follows from a transaction. The monitor calls these under the lock.
 
     def after_action(self, now: float) -> AfterUnlock | None:
-        dispatcher, lifecycle, helpers, sink = self._dispatcher, self._lifecycle, self._helpers, self._sink
+        dispatcher, lifecycle, helpers = self._dispatcher, self._lifecycle, self._helpers
         # Fill the free slots, and find a worker for each.
         assigned = dispatcher.slots.fill(now)
         if self._admission.blocked.entries or lifecycle.paused_tasks is not KEEP:
@@ -91,6 +91,7 @@ class Pool:
             helpers.attend_to_store(dispatcher.gate, now)
         if (wakeup := dispatcher.next_wakeup(now)) < helpers.wakes_at:
             helpers.wake_at(wakeup)
+        sink = self._sink
         job = None if sink.pending is None else self._job_for(sink.pending)
         # Wake the threads that wait in `join`, `shutdown` or `result`.
         if lifecycle.phase is not OPEN or self.monitor.predicates:

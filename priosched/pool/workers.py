@@ -17,7 +17,7 @@ from ..core.task import ABANDONED, RUNNING, Task
 from ..errors import DeadlockError, well_formed
 from ..policy import Operation, Settings
 from ..redaction import log_error, logger
-from ..throttle.responses import FailedResponse, has_uploaded, is_response
+from ..throttle.responses import NO_RESPONSES, FailedResponse, has_uploaded, is_response
 from ..throttle.retry import FailedAttempt, is_final, is_unheeded_refusal
 from ..throttle.verdict import Kind
 from .admission import Phase, broken_pool
@@ -156,20 +156,20 @@ class Worker(SchedulerThread):
 
     def serve(self) -> None:
         pool = self._pool
-        base_context, transact = self._initialize(), pool.monitor.transact
+        base_context, transact, report_result = self._initialize(), pool.monitor.transact, self._report_result
         while (task := self._wait_for_task()) is not None:
             while task is not None:
-                report: Transaction
+                report: Transaction = report_result
                 try:
-                    report, outcome = self._report_result, execute(task, base_context)
-                    if outcome is not None and is_response(outcome):
+                    outcome = execute(task, base_context)
+                    if id(type(outcome)) not in NO_RESPONSES and is_response(outcome):
                         self._check_response(task, outcome)
                 except BaseException as error:
                     report, outcome = self._report_error, self._decide_retry(task, error)
                 if self.monitor is None:
                     return  # the task has forked, and this is the child
                 task = transact(report, outcome)
-                if type(outcome) is _Failed:
+                if report is not report_result:
                     _close_if_discarded(outcome.error)
                 del outcome
 

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Container
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from ..errors import Provisional
@@ -17,6 +16,10 @@ _RESPONSE_CLASS = re.compile(r"(requests|httpx\d*)(\.\w+)*\.Response")
 _REPEATABLE_BODY = re.compile(
     r"application/([\w.-]+\+)?json|application/x-www-form-urlencoded", re.IGNORECASE
 )
+_MOST_CLASSES = 1000
+
+# The classes that `is_response` has said no to, by their ids. Looking here first is quicker than any call.
+NO_RESPONSES: dict[int, type] = {}
 
 
 def was_refused(status: int, verdict: Verdict | None) -> bool:
@@ -34,13 +37,12 @@ def is_idempotent(request: Any) -> bool:
 
 def is_response(value: object) -> bool:
     """Whether this is a response of `requests` or of httpx."""
-    kind: Any = type(value)
-    return type(kind).__hash__ is not None and _is_response_class(kind)
-
-
-@lru_cache(256)
-def _is_response_class(kind: Any) -> bool:
-    return any(_RESPONSE_CLASS.fullmatch(f"{each.__module__}.{each.__name__}") for each in kind.__mro__)
+    kind = type(value)
+    if any(_RESPONSE_CLASS.fullmatch(f"{each.__module__}.{each.__name__}") for each in kind.__mro__):
+        return True
+    if len(NO_RESPONSES) < _MOST_CLASSES:
+        NO_RESPONSES[id(kind)] = kind
+    return False
 
 
 class FailedResponse(Provisional):
