@@ -24,6 +24,13 @@ from .task import Task
 KeyReactions = list[tuple[KeyQueue, Reaction]]
 
 
+def _number_of(task: Task) -> int:
+    """A call that its owner retries is a new task at each attempt, and only its id stays the same."""
+    if task.options is not None and isinstance(task.fn, ServiceCall) and task.fn.is_retried_by_owner:
+        return hash(task.options.id)
+    return task.serial
+
+
 class Reactions:
     """Passes the outcomes of attempts to the controllers of their keys."""
 
@@ -73,7 +80,7 @@ class Reactions:
                     named.controller, reaction := Reaction(), failed.verdict.seconds or 0, self._settings, now
                 )
                 return [(named, reaction)]
-        source = Source(task.serial, False, task.priority, task.history)
+        source = Source(_number_of(task), False, task.priority, task.history)
         reactions, is_explained = [], False
         # That a service sheds load with a 503 is true of all its keys, whichever has found it out.
         sheds_load = any(queue.controller.sheds_load for queue, _ in path)

@@ -11,9 +11,10 @@ from functools import partial
 import pytest
 import requests
 
-from priosched import Job, Retry, RetryAfter, current_task
+from priosched import Job, Retry, RetryAfter, add_jobs, batch_status, current_task
 
 from ..server import Quota
+from ..support import until
 from .test_contract import failing, jobs
 
 
@@ -113,6 +114,20 @@ def test_a_job_that_is_always_refused_fails_alone(run, serve):
     )
     result = failing(run, getter(server), jobs(*range(8), key="api"), max_pause=0.1, concurrency=1).result
     assert set(result.errors) == {0}
+
+
+def test_one_job_that_is_twice_told_to_wait_long_does_not_pause_its_key(run, store, serve):
+    """The second wait is over `max_pause`, so if it held for the key, the healthy job would fail too."""
+    waits = iter(["retry-after-ms:5050", "retry-after:9000"])
+    server = serve(rule=lambda arrival: {"status": 429, "h": next(waits)} if arrival.path == "/0" else {})
+
+    def handler(job):
+        if job.id != "parent":
+            return getter(server)(job)
+        until(lambda: batch_status(store)[0].errors)
+        add_jobs(jobs("healthy", key="api"))
+
+    assert set(failing(run, handler, [Job(0, key="api"), Job("parent")]).result.errors) == {0}
 
 
 def test_probes_spend_no_jobs_last_retry(run):
