@@ -79,7 +79,7 @@ class _ClusterRunner(Runner):
         self._new_pauses: list[tuple[str, float, bool, str]] = []  # likewise
         # This has each key that was paused in this call. If it was not also refused, its time has passed.
         self._refused_until: dict[Hashable, float] = {}
-        self._pauses_read = self._slots = self._completed_before = 0
+        self._pauses_read = self._slots = 0
         self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
 
     def new_scheduler(self, **options: Any) -> Scheduler:
@@ -248,9 +248,9 @@ class _ClusterRunner(Runner):
             await transaction.record(ended)
         await self._share_pauses(transaction, pauses)
         for outage, key in outages_to_count(self.sched).items():
-            waiting_jobs = await db.queue.count_never_failed(batch.entrypoint(encode(key)), MOST_AT_STAKE)
-            # Another process may have had the key's successes.
-            outage.note_stored(waiting_jobs + len(self._scheduled), batch.completed > self._completed_before)
+            outage.note_stored(
+                *await transaction.count_never_failed(encode(key), MOST_AT_STAKE, outage.began_at)
+            )
         # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
         busy = [*self._scheduled, *self._ended[len(ended) :]]
         alone = self._suspects[:1] if not busy else []
@@ -286,7 +286,6 @@ class _ClusterRunner(Runner):
         if known is None or (known.number, known.revision) != (batch.number, batch.revision):
             limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
             self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
-            self._completed_before = batch.completed
             self.sched.configure(
                 limits=limits, default_limit=config.limits.default_limit, **vars(config.patience)
             )

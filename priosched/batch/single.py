@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
 from ..stores.sqlite.tables import BatchTables, Entry
-from ..throttle.outage import MOST_AT_STAKE
+from ..throttle.outage import MOST_AT_STAKE, Outage
 from .config import BatchConfig
 from .runner import ProgressReporter, Runner
 from .window import Window
@@ -46,8 +46,8 @@ class SingleRunner(Runner):
         self._window: Window | None = None
         self._added: dict[int, Sequence[int]] = {}  # the numbers of the jobs that each job has added
         self._start_numbers: dict[int, int] = {}  # by job number, from the first attempt to the outcome
-        self._in_window: dict[JobId, int] = {}  # the number of each job
-        self._in_backoff: set[JobId] = set()  # jobs that have given their place in the window to others
+        self._in_window: dict[JobId, Claim] = {}
+        self._in_backoff: dict[JobId, Claim] = {}  # jobs that have given their place in the window to others
         self._counting = threading.Lock()
         self._stop_reason: str | None = None
 
@@ -96,11 +96,21 @@ class SingleRunner(Runner):
         while not sched.join(wait):
             began = time.monotonic()
             for outage, key in outages_to_count(sched).items():
-                outage.note_stored(self.tables.count_never_failed(encode(key), MOST_AT_STAKE), False)
+                outage.note_stored(self._count_at_stake(outage, key), False)
             has_made_room = (
                 window and not self.is_stopped and has_idle_slot(sched) and window.make_room(sched)
             )
             wait = 0 if has_made_room else max(_LOOK_EVERY, 10 * (time.monotonic() - began))
+
+    def _count_at_stake(self, outage: Outage, key: Hashable) -> int | None:
+        """The store does not know of the failures that are still being retried."""
+        failed = {
+            claim.number
+            for claim in list(self._in_backoff.values())
+            if (decision := getattr(claim.task, "decision", None))
+            and not outage.is_at_stake(decision.history)
+        }
+        return self.tables.count_never_failed(encode(key), MOST_AT_STAKE, failed)
 
     def _shares(self, slots: int) -> Callable[[str], int]:
         """A function that gives each level's share of the window."""
@@ -124,7 +134,7 @@ class SingleRunner(Runner):
 
     def _hand_over(self, number: int, row: Row) -> None:
         claim = Claim(number, row, row.key)
-        self._in_window[claim.id] = number
+        self._in_window[claim.id] = claim
         self._start(claim)
 
     def _on_backoff(self, event: Event) -> None:
@@ -132,8 +142,8 @@ class SingleRunner(Runner):
         id: Any = event.id
         with self._guard:
             if self._window and len(self._in_backoff) < self._size and id in self._in_window:
-                self._in_backoff.add(id)
-                self._window.vacate(self._in_window.pop(id))
+                self._in_backoff[id] = claim = self._in_window.pop(id)
+                self._window.vacate(claim.number)
 
     def _note_attempt(self, claim: Claim) -> Row:
         row = self.tables.with_data(claim.number, claim.row)
@@ -168,7 +178,7 @@ class SingleRunner(Runner):
                     old.total + len(added), old.completed + is_done, old.failed + (not is_done)
                 )
                 self.reporter.report(self._progress)
-        self._in_backoff.discard(id := claim.id)
+        self._in_backoff.pop(id := claim.id, None)
         self._in_window.pop(id, None)
         if self._window is not None and not self.is_stopped:
             self._window.release(claim.number, added)

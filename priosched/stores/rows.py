@@ -66,9 +66,8 @@ class Claim:
     row: Row
     key: str  # as JSON; it is the row's, unless `Requeue` has changed it
     earlier_attempts: int = 0
-    history: tuple[int, int, int, float] | None = (
-        None  # the first fields of a `History`, if the store keeps it
-    )
+    # The first fields of a `History`, if the store keeps it.
+    history: tuple[int, int, int, float] | None = None
     attempts: int = 0  # in this process
     outcome: Outcome | None = None
     task: Any = None  # what runs it, for as long as that is on the scheduler
@@ -93,6 +92,12 @@ def rank_of(priority: float) -> float:
 
 def priority_of(rank: float) -> float:
     return -int(rank) if rank.is_integer() else -rank
+
+
+def key_ranges(key: str) -> set[tuple[str, str]]:
+    """The first and last text of each range that holds a stored key, or the keys inside it."""
+    start = key[:-1] if key.startswith("[") else f"[{key}"
+    return {(key, key), (f"{start}]", f"{start}]"), (f"{start},", f"{start}-")}  # "-" comes after ","
 
 
 def check_same_data(id: str, recorded: str, given: str) -> None:

@@ -1,11 +1,14 @@
 """Batches against overloaded, restarting and broken services, over real sockets and on any store."""
 
+import re
+import threading
+
 import pytest
 
 from priosched import BatchError, Job, Retry, add_jobs, run_batch
 
 from ..postgres import query
-from ..support import Child, until
+from ..support import PATIENCE, Child, until
 from ..throttle.test_real_services import QUICK, Cap, Downtime, call
 
 PAGES = 12
@@ -105,3 +108,70 @@ def test_the_jobs_that_are_still_in_the_store_count_as_at_stake(run, serve, monk
     monkeypatch.setattr("priosched.batch.single.WINDOW", 10)
     server = serve(rule=Downtime(1.2, after=0, status=503))
     assert run(get, jobs(server, 70), concurrency=2, retry=QUICK).completed == 70
+
+
+@pytest.fixture
+def stated_wait(run, caplog):
+    """Runs a batch whose key "api" is down until that is logged, and returns the seconds in the warning."""
+
+    def stated_wait(batch, before=lambda job: False, **options):
+        """`before` returns true for an attempt that is to succeed all the same."""
+
+        def handler(job):
+            if not before(job) and job.key != "other" and "is down" not in caplog.text:
+                raise ConnectionRefusedError
+
+        result_of(run, handler, batch, **{"retry": QUICK, **options})
+        stated = re.search(r"wait for up to (\d+) s", caplog.text)
+        return int(stated[1]) if stated else 0
+
+    return stated_wait
+
+
+@pytest.mark.parametrize("key", ["api", ("api",), ("api", "tenant")], ids=["same", "tuple", "inner"])
+def test_the_jobs_of_later_tiers_count_as_at_stake(stated_wait, key):
+    batch = [Job("first", priority="high", key="api"), *(Job(n, key=key) for n in range(60))]
+    assert stated_wait(batch) == 120
+
+
+def test_the_jobs_of_a_key_that_only_begins_alike_do_not_count_as_at_stake(stated_wait):
+    batch = [Job("first", priority="high", key=1), *(Job(n, key=(10, n)) for n in range(60))]
+    assert stated_wait(batch) == 0
+
+
+def test_jobs_that_failed_earlier_in_this_call_do_not_count_as_at_stake(stated_wait):
+    """Sixty jobs keep failing, one succeeds, and the service is then down for the last three as well."""
+    has_succeeded = threading.Event()
+
+    def until_the_success(job):
+        if job.id == 60:
+            return has_succeeded.set() or True
+        if not has_succeeded.is_set():
+            raise ValueError
+
+    batch, retry = [Job(n, key="api") for n in range(64)], Retry(100, base=0.5, jitter=0)
+    assert stated_wait(batch, until_the_success, retry=retry, concurrency=1) == 120 * retry.base
+
+
+def test_another_keys_success_does_not_lengthen_the_wait(stated_wait):
+    batch = [Job("healthy", priority="high", key="other"), *(Job(n, key="api") for n in range(60))]
+    assert stated_wait(batch) == 120
+
+
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+def test_a_success_in_another_process_does(run, stated_wait, make, gate, caplog):
+    """The first call has the key's one success, and is then busy until the second has seen the outage."""
+    first = [Job("good", priority=2, key=("api", "tenant")), Job("slow", priority=1, key="other")]
+    batch, options = [*first, Job("last", key="api")], {"strict": False, "concurrency": 1}
+
+    def handler(job):  # a second call must have a handler of the same name
+        return job.id == "slow" and gate()
+
+    def release_first_call(job):
+        if "is down" in caplog.text:
+            gate.open()
+
+    other_call = make(1).submit(run, handler, batch, **options)
+    gate.reached()
+    assert stated_wait(batch, release_first_call, **options) == 120 * QUICK.base
+    assert other_call.result(PATIENCE).completed == 3

@@ -13,11 +13,12 @@ from uuid import UUID
 
 from ...jobs import BatchProgress
 from ..format import DONE, PENDING
-from ..rows import CRASHED, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Claim, Row
+from ..rows import CRASHED, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Claim, Row, key_ranges
 from . import submit
 from .batches import BatchRow, open_tier, upsert_keys
 from .database import Database
 from .queue import NO_BOUND, QueueRow, job_number, owner_of
+from .schema import INDEXED_KEY
 
 _OUTDATE_SUMMARIES = """UPDATE keys SET refresh_at = '-infinity'
     WHERE refresh_at IS DISTINCT FROM '-infinity' AND entrypoint ="""
@@ -76,7 +77,11 @@ class ClaimTransaction:
         db, batch = self.db, self.batch
         # The column `strikes` has the crash count, and `retry_afters` the number of refusals.
         still_ours = await db.connection.fetch(
-            f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($14))
+            f"""WITH changed AS (
+                UPDATE keys SET refresh_at = '-infinity',
+                    succeeded_at = CASE WHEN entrypoint = ANY($15) THEN $16 ELSE succeeded_at END
+                WHERE entrypoint = ANY($14)
+            )
             UPDATE jobs SET (state, value, traceback, attempts, failures, retry_afters, excused, blamed_at,
                 strikes) = (new.state, new.value, new.traceback, new.attempts, new.failures, new.retry_afters,
                 new.excused, new.blamed_at, new.strikes),
@@ -93,6 +98,8 @@ class ClaimTransaction:
                 strict=True,
             ),
             list({claim.queue_row.entrypoint for claim in claims}),
+            [claim.queue_row.entrypoint for claim in claims if claim.outcome and claim.outcome.state == DONE],
+            batch.now,
         )
         run_of, ended = dict(still_ours), []
         for claim in (claim for claim in claims if claim.queue_row.id in run_of):
@@ -120,6 +127,31 @@ class ClaimTransaction:
             self.batch.outstanding -= len(rows)
             if not self.batch.outstanding and self.batch.rank is not None:
                 await open_tier(self.db, self.batch)
+
+    async def count_never_failed(self, key: str, most: int, before: float) -> tuple[int, bool]:
+        """Count up to `most` pending jobs, of a key and the keys inside it, that had not failed by `before`.
+
+        A failure is left out only if a success has followed it, since another process may have met the same
+        trouble a little earlier. This also returns whether any of those keys has had a success in this call.
+        """
+        sql, batch = self.db.connection, self.batch
+        succeeded_at = await sql.fetchval(
+            """SELECT coalesce(max(succeeded_at), 0) FROM keys
+            WHERE batch = $1 AND $2 = ANY(outers || entrypoint)""",
+            *(batch.number, batch.entrypoint(key)),
+        )
+        # The last jobs are the most likely to be pending.
+        count = await sql.fetchval(
+            f"""SELECT count(*) FROM (SELECT FROM unnest($5::text[], $6::text[]) AS _ (low, high), LATERAL (
+                SELECT FROM jobs WHERE batch = $1 AND run = $2 AND state = {PENDING} AND NOT has_failed
+                    AND (failures + excused = 0 OR blamed_at >= $3)
+                    AND {INDEXED_KEY} BETWEEN left(low, 500) AND left(high, 500)
+                ORDER BY {INDEXED_KEY} DESC LIMIT $4
+            ) AS its_jobs LIMIT $4) AS counted""",
+            *(batch.number, batch.run, min(before + self.clock_offset, succeeded_at), most),
+            *zip(*key_ranges(key), strict=True),
+        )
+        return count, succeeded_at > 0
 
     async def write_pause(self, key: str, seconds: float, is_refusal: bool, reason: str) -> None:
         """Leave word for the batch's other processes that a key's service has asked for a wait."""

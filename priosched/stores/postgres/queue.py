@@ -171,18 +171,6 @@ class Queue:
         for row in moved:
             await self._sql.execute("UPDATE queue SET priority = $2 WHERE id = $1", *row)
 
-    async def count_never_failed(self, entrypoint: str, most: int) -> int:
-        """Count up to `most` jobs, of an entrypoint and those inside it, that no earlier call has failed."""
-        count: int = await self._sql.fetchval(
-            f"""SELECT count(*) FROM (SELECT FROM keys, LATERAL (
-                SELECT FROM queue WHERE entrypoint = keys.entrypoint AND status = 'queued'
-                    AND NOT (SELECT has_failed FROM jobs WHERE number = {_JOB}) LIMIT $2
-            ) AS its_jobs WHERE batch = split_part($1, ':', 1)::int AND $1 = ANY(outers || entrypoint)
-            LIMIT $2) AS fresh""",
-            *(entrypoint, most),
-        )
-        return count
-
     async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.update_heartbeat([row.id for row in rows])
 

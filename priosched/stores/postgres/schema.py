@@ -5,6 +5,9 @@ from ...redaction import redact
 from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
 from .database import Database, lock_number
 
+# An index has no room for a very long key, so keys that begin with the same 500 characters count as one.
+INDEXED_KEY = 'left(key, 500) COLLATE "C"'
+
 # Names, ids, data, keys and values are JSON text. Times are seconds on the database's clock.
 _SCHEMA = """
 CREATE TABLE format (version int NOT NULL);
@@ -71,7 +74,9 @@ ALTER TABLE batches ADD pauses bigint NOT NULL DEFAULT 0;  -- counts the pauses 
 ALTER TABLE jobs ADD excused int NOT NULL DEFAULT 0,       -- failures that have spent no retry
     ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/history.py
     ADD has_failed bool NOT NULL DEFAULT false;            -- in an earlier call
+CREATE INDEX ON jobs (batch, run, ({INDEXED_KEY}));
 ALTER TABLE keys DROP cap, DROP picked, DROP token_at,
+    ADD succeeded_at float8 NOT NULL DEFAULT 0,            -- its latest result in this call
     ADD reason text NOT NULL DEFAULT '',                   -- for its pause
     ADD pause_number bigint NOT NULL DEFAULT 0;            -- of the key's latest pause
 DROP INDEX keys_batch_paused_until_idx;

@@ -140,8 +140,9 @@ async def submit_jobs(
         # Keys may have been set aside for other limits, and format version 1 did not list the outer ones.
         keys = await db.connection.fetch("SELECT key FROM keys WHERE batch = $1", batch.number)
         await upsert_keys(db, batch, [key for (key,) in keys])
-        if not other_callers:  # as on SQLite, a new call knows nothing of the last one's pauses
-            sql = "UPDATE keys SET (refused_until, paused_until, pause_number) = (0, 0, 0) WHERE batch = $1"
+        if not other_callers:  # as on SQLite, a new call knows nothing of the last one's keys
+            sql = """UPDATE keys SET refused_until = 0, paused_until = 0, pause_number = 0, succeeded_at = 0
+                WHERE batch = $1"""
             await db.connection.execute(sql, batch.number)
         if not other_callers and not workers:  # as on SQLite, a resumed job has all its retries again
             await db.connection.execute(

@@ -4,7 +4,7 @@ import math
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar, cast
@@ -13,7 +13,7 @@ from ...errors import StoreError
 from ...jobs import BatchProgress, BatchResult
 from ..admin import no_such_batch
 from ..format import DONE, NEEDS_RESET, PENDING, decode, encode
-from ..rows import CRASHES_TO_RUN_ALONE, Outcome, Row, result_of
+from ..rows import CRASHES_TO_RUN_ALONE, Outcome, Row, key_ranges, result_of
 from ..spool import JobSpool
 from . import file
 from .file import as_store_error
@@ -238,29 +238,23 @@ class BatchTables:
     def count_keys(self) -> int:
         return int(self._scalar(f"SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_CALL}"))
 
-    def count_never_failed(self, key: str, most: int) -> int | None:
-        """Count up to `most` pending jobs, of a key and the keys inside it, that no earlier call has failed.
+    def count_never_failed(self, key: str, most: int, failed: Container[int]) -> int | None:
+        """Count up to `most` pending jobs, of a key and the keys inside it, that have never failed.
 
-        It is None if the key has no pending job at all.
+        `failed` has the numbers of those that have failed in this call. The count is None if the key has no
+        pending job at all.
         """
-        inside = f"{key[:-1]}," if key.startswith("[") else f"[{key},"
         # The last jobs are the most likely to be pending. A failed job has left an outcome with no value.
-        lists = [
-            f"""SELECT * FROM (SELECT job ISNULL OR value NOTNULL AS is_fresh
+        sql = f"""SELECT jobs.number, job ISNULL OR value NOTNULL
             FROM jobs INDEXED BY line_by_key LEFT JOIN outcomes ON job = jobs.number
-            WHERE {_THIS_CALL} AND {keys} AND coalesce(state, {PENDING}) = {PENDING}
-            ORDER BY key DESC, rank DESC, position DESC)"""
-            for keys in (
-                "key IN (:key, '[' || :key || ']')",
-                "key > :inside AND key < :inside || char(1114111)",
-            )
-        ]
+            WHERE {_THIS_CALL} AND key BETWEEN :first AND :last AND coalesce(state, {PENDING}) = {PENDING}
+            ORDER BY key DESC, rank DESC, position DESC"""
         count = None
-        with self._query(" UNION ALL ".join(lists), key=key, inside=inside) as cursor:
-            for (is_fresh,) in cursor:
-                if (count := (count or 0) + is_fresh) >= most:
-                    break
-            cursor.close()
+        for first, last in key_ranges(key):
+            with self._query(sql, first=first, last=last) as cursor, closing(cursor):
+                for number, is_fresh in cursor:
+                    if (count := (count or 0) + (is_fresh and number not in failed)) >= most:
+                        return count
         return count
 
     def last_start_number(self) -> int:
