@@ -21,7 +21,6 @@ from ..stores.format import decode, decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
 
 _LEAD = 0.02  # a job is claimed so many seconds before its turn, so that claiming does not lower a rate
-_MOST_FAILING = 10_000  # keys
 _LONG_WAIT = 5.0  # a key that waits for more seconds than this is set aside in the store, and not in memory
 
 
@@ -39,7 +38,6 @@ class Chooser:
         self._largest_cap = max(map(cap_of, (limits.default_limit, *limits.limits.values())))
         self._held_until: dict[Hashable, float] = {}  # the keys that wait, with the keys inside them
         self._held_for_answers: set[Hashable] = set()  # those of them that may go on when a job ends
-        self._failing: set[str] = set()  # the stored keys whose jobs have just failed here
         self.next_look_at = math.inf  # when an offer may have a job that the last one had not
 
     def _find_caps(self, key: str) -> dict[Hashable, float]:
@@ -51,24 +49,19 @@ class Chooser:
         for each in path_of(key):
             self._held_until.pop(each, None)
 
-    def note_end(self, claim: ClusterClaim) -> None:
-        if claim.has_failed or claim.is_recalled:
-            if len(self._failing) >= _MOST_FAILING:
-                self._failing.clear()
-            self._failing.add(claim.key)
+    def note_end(self) -> None:
+        """A job has ended, so the keys that waited for an answer may go on."""
         while self._held_for_answers:
             self._held_until.pop(self._held_for_answers.pop(), None)
 
     def _samples_among(self, chosen: list[Any]) -> dict[str, int]:
         """How many of each entrypoint's chosen rows the scheduler wants to have picked at random."""
-        counts = Counter((row["entrypoint"], row["key"]) for row in chosen if row["key"] in self._failing)
-        samples = {}
-        for (entrypoint, key), count in counts.items():
-            if wanted := samples_wanted(self._sched, decode_key(key)):
-                samples[entrypoint] = min(wanted, count)
-            else:
-                self._failing.remove(key)
-        return samples
+        counts = Counter((row["entrypoint"], row["key"]) for row in chosen)
+        return {
+            entrypoint: min(wanted, count)
+            for (entrypoint, key), count in counts.items()
+            if (wanted := samples_wanted(self._sched, decode_key(key)))
+        }
 
     async def claim(
         self, transaction: ClaimTransaction, most: int, picked: list[Any], waiting: list[ClusterClaim]

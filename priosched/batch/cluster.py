@@ -25,12 +25,11 @@ from ..jobs import BatchProgress, BatchResult
 from ..redaction import logger
 from ..scheduler import Scheduler, forecast, outages_to_count
 from ..stores.format import decode_key, encode, worker_name
-from ..stores.postgres import schema, submit
+from ..stores.postgres import batches, connection, schema
 from ..stores.postgres.address import DRIVER_ERRORS, Address
-from ..stores.postgres.batches import BatchRow, read_result
+from ..stores.postgres.batches import BatchRow
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
-from ..stores.postgres.connection import StatementTimeout, answer_timeout, is_cancelled, is_transient
-from ..stores.postgres.database import Database, LoopThread, lock_number
+from ..stores.postgres.connection import Connection, LoopThread, lock_number
 from ..stores.postgres.limits import PostgresLimitStore
 from ..stores.rows import Claim
 from ..stores.spool import JobSpool
@@ -61,7 +60,7 @@ class _ClusterRunner(Runner):
 
     retries_in_store = True
     _is_caller: bool
-    _db: Database
+    _db: Connection
 
     def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter) -> None:
         super().__init__(config, reporter)
@@ -76,7 +75,6 @@ class _ClusterRunner(Runner):
         self._scheduled: dict[ClusterClaim, tuple[Future[Any] | None, float]] = {}  # with when that was
         self._suspects: list[ClusterClaim] = []  # each starts when all other jobs here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
-        self._new_pauses: list[tuple[str, float, bool, str]] = []  # likewise
         # This has each key that was paused in this call. If it was not also refused, its time has passed.
         self._refused_until: dict[Hashable, float] = {}
         self._pauses_read = self._slots = 0
@@ -124,12 +122,11 @@ class _ClusterRunner(Runner):
         if (decision := call.decision) is not None and decision.action is not Action.GIVE_UP:
             claim.history, claim.delay = decision.history[:4], decision.delay
             claim.new_key = encode(decision.new_key) if decision.action is Action.MOVE else None
-        claim.has_failed = True
         for key, reaction in call.reactions:
             # After `max_pause` of refusals, the pause is endless, so all processes fail the key's jobs.
             if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
-                pause = (encode(key), seconds, seconds > self.config.patience.max_pause, reaction.reason)
-                self._thread.call(self._new_pauses.append, pause)
+                is_refusal = seconds > self.config.patience.max_pause
+                claim.pauses.append((encode(key), seconds, is_refusal, reaction.reason))
 
     def _release(self, claim: Claim) -> None:
         """Waking the loop takes a system call, so one serves all the jobs that end before it has woken."""
@@ -143,7 +140,7 @@ class _ClusterRunner(Runner):
         while self._released:
             if self._scheduled.pop(claim := self._released.popleft(), None) is not None:
                 self._ended.append(claim)
-                self._chooser.note_end(claim)
+                self._chooser.note_end()
         self._wakeup.set()
 
     # The two subclasses supply these.
@@ -173,7 +170,7 @@ class _ClusterRunner(Runner):
         return [*self._scheduled, *self._suspects, *self._ended]
 
     async def _main(self) -> None:
-        self._db = await Database.connect(self._address)
+        self._db = await Connection.open(self._address)
         try:
             await schema.install(self._db)
             await self._on_connected()
@@ -185,7 +182,7 @@ class _ClusterRunner(Runner):
                 await asyncio.wait([polling], timeout=_TIME_TO_RECORD)
                 raise
         finally:
-            await self._db.leave(self._process)
+            await batches.leave(self._db, self._process)
 
     async def _poll(self) -> None:
         interval, must_reconnect, timeouts, cancels = _SHORTEST_POLL, False, 0, 0
@@ -195,21 +192,21 @@ class _ClusterRunner(Runner):
                 if must_reconnect:
                     await self._reconnect()
                 # Double the timeout after each timeout, in case the statement was only slow.
-                self._db.connection.timeout = answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
+                self._db.timeout = connection.answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
                 await self._send_heartbeats()
                 was_busy, longest_wait = await self._transact()
                 if must_reconnect:
                     logger.warning("%s: connected again", self._address)
                 must_reconnect, timeouts, cancels = False, 0, 0
             except DRIVER_ERRORS as error:
-                cancels += is_cancelled(error)
-                if not is_transient(error) or cancels >= _MOST_CANCELS:
+                cancels += connection.is_cancelled(error)
+                if not connection.is_transient(error) or cancels >= _MOST_CANCELS:
                     raise
                 if not must_reconnect:
                     logger.warning("%s; trying again until it is back", self._address.describe(error))
                 must_reconnect, was_busy, longest_wait = True, False, _LONGEST_POLL
                 self._lost_at = clock.now()
-                timeouts += isinstance(error, StatementTimeout)
+                timeouts += isinstance(error, connection.StatementTimeout)
             interval = _SHORTEST_POLL if was_busy else min(interval * 2, _LONGEST_POLL, self._takeover / 8)
             is_done = self._is_stopping() and not self._claims()
             if must_reconnect or not (self._ended or is_done):
@@ -218,16 +215,16 @@ class _ClusterRunner(Runner):
                         await self._wakeup.wait()
 
     async def _reconnect(self) -> None:
-        self._db.connection.close()
-        self._db = await Database.connect(self._address)
+        self._db.close()
+        self._db = await Connection.open(self._address)
         self._heartbeat_at = -math.inf
         # If the server was down, the other processes have missed their heartbeats too.
         self._no_takeover_until = clock.now() + self._takeover / 2
 
     async def _send_heartbeats(self) -> None:
         if (now := clock.now()) - self._heartbeat_at > self._takeover / 5:
-            async with self._db.connection.transaction():
-                await self._db.register(self._process, self._name, self._is_caller, self._takeover)
+            async with self._db.transaction():
+                await batches.register(self._db, self._process, self._name, self._is_caller, self._takeover)
                 await self._db.queue.heartbeat(claim.queue_row for claim in self._claims())
             self._heartbeat_at = now
 
@@ -235,18 +232,18 @@ class _ClusterRunner(Runner):
         """Record and claim. Returns whether there was anything to do, and the seconds until there will be."""
         db = self._db
         self._recall_waiting()
-        if not await db.connection.try_to_begin(lock_number("batch", self._name), self._takeover):
+        if not await db.try_to_begin(lock_number("batch", self._name), self._takeover):
             return True, 0
         if (batch := await BatchRow.read(db, self._name, known=self._batch)) is None:
-            await db.connection.execute("COMMIT")
+            await db.execute("COMMIT")
             self._on_missing_batch()
             return False, math.inf
         self._follow_config(batch)
-        before, ended, pauses = replace(batch), list(self._ended), list(self._new_pauses)
+        before, ended = replace(batch), list(self._ended)
         transaction = ClaimTransaction(db, self._process, batch, batch.now - clock.now())
         if ended:
             await transaction.record(ended)
-        await self._share_pauses(transaction, pauses)
+        await self._follow_pauses(transaction)
         for outage, key in outages_to_count(self.sched).items():
             outage.note_stored(
                 *await transaction.count_never_failed(encode(key), MOST_AT_STAKE, outage.began_at)
@@ -267,10 +264,10 @@ class _ClusterRunner(Runner):
             claims = await self._chooser.claim(transaction, free, picked, waiting)
         if batch != before:
             await batch.write(db)
-        await db.connection.execute("COMMIT")
+        await db.execute("COMMIT")
 
         self._batch, self._pauses_read = batch, batch.pauses
-        del self._ended[: len(ended)], self._new_pauses[: len(pauses)], self._suspects[: len(alone)]
+        del self._ended[: len(ended)], self._suspects[: len(alone)]
         if (slots := self.config.slots(batch.rank)) != self._slots:
             self._slots = slots
             self.sched.configure(concurrency=slots)
@@ -293,17 +290,10 @@ class _ClusterRunner(Runner):
                 self.sched.resume(key=key)
             self._refused_until, self._refusals = {}, {}
 
-    async def _share_pauses(
-        self, transaction: ClaimTransaction, new: list[tuple[str, float, bool, str]]
-    ) -> None:
-        """Write the pauses that began here, and apply those of all processes."""
-        for pause in new:
-            await transaction.write_pause(*pause)
+    async def _follow_pauses(self, transaction: ClaimTransaction) -> None:
+        """Apply the pauses that any process has recorded, and end the refusals whose time is over."""
         now = clock.now()
-        is_news = transaction.batch.pauses > self._pauses_read
-        for text, paused_for, refused_for, reason in (
-            await transaction.read_pauses(self._pauses_read) if is_news else ()
-        ):
+        for text, paused_for, refused_for, reason in await transaction.read_pauses(self._pauses_read):
             self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
                 self._refusals[key] = refusal(self.config.patience.max_pause, reason, RefusedTooLong, key)
@@ -362,12 +352,12 @@ class CallerRunner(_ClusterRunner):
 
     def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter, jobs: JobSpool) -> None:
         super().__init__(url, config, reporter)
-        self._jobs, self._digest = jobs, submit.digest(jobs)
+        self._jobs, self._digest = jobs, batches.digest(jobs)
 
     async def _on_connected(self) -> None:
-        self._db.connection.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
+        self._db.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
         plan = encode_config(self.config)
-        batch = await submit.submit_jobs(self._db, self._process, self._name, plan, self._jobs, self._digest)
+        batch = await batches.submit_jobs(self._db, self._process, self._name, plan, self._jobs, self._digest)
         self.initial_progress = self._reported = batch.progress
 
     def _config_of(self, batch: BatchRow) -> BatchConfig:
@@ -387,8 +377,8 @@ class CallerRunner(_ClusterRunner):
             self.reporter.report(each)
         self._reported = batch.progress
         if self._result is None and (not batch.outstanding or (batch.stop_reason and not self._claims())):
-            self._db.connection.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
-            self._result = await read_result(self._db, self._name, self.config.load_results)
+            self._db.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
+            self._result = await batches.read_result(self._db, self._name, self.config.load_results)
             self._is_closing |= self._result is not None
 
 

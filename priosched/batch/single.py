@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from ..scheduler import Scheduler, has_idle_slot, outages_to_count
 from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
-from ..stores.sqlite.tables import BatchTables, Entry
+from ..stores.sqlite.tables import BatchTables
 from ..throttle.outage import MOST_AT_STAKE, Outage
 from .config import BatchConfig
 from .runner import ProgressReporter, Runner
@@ -44,8 +44,6 @@ class SingleRunner(Runner):
         super().__init__(config, reporter)
         self.tables, self._size = tables, size
         self._window: Window | None = None
-        self._added: dict[int, Sequence[int]] = {}  # the numbers of the jobs that each job has added
-        self._start_numbers: dict[int, int] = {}  # by job number, from the first attempt to the outcome
         self._in_window: dict[JobId, Claim] = {}
         self._in_backoff: dict[JobId, Claim] = {}  # jobs that have given their place in the window to others
         self._counting = threading.Lock()
@@ -59,18 +57,17 @@ class SingleRunner(Runner):
 
     def _serve(self) -> None:
         tables = self.tables
-        self.initial_progress = self._progress = earlier = tables.progress()
+        self.initial_progress = self._progress = tables.progress()
         self._next_start = itertools.count(tables.last_start_number() + 1)
         self.sched.on("retry", self._on_backoff)
         self._suspects = tables.suspects()  # the jobs that must run alone
         if not self.config.strict:
             return self._serve_tier(None)
-        # A job that waits for a reset has failed, and so holds back the tiers after its own.
-        rank, last_rank = None, min(tables.ranks_needing_reset(), default=math.inf)
-        while (rank := tables.next_rank(after=rank)) is not None:
-            if rank > last_rank or self._progress.failed > earlier.failed or self.is_stopped:
+        rank = tables.open_rank(-math.inf)
+        while rank is not None and not self.is_stopped:
+            self._serve_tier(served := rank)
+            if (rank := tables.open_rank(served)) == served:  # one of its jobs has failed
                 break
-            self._serve_tier(rank)
 
     def _serve_tier(self, rank: float | None) -> None:
         """Run the jobs of one tier, or with None those of all tiers."""
@@ -147,8 +144,7 @@ class SingleRunner(Runner):
 
     def _note_attempt(self, claim: Claim) -> Row:
         row = self.tables.with_data(claim.number, claim.row)
-        if not claim.attempts:
-            self._start_numbers[claim.number] = next(self._next_start)
+        claim.start_number = claim.start_number or next(self._next_start)
         self.tables.board.add(claim.number)
         return row
 
@@ -156,32 +152,28 @@ class SingleRunner(Runner):
         self.tables.board.remove(claim.number)
 
     def record_stop(self) -> None:
-        self.tables.remove_board()
+        self.tables.board.delete()
 
     def _save(self, claim: Claim, outcome: Outcome) -> None:
         if outcome.stops_batch:
             self.stop()
-        entry = Entry(claim.number, outcome, self._start_numbers.pop(claim.number, None), claim.attempts)
-        self.tables.record(entry)
-        if entry.added_numbers:
-            self._added[claim.number] = entry.added_numbers
+        self.tables.record(claim, outcome)
 
     def _release(self, claim: Claim) -> None:
         self.end_attempt(claim)
-        added = self._added.pop(claim.number, ())
         if claim.outcome is not None:
             self._stop_reason = self._stop_reason or claim.stop_reason
             is_done = claim.outcome.state == DONE
             with self._counting:
-                old = self._progress
+                old, added = self._progress, len(claim.added_numbers)
                 self._progress = BatchProgress(
-                    old.total + len(added), old.completed + is_done, old.failed + (not is_done)
+                    old.total + added, old.completed + is_done, old.failed + (not is_done)
                 )
                 self.reporter.report(self._progress)
-        self._in_backoff.pop(id := claim.id, None)
-        self._in_window.pop(id, None)
+        self._in_backoff.pop(claim.id, None)
+        self._in_window.pop(claim.id, None)
         if self._window is not None and not self.is_stopped:
-            self._window.release(claim.number, added)
+            self._window.release(claim.number, claim.added_numbers)
 
     def read(self) -> tuple[BatchResult[Any], str | None]:
         return self.tables.result(self.config.load_results), self._stop_reason

@@ -1,17 +1,15 @@
 """Reading and changing a batch in a store, without running it."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from .. import checks
 from ..jobs import BatchStatus, FailedJob, JobId, RunningJob, check_id
 from ..stores import Location, checked_location, module_for
-from ..stores.admin import Admin
+from ..stores.admin import Admin, decode_error
 from ..stores.format import decode, encode
 from ..stores.rows import decode_result
 from .config import check_name
-
-Record = TypeVar("Record", bound=tuple[int, *tuple[Any, ...]])  # it begins with its job's number
 
 
 def _admin_of(store: Location) -> Admin:
@@ -54,7 +52,8 @@ class StoredBatch:
         The jobs come in the order in which they were first entered. This works while the batch runs, and a
         job that completes meanwhile may or may not be included.
         """
-        return ((decode(id), decode_result(id, value)) for _, id, value in self._pages(self._admin.results))
+        for id, value, _, _ in self._admin.outcomes(self.name, have_failed=False):
+            yield decode(id), decode_result(id, value)
 
     def result(self, id: JobId) -> Any:
         """Return one job's result. A handler may call this to read the result of an earlier tier.
@@ -71,13 +70,8 @@ class StoredBatch:
 
     def failures(self) -> Iterator[FailedJob]:
         """Iterate over the jobs that have failed, with their errors and tracebacks."""
-        return (failure for _, failure in self._pages(self._admin.failures))
-
-    def _pages(self, read: Callable[[str, int], list[Record]]) -> Iterator[Record]:
-        after = 0
-        while page := read(self.name, after):
-            yield from page
-            after = page[-1][0]
+        for id, error, traceback, attempts in self._admin.outcomes(self.name, have_failed=True):
+            yield FailedJob(decode(id), decode_error(error), traceback and decode_error(traceback), attempts)
 
     def running(self) -> list[RunningJob]:
         """Return the jobs that are running now, in any process, the longest first."""

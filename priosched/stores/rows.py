@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import StoreError
@@ -10,7 +10,7 @@ from ..jobs import BatchResult, Job, JobId, priority_number
 from ..limits.cost import as_argument, check_cost
 from ..policy import TIER_NAMES
 from ..redaction import shown
-from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode, encode_data
+from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode, encode_data, redact_stored
 
 
 class Row(NamedTuple):
@@ -69,14 +69,15 @@ class Claim:
     # The first fields of a `History`, if the store keeps it.
     history: tuple[int, int, int, float] | None = None
     attempts: int = 0  # in this process
+    start_number: int | None = None  # its place in the order of starts, if this claim has given it one
+    added_numbers: Sequence[int] = ()  # of the jobs that SQLite has entered together with its outcome
     outcome: Outcome | None = None
     task: Any = None  # what runs it, for as long as that is on the scheduler
     is_recalled: bool = False  # whether it was cancelled only in order to go back to the store
+    id: JobId = field(init=False)
 
-    @property
-    def id(self) -> JobId:
-        id: JobId = decode(self.row.id)
-        return id
+    def __post_init__(self) -> None:
+        self.id = decode(self.row.id)
 
     @property
     def stop_reason(self) -> str | None:
@@ -115,6 +116,16 @@ def decode_result(id: str, value: str | None) -> Any:
         raise StoreError(
             f"the result of job {shown(decode(id))} is nested too deeply to be read here: reset that job"
         ) from None
+
+
+def redact_failure(row: Sequence[Any]) -> tuple[Any, ...]:
+    """Redact the error and the traceback with which a row begins, as older format versions kept secrets."""
+    return *(text and redact_stored(text) for text in row[:2]), *row[2:]
+
+
+def result_columns(load_results: bool) -> str:
+    """The SQL that selects what `result_of` needs."""
+    return f"id, state, started, CASE WHEN state != {DONE} OR {int(load_results)} = 1 THEN value END"
 
 
 def result_of(

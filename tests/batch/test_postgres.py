@@ -335,7 +335,7 @@ def test_a_worker_refuses_what_it_cannot_do_right(run, database, tmp_path, make)
 def test_a_process_that_freezes_inside_a_statement_loses_the_lock(cluster, run):
     script = """
         import asyncio, asyncpg
-        from priosched.stores.postgres.database import lock_number
+        from priosched.stores.postgres.connection import lock_number
         async def frozen():
             say("frozen")
             await asyncio.sleep(100)

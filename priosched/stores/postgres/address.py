@@ -10,7 +10,7 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode
 
 import asyncpg
@@ -39,20 +39,9 @@ _OPTION_ADVICE = {
 }
 # psql takes an option from its variable if the URL does not have it. asyncpg reads the others itself.
 _VARIABLES = {
-    "application_name": "PGAPPNAME",
-    "channel_binding": "PGCHANNELBINDING",
-    "connect_timeout": "PGCONNECT_TIMEOUT",
-    "gssencmode": "PGGSSENCMODE",
-    "hostaddr": "PGHOSTADDR",
-    "options": "PGOPTIONS",
-    "require_auth": "PGREQUIREAUTH",
-    "requirepeer": "PGREQUIREPEER",
-    "requiressl": "PGREQUIRESSL",
-    "sslcertmode": "PGSSLCERTMODE",
-    "sslcrldir": "PGSSLCRLDIR",
-    "sslmode": "PGSSLMODE",
-    "sslrootcert": "PGSSLROOTCERT",
-}
+    name: f"PG{name.replace('_', '').upper()}"
+    for name in (*_SUPPORTED_VALUES, "options", "requiressl", "sslmode", "sslrootcert")
+} | {"application_name": "PGAPPNAME", "connect_timeout": "PGCONNECT_TIMEOUT"}
 _TCP_OPTIONS = {
     "keepalives_count": "TCP_KEEPCNT",
     "keepalives_idle": "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE",
@@ -61,37 +50,21 @@ _TCP_OPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Options:
-    """A URL's options, divided by who carries them out."""
-
-    takeover: float
-    connect_timeout: float | None
-    socket_options: list[tuple[int, int, int]]  # the arguments of `setsockopt`, for a TCP connection
-    for_asyncpg: dict[str, str]
-
-    @classmethod
-    def parse(cls, given: dict[str, str]) -> "Options":
-        inherited = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
-        options = {name: value for name, value in (inherited | given).items() if value}
-        for name, supported in _SUPPORTED_VALUES.items():
-            if name in options and (value := options.pop(name)) not in supported:
-                source = "the store's URL" if name in given else _VARIABLES[name]
-                raise ValueError(
-                    f"{name}={value}, from {source}, is not supported by the PostgreSQL driver that "
-                    f"priosched uses.{_OPTION_ADVICE.get(name, '')}"
-                )
-        try:
-            takeover = checks.positive("takeover", float(options.pop("takeover", 10)))
-        except ValueError:
-            raise ValueError("takeover, in the store's URL, must be a number of seconds") from None
-        options.pop("client_encoding", None)  # asyncpg always uses UTF-8, and hands us text
-        options.setdefault(
-            "application_name", options.pop("fallback_application_name", f"priosched-{VERSION}")
-        )
-        _translate_tls(options)
-        connect_timeout = _pop_number(options, "connect_timeout", 10)
-        return cls(takeover, connect_timeout if connect_timeout > 0 else None, _pop_tcp(options), options)
+def _supported_options(given: dict[str, str]) -> dict[str, str]:
+    """Add the options from the environment, and refuse or leave out those that asyncpg lacks."""
+    inherited = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
+    options = {name: value for name, value in (inherited | given).items() if value}
+    for name, supported in _SUPPORTED_VALUES.items():
+        if name in options and (value := options.pop(name)) not in supported:
+            source = "the store's URL" if name in given else _VARIABLES[name]
+            raise ValueError(
+                f"{name}={value}, from {source}, is not supported by the PostgreSQL driver that "
+                f"priosched uses.{_OPTION_ADVICE.get(name, '')}"
+            )
+    options.pop("client_encoding", None)  # asyncpg always uses UTF-8, and hands us text
+    options.setdefault("application_name", options.pop("fallback_application_name", f"priosched-{VERSION}"))
+    _translate_tls(options)
+    return options
 
 
 def _pop_number(options: dict[str, str], name: str, default: int) -> int:
@@ -102,6 +75,7 @@ def _pop_number(options: dict[str, str], name: str, default: int) -> int:
 
 
 def _pop_tcp(options: dict[str, str]) -> list[tuple[int, int, int]]:
+    """The arguments of each `setsockopt` for a TCP connection."""
     settings = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(_pop_number(options, "keepalives", 1) != 0))]
     for name, constant in _TCP_OPTIONS.items():
         # As in psql, 0 is the system's default, and a system that lacks the option ignores it.
@@ -148,13 +122,36 @@ class Address:
             )
         if "=" in host:
             raise ValueError("in the store's URL, options come after a ?")
-        options = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))  # a + is no space here
-        self.options = Options.parse(options)
-        self.takeover = self.options.takeover
-        self.dsn = f"{base}?{urlencode(self.options.for_asyncpg)}"
+        given = parse_qsl(query.replace("+", "%2B"), keep_blank_values=True)  # a + is no space here
+        options = _supported_options(dict(given))
+        try:
+            self.takeover = checks.positive("takeover", float(options.pop("takeover", 10)))
+        except ValueError:
+            raise ValueError("takeover, in the store's URL, must be a number of seconds") from None
+        self._connect_timeout = max(0, _pop_number(options, "connect_timeout", 10)) or None
+        self._socket_options = _pop_tcp(options)
+        self._dsn = f"{base}?{urlencode(options)}"
         password = login.partition(":")[2]
         self._secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
         self._display_name = f"PostgreSQL at {host}"
+
+    async def connect(self, **settings: Any) -> Any:
+        """Return a new connection of asyncpg's."""
+        try:
+            raw = await asyncpg.connect(self._dsn, timeout=self._connect_timeout, **settings)
+        except (ValueError, OverflowError) as error:
+            if isinstance(error, (OSError, asyncpg.ClientConfigurationError)):  # these name their cause
+                raise
+            raise StoreError("the store's URL is not a valid PostgreSQL URL") from None
+        except TimeoutError:
+            raise TimeoutError(
+                f"no connection within the connect_timeout of {self._connect_timeout} s"
+            ) from None
+        sock = raw._transport.get_extra_info("socket")
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            for option in self._socket_options:
+                sock.setsockopt(*option)
+        return raw
 
     def describe(self, error: BaseException) -> str:
         text = str(error) or type(error).__name__

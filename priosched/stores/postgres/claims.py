@@ -14,9 +14,8 @@ from uuid import UUID
 from ...jobs import BatchProgress
 from ..format import DONE, PENDING
 from ..rows import CRASHED, CRASHES_TO_FAIL, CRASHES_TO_RUN_ALONE, Claim, Row, key_ranges
-from . import submit
-from .batches import BatchRow, open_tier, upsert_keys
-from .database import Database
+from .batches import BatchRow, add_jobs, open_tier, upsert_keys
+from .connection import Connection
 from .queue import NO_BOUND, QueueRow, job_number, owner_of
 from .schema import INDEXED_KEY
 
@@ -30,10 +29,10 @@ class ClusterClaim(Claim):
 
     queue_row: QueueRow
     crash_count: int  # it goes up in the store at each claim, and back to 0 when an attempt is recorded
-    is_first: bool = False  # whether this claim has given the job its place in the order of starts
-    has_failed: bool = False  # whether its attempt here has
     delay: float = 0  # before it may be claimed again
     new_key: str | None = None  # as JSON, if it is to move to another key
+    # What its attempt has caused: each key as JSON, the seconds, whether the key's jobs fail, and why.
+    pauses: list[tuple[str, float, bool, str]] = field(default_factory=list)
 
     @property
     def must_run_alone(self) -> bool:
@@ -41,42 +40,33 @@ class ClusterClaim(Claim):
 
     def columns(self, clock_offset: float) -> tuple[object, ...]:
         """The values that `record` stores. `clock_offset` turns our times into the database's."""
-        state, value, traceback = self.outcome[:3] if self.outcome else (PENDING, None, None)
-        crash_count = 0 if self.attempts else self.crash_count
-        attempts = self.earlier_attempts + self.attempts
-        has_never_started = self.is_first and not self.attempts
+        outcome = self.outcome[:3] if self.outcome else (PENDING, None, None)
         *counts, blamed_at = self.history or (0, 0, 0, math.inf)
-        return (
-            state,
-            value,
-            traceback,
-            attempts,
-            *counts,
-            blamed_at + clock_offset,
-            crash_count,
-            has_never_started,
-        )
+        history = self.earlier_attempts + self.attempts, *counts, blamed_at + clock_offset
+        crash_count = 0 if self.attempts else self.crash_count
+        has_never_started = self.start_number is not None and not self.attempts
+        return self.queue_row.id, self.number, *outcome, *history, crash_count, has_never_started
 
 
 @dataclass
 class ClaimTransaction:
     """One such transaction. It changes `batch`, which the caller is to write before the commit."""
 
-    db: Database
+    db: Connection
     process: UUID
     batch: BatchRow
     clock_offset: float  # the database's time less this process's
     progress: list[BatchProgress] = field(default_factory=list)  # after each outcome that it has recorded
 
     async def record(self, claims: list[ClusterClaim]) -> None:
-        """Record outcomes, and queue again the jobs that have none.
+        """Record outcomes and pauses, and queue again the jobs that have none.
 
         A claim that another process has taken over is ignored, since that process's outcome is the one to
         count.
         """
         db, batch = self.db, self.batch
         # The column `strikes` has the crash count, and `retry_afters` the number of refusals.
-        still_ours = await db.connection.fetch(
+        still_ours = await db.fetch(
             f"""WITH changed AS (
                 UPDATE keys SET refresh_at = '-infinity',
                     succeeded_at = CASE WHEN entrypoint = ANY($15) THEN $16 ELSE succeeded_at END
@@ -93,10 +83,7 @@ class ClaimTransaction:
             WHERE number = ANY($3) AND number = job AND {owner_of("queued")} = $1
             RETURNING queued, run""",
             self.process,
-            *zip(
-                *((claim.queue_row.id, claim.number, *claim.columns(self.clock_offset)) for claim in claims),
-                strict=True,
-            ),
+            *zip(*(claim.columns(self.clock_offset) for claim in claims), strict=True),
             list({claim.queue_row.entrypoint for claim in claims}),
             [claim.queue_row.entrypoint for claim in claims if claim.outcome and claim.outcome.state == DONE],
             batch.now,
@@ -112,13 +99,15 @@ class ClaimTransaction:
                 continue
             ended.append(claim.queue_row)
             if claim.outcome.added:
-                await submit.add(db, batch, claim.outcome.added)
+                await add_jobs(db, batch, claim.outcome.added)
             if run_of[claim.queue_row.id] == batch.run:  # otherwise a later call has left the job out
                 batch.completed += claim.outcome.state == DONE
                 batch.failed += claim.outcome.state != DONE
                 batch.stop_reason = batch.stop_reason or claim.stop_reason
                 self.progress.append(batch.progress)
         await self._complete(ended)
+        for pause in (pause for claim in claims for pause in claim.pauses):
+            await self._write_pause(*pause)
 
     async def _complete(self, rows: list[QueueRow]) -> None:
         """Remove rows from the queue, and open the next tier if they were the last."""
@@ -134,14 +123,14 @@ class ClaimTransaction:
         A failure is left out only if a success has followed it, since another process may have met the same
         trouble a little earlier. This also returns whether any of those keys has had a success in this call.
         """
-        sql, batch = self.db.connection, self.batch
-        succeeded_at = await sql.fetchval(
+        db, batch = self.db, self.batch
+        succeeded_at = await db.fetchval(
             """SELECT coalesce(max(succeeded_at), 0) FROM keys
             WHERE batch = $1 AND $2 = ANY(outers || entrypoint)""",
             *(batch.number, batch.entrypoint(key)),
         )
         # The last jobs are the most likely to be pending.
-        count = await sql.fetchval(
+        count = await db.fetchval(
             f"""SELECT count(*) FROM (SELECT FROM unnest($5::text[], $6::text[]) AS _ (low, high), LATERAL (
                 SELECT FROM jobs WHERE batch = $1 AND run = $2 AND state = {PENDING} AND NOT has_failed
                     AND (failures + excused = 0 OR blamed_at >= $3)
@@ -153,12 +142,12 @@ class ClaimTransaction:
         )
         return count, succeeded_at > 0
 
-    async def write_pause(self, key: str, seconds: float, is_refusal: bool, reason: str) -> None:
+    async def _write_pause(self, key: str, seconds: float, is_refusal: bool, reason: str) -> None:
         """Leave word for the batch's other processes that a key's service has asked for a wait."""
         await upsert_keys(self.db, self.batch, [key])
         self.batch.pauses += 1
         column = "refused_until" if is_refusal else "paused_until"
-        await self.db.connection.execute(
+        await self.db.execute(
             f"""UPDATE keys SET {column} = greatest({column}, $2), pause_number = $3, reason = $4
             WHERE entrypoint = $1""",
             *(self.batch.entrypoint(key), self.batch.now + seconds, self.batch.pauses, reason),
@@ -168,7 +157,8 @@ class ClaimTransaction:
         """The pauses after the first so many: each key, what is left of its pause and refusal, and why."""
         sql = """SELECT key, paused_until - $3, refused_until - $3, reason FROM keys
             WHERE batch = $1 AND pause_number > $2 AND pause_number > 0"""
-        return [*map(tuple, await self.db.connection.fetch(sql, self.batch.number, after, self.batch.now))]
+        batch = self.batch
+        return list(await self.db.fetch(sql, batch.number, after, batch.now)) if batch.pauses > after else []
 
     async def requeue_stale(self, stale_after: float | None, own: list[ClusterClaim]) -> list[Any]:
         """Queue again the jobs that have had no heartbeat for so many seconds, except this process's `own`.
@@ -183,7 +173,7 @@ class ClaimTransaction:
         for row in await queue.claim(self.process, len(stale), dict.fromkeys(stale, 1), stale_after):
             if row.id not in own_ids:
                 await queue.retry(row, 0, None)
-        await self.db.connection.execute(f"{_OUTDATE_SUMMARIES} ANY($1)", stale)
+        await self.db.execute(f"{_OUTDATE_SUMMARIES} ANY($1)", stale)
         return await queue.refresh(self.batch.number, None)
 
     async def claim(
@@ -204,14 +194,14 @@ class ClaimTransaction:
         }
         async with self.db.queue.random_rows_first(samples):
             rows = await self.db.queue.claim(self.process, len(chosen), most_picked, None)
-        found = await self.db.connection.fetch(
+        found = await self.db.fetch(
             f"""WITH changed AS ({_OUTDATE_SUMMARIES} ANY($5))
             UPDATE jobs SET started = coalesce(started, $2 + place),
                 strikes = strikes + (strikes < {CRASHES_TO_RUN_ALONE})::int
             FROM unnest($1::bigint[]) WITH ORDINALITY AS new (job, place)
             WHERE number = ANY($1) AND number = job AND run = $3 AND rank = coalesce($4, rank)
             RETURNING number, id, data, key, rank, named, position, cost, attempts, failures, retry_afters,
-                excused, blamed_at - $6 AS blamed_at, started > $2 AS is_first,
+                excused, blamed_at - $6 AS blamed_at, CASE WHEN started > $2 THEN started END AS start_number,
                 (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crash_count""",
             *([job_number(row) for row in rows], batch.starts, batch.run, batch.rank, list(keys)),
             self.clock_offset,
@@ -228,7 +218,7 @@ class ClaimTransaction:
         """Raise the crash count of a job that is about to run alone. False if it has been taken over."""
         sql = f"""UPDATE jobs SET strikes = strikes + 1
             WHERE number = $1 AND {owner_of("$2")} = $3 RETURNING true"""
-        return bool(await self.db.connection.fetchval(sql, claim.number, claim.queue_row.id, self.process))
+        return bool(await self.db.fetchval(sql, claim.number, claim.queue_row.id, self.process))
 
 
 def _claim_of(row: QueueRow, job: Any, key: str) -> ClusterClaim:
@@ -236,7 +226,7 @@ def _claim_of(row: QueueRow, job: Any, key: str) -> ClusterClaim:
     claim = ClusterClaim(
         job[0], Row(*job[1:8]), key, job["attempts"], counts, queue_row=row, crash_count=job["crash_count"]
     )
-    claim.is_first = job["is_first"]
+    claim.start_number = job["start_number"]
     if claim.crash_count >= CRASHES_TO_FAIL:
         claim.outcome, claim.earlier_attempts = CRASHED, claim.earlier_attempts + claim.crash_count
     return claim

@@ -5,16 +5,22 @@ runs inside a transaction, and every setting, lock and temporary table ends with
 """
 
 import asyncio
-import socket
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
-from typing import Any
+import hashlib
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from typing import Any, Generic, TypeVar
 
 import asyncpg
 
-from ...errors import StoreError
 from .address import Address
+from .queue import Queue
 
+T = TypeVar("T")
+
+_SLICE = 0.1  # seconds; a thread waits no longer in one go, so that Ctrl-C works on every platform
+_LONGEST_SCAN = 120  # the seconds that a statement may take if it reads every job in the store
 # The planner's settings are there because the queue's statistics are always out of date, and because planning
 # a claim costs more than running it. `jit` itself is left alone, as asyncpg would copy it into the session.
 _SETTINGS = """SET LOCAL search_path = priosched; SET LOCAL synchronous_commit = on;
@@ -51,46 +57,29 @@ def answer_timeout(takeover: float) -> float:
     return max(1.5 * takeover, 2.0)
 
 
+def lock_number(*words: object) -> int:
+    """The number of the advisory lock that these words name."""
+    return int.from_bytes(hashlib.sha256(ascii(("priosched", *words)).encode()).digest()[:7])
+
+
 class Connection:
     """A connection whose query methods raise `StatementTimeout` after `timeout` seconds."""
 
-    def __init__(self, raw: Any, server_pid: int | None, timeout: float) -> None:
-        self._raw = raw
-        self.server_pid = server_pid  # None behind a pooler
-        self.timeout = timeout
+    def __init__(self, raw: Any, address: Address, is_pooled: bool = False) -> None:
+        self._raw, self.address, self.queue = raw, address, Queue(self)
+        self.server_pid: int | None = None if is_pooled else raw.get_server_pid()
+        self.timeout = answer_timeout(address.takeover)
 
     @classmethod
     async def open(cls, address: Address) -> "Connection":
-        connection = await cls._connect(address)
-        try:
+        with ExitStack() as stack:
+            db = stack.enter_context(closing(cls(await address.connect(), address)))
             # A pooler makes up the process id that it announces. This query prepares no statement.
-            status = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.server_pid}")
-            if status == "SELECT 1":
-                return connection
-        except BaseException:
-            connection.close()
-            raise
-        connection.close()
-        connection = await cls._connect(address, statement_cache_size=0)  # a prepared statement is state too
-        connection.server_pid = None
-        return connection
-
-    @classmethod
-    async def _connect(cls, address: Address, **settings: Any) -> "Connection":
-        timeout = address.options.connect_timeout
-        try:
-            raw = await asyncpg.connect(address.dsn, timeout=timeout, **settings)
-        except (ValueError, OverflowError) as error:
-            if isinstance(error, (OSError, asyncpg.ClientConfigurationError)):  # these name their cause
-                raise
-            raise StoreError("the store's URL is not a valid PostgreSQL URL") from None
-        except TimeoutError:
-            raise TimeoutError(f"no connection within the connect_timeout of {timeout} s") from None
-        sock = raw._transport.get_extra_info("socket")
-        if sock.family in (socket.AF_INET, socket.AF_INET6):
-            for option in address.options.socket_options:
-                sock.setsockopt(*option)
-        return cls(raw, raw.get_server_pid(), answer_timeout(address.takeover))
+            if await db.execute(f"SELECT WHERE pg_backend_pid() = {db.server_pid}") == "SELECT 1":
+                stack.pop_all()
+                return db
+        # A prepared statement is state too.
+        return cls(await address.connect(statement_cache_size=0), address, is_pooled=True)
 
     def close(self) -> None:
         self._raw.terminate()
@@ -105,6 +94,9 @@ class Connection:
 
     async def execute(self, sql: str, *args: object) -> Any:
         return await self._answer(self._raw.execute(sql, *args))
+
+    async def executemany(self, sql: str, rows: object) -> None:
+        await self._answer(self._raw.executemany(sql, rows))
 
     async def fetch(self, sql: str, *args: object) -> Any:
         return await self._answer(self._raw.fetch(sql, *args))
@@ -132,9 +124,9 @@ class Connection:
         await self.execute("COMMIT")
         return False
 
-    async def lock(self, lock: int, takeover: float) -> None:
+    async def lock(self, lock: int) -> None:
         """Wait for a lock, which then lasts until the end of the present transaction."""
-        while not await self._try_to_lock(lock, max(takeover, 10)):
+        while not await self._try_to_lock(lock, max(self.address.takeover, 10)):
             pass
 
     async def _try_to_lock(self, lock: int, takeover: float, before: str = "") -> bool:
@@ -155,3 +147,64 @@ class Connection:
             await self.execute(_END_FROZEN_HOLDER, lock, frozen_ms)
             return False
         return True
+
+
+class LoopThread(Generic[T]):
+    """Runs one coroutine on a thread of its own, since the caller's thread may have an event loop."""
+
+    def __init__(self, main: Callable[[], Awaitable[T]]) -> None:
+        self._main = main
+        self._outcome: Future[T] = Future()
+        self._loop = asyncio.new_event_loop()
+        self._task: asyncio.Task[Any] | None = None
+        self._is_started = False
+
+    def run(self) -> T:
+        """Start the coroutine, and wait for it. After an exception such as Ctrl-C's, it goes on."""
+        threading.Thread(target=self._serve, name="batch-store", daemon=True).start()
+        self._is_started = True
+        while not self.wait(_SLICE):
+            pass
+        return self._outcome.result()
+
+    def _serve(self) -> None:
+        async def main() -> T:
+            self._task = asyncio.current_task()
+            return await self._main()
+
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                result = runner.run(main())
+        except BaseException as error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(result)
+
+    def wait(self, seconds: float) -> bool:
+        return not wait([self._outcome], seconds).not_done
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """Have the loop call a function, unless the coroutine has ended."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def close(self) -> None:
+        """Cancel the coroutine, and wait for it to end."""
+        if not self._is_started:
+            return self._loop.close()
+        self.call(self._loop.call_soon, lambda: self._task and self._task.cancel())
+        while not self.wait(_SLICE):
+            pass
+
+
+def run_connected(address: Address, action: Callable[[Connection], Awaitable[T]]) -> T:
+    """Run an action on a connection of its own, and wait for it."""
+
+    async def connect_and_act() -> T:
+        db = await Connection.open(address)
+        db.timeout = max(db.timeout, _LONGEST_SCAN)
+        with closing(db):
+            return await action(db)
+
+    with address.as_store_error(), closing(LoopThread(connect_and_act)) as thread:
+        return thread.run()

@@ -9,9 +9,9 @@ from ... import clock
 from ...limits.shared import Ledger, Reply, Request
 from . import schema
 from .address import Address
-from .database import Database, lock_number, run_connected
+from .connection import Connection, lock_number, run_connected
 
-LOCK = lock_number("limits")
+_LOCK = lock_number("limits")
 
 _READ = """SELECT date_part('epoch', clock_timestamp()), key, record, written_at
     FROM unnest($1::text[] || '{""}') AS wanted LEFT JOIN spending ON md5(key) = md5(wanted)"""
@@ -25,10 +25,10 @@ def prepare(location: str) -> Callable[[], "PostgresLimitStore"]:
     """Create the store or check it, and return a function that makes a `LimitStore` for it."""
     address = Address(location)
 
-    async def install(db: Database) -> None:
+    async def install(db: Connection) -> None:
         await schema.install(db)
-        async with db.connection.transaction():  # this proves it writable
-            await db.connection.execute(_WRITE, [], [], [], [])
+        async with db.transaction():  # this proves it writable
+            await db.execute(_WRITE, [], [], [], [])
 
     run_connected(address, install)
     return partial(PostgresLimitStore, address)
@@ -40,35 +40,32 @@ class PostgresLimitStore:
     def __init__(self, address: Address, asker: str | None = None) -> None:
         self._address, self._asker = address, asker or os.urandom(8).hex()
         self._runner = asyncio.Runner()
-        self._db: Database | None = None
+        self._db: Connection | None = None
 
     def spend(self, request: Request) -> list[Reply]:
         with self._address.as_store_error():
             return self._runner.run(self._spend(request))
 
     async def _spend(self, request: Request) -> list[Reply]:
+        db = self._db = self._db or await Connection.open(self._address)
         try:
-            db = self._db = self._db or await Database.connect(self._address)
-            while not await db.connection.try_to_begin(LOCK, self._address.takeover):
+            while not await db.try_to_begin(_LOCK, self._address.takeover):
                 pass
             before = clock.now()
-            rows = await db.connection.fetch(_READ, request.record_keys())  # it has a row for the time
+            rows = await db.fetch(_READ, request.record_keys())  # it has a row for the time
             found = [row[1:] for row in rows if row["key"] is not None]
             ledger = Ledger(self._asker, found, rows[0][0], (before, clock.now()))
             replies = ledger.run(request)
             if written := ledger.rows():
-                await db.connection.execute(_WRITE, *zip(*written, strict=True))
-            await db.connection.execute("COMMIT")
+                await db.execute(_WRITE, *zip(*written, strict=True))
+            await db.execute("COMMIT")
             return replies
         except BaseException:
-            self._disconnect()
+            db.close()
+            self._db = None
             raise
 
-    def _disconnect(self) -> None:
-        if self._db is not None:
-            self._db.connection.close()
-            self._db = None
-
     def close(self) -> None:
-        self._disconnect()
+        if self._db is not None:
+            self._db.close()
         self._runner.close()

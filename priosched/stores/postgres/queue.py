@@ -20,8 +20,6 @@ from pgqueuer.domain.settings import DBSettings, Durability
 from pgqueuer.models import Job
 from pgqueuer.queries import EntrypointExecutionParameter
 
-from .connection import Connection
-
 # Every name is given, as the user's own PGQUEUER_ variables would fill in any that is not.
 _NAMES: dict[str, Any] = {
     "prefix": "",
@@ -38,8 +36,32 @@ _NAMES: dict[str, Any] = {
 }
 # A row with a delay of 0 would not be due within the transaction that adds it, so this delay is negative.
 _NO_DELAY = timedelta(hours=-1)
-_JOB = "encode(payload, 'escape')::bigint"  # the number of a row's job
+JOB_OF_ROW = "encode(payload, 'escape')::bigint"  # the number of a row's job
+IS_WAITING = "status = 'queued'"
+CLAIMED_ROWS = f"""SELECT id, {JOB_OF_ROW} AS job, queue_manager_id AS owner, updated AS claimed_at
+    FROM queue WHERE status = 'picked'"""
 _OF_THE_BATCH = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)"
+
+# PgQueuer's calls take a priority of only 32 bits, and a job's rank is a float. So a trigger gives each row
+# the 64 bits of that rank, which as a whole number are in the same order. Nobody reads the queue's log, which
+# would grow with every job. Claims run one at a time, so they need no unique slots. No statement reads the
+# other two indexes.
+CHANGED_IN_VERSION_3 = """
+ALTER TABLE queue ALTER priority TYPE bigint;
+CREATE FUNCTION set_priority() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$ BEGIN
+    SELECT -sign(rank)::int * ('x' || encode(float8send(abs(rank)), 'hex'))::bit(64)::bigint INTO NEW.priority
+    FROM jobs WHERE number = encode(NEW.payload, 'escape')::bigint;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER set_priority BEFORE INSERT OR UPDATE OF payload ON queue
+    FOR EACH ROW EXECUTE FUNCTION set_priority();
+TRUNCATE queue_log;
+ALTER TABLE queue_log ALTER priority TYPE bigint;
+CREATE FUNCTION no_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+CREATE TRIGGER no_log BEFORE INSERT ON queue_log FOR EACH ROW EXECUTE FUNCTION no_row();
+DROP INDEX queue_picked_slot_idx, queue_priority_id_id1_idx, queue_updated_id_id1_idx;
+UPDATE queue SET payload = payload;  -- which runs the trigger for the rows of an older format
+"""
 
 _FOR_EVER = timedelta(days=36500)
 # `+ '0 s'` keeps the planner to the index that has the right order.
@@ -53,7 +75,7 @@ WHERE batch = $1 AND refresh_at <= now()
 """
 # The n most urgent jobs are among the n keys whose first jobs are the most urgent.
 _CANDIDATES = f"""
-SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {_JOB}) FROM (
+SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {JOB_OF_ROW}) FROM (
     SELECT * FROM (
         SELECT * FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND entrypoint != ALL($4::text[])
             AND NOT (outers || entrypoint) && $5::text[]
@@ -72,7 +94,7 @@ SELECT entrypoint, (SELECT key FROM keys WHERE entrypoint = queue.entrypoint),
 FROM queue WHERE status = 'picked' AND starts_with(entrypoint, $1::int || ':')"""
 
 # It picks among the entrypoint's first rows: those with the fewest attempts, and of them the most urgent.
-_PUT_RANDOM_FIRST = """UPDATE queue SET priority = 2147483647 FROM (
+_PUT_RANDOM_FIRST = """UPDATE queue SET priority = 9223372036854775807 FROM (
     SELECT * FROM (
         SELECT id, priority, attempts FROM queue WHERE entrypoint = $1 AND status = 'queued'
             AND execute_after + '0 s' < now() ORDER BY priority DESC, id LIMIT 2000
@@ -99,9 +121,8 @@ def owner_of(row_id: str) -> str:
 class Queue:
     """The queue of one database, through one connection."""
 
-    def __init__(self, sql: Connection) -> None:
-        self._sql = sql
-        settings, connection = DBSettings(**_NAMES), cast(Any, sql)
+    def __init__(self, connection: Any) -> None:
+        self._sql, settings = connection, DBSettings(**_NAMES)
         self._queries = Queries(
             AsyncpgDriver(connection),
             qbe=qb.QueryBuilderEnvironment(settings),
@@ -113,12 +134,12 @@ class Queue:
         await self._sql.execute("DROP TRIGGER queue_changed ON queue")  # processes poll, and nobody listens
         await self._sql.execute("CREATE INDEX ON queue (entrypoint) WHERE status = 'picked'")
 
-    async def add(self, numbers: Sequence[int], entrypoints: list[str], priorities: Sequence[int]) -> int:
+    async def add(self, numbers: Sequence[int], entrypoints: list[str]) -> int:
         """Queue jobs, and return how many were added. A job that is in the queue already is left as it is."""
         ids = await self._queries.enqueue(
             entrypoints,
             [b"%d" % number for number in numbers],
-            list(priorities),
+            [0] * len(numbers),  # the trigger sets the priorities
             execute_after=[_NO_DELAY] * len(numbers),
             dedupe_key=[str(number) for number in numbers],
             on_conflict="skip",
@@ -182,32 +203,9 @@ class Queue:
     async def complete(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.log_jobs([(row, "successful", None) for row in rows])
 
-    async def remove_jobs(self, numbers: Iterable[int]) -> None:
-        await self._sql.execute("DELETE FROM queue WHERE dedupe_key = ANY($1)", list(map(str, numbers)))
+    async def remove(self, batch: int, condition: str = "true") -> None:
+        """Remove those of a batch's rows that meet a condition, in which `$1` is the batch's number."""
+        await self._sql.execute(f"DELETE FROM queue WHERE {_OF_THE_BATCH} AND {condition}", batch)
 
-    async def follow_tiers(self, batch: int) -> None:
-        """Give a batch's rows the priorities that their jobs now have."""
-        await self._sql.execute(
-            f"""UPDATE queue SET priority = (SELECT tier FROM jobs WHERE number = {_JOB})
-            WHERE {_OF_THE_BATCH}""",
-            batch,
-        )
-        await self._sql.execute("UPDATE keys SET refresh_at = '-infinity' WHERE batch = $1", batch)
-
-    async def running(self) -> Any:
-        """For each row that a live process holds: its batch, its job's id, its seconds, and its worker."""
-        sql = f"""SELECT name, (SELECT id FROM jobs WHERE number = {_JOB}),
-                date_part('epoch', clock_timestamp() - updated), worker
-            FROM queue JOIN members ON members.id = queue_manager_id
-            WHERE status = 'picked' AND expires_at > clock_timestamp()
-                AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity)) ORDER BY updated, queue.id"""
-        return await self._sql.fetch(sql)
-
-    async def remove_batch(self, batch: int) -> None:
-        await self._sql.execute(f"DELETE FROM queue WHERE {_OF_THE_BATCH}", batch)
-
-    async def remove_waiting(self, batch: int) -> int:
-        """Remove a batch's rows that nobody has claimed, and return how many rows it has left."""
-        await self._sql.execute(f"DELETE FROM queue WHERE status = 'queued' AND {_OF_THE_BATCH}", batch)
-        left: int = await self._sql.fetchval(f"SELECT count(*) FROM queue WHERE {_OF_THE_BATCH}", batch)
-        return left
+    async def count(self, batch: int) -> int:
+        return int(await self._sql.fetchval(f"SELECT count(*) FROM queue WHERE {_OF_THE_BATCH}", batch))

@@ -1,12 +1,16 @@
 """The tables of a store, and how they are created or migrated. All are in the schema `priosched`."""
 
 from ...errors import StoreError
-from ...redaction import redact
-from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
-from .database import Database, lock_number
+from ..format import FAILED, VERSION, check_version, older_process_error
+from ..rows import redact_failure
+from .connection import Connection, lock_number
+from .queue import CHANGED_IN_VERSION_3
 
 # An index has no room for a very long key, so keys that begin with the same 500 characters count as one.
 INDEXED_KEY = 'left(key, 500) COLLATE "C"'
+
+# Whether a row of `members` is that of a live process.
+IS_ALIVE = "expires_at > clock_timestamp() AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity))"
 
 # Names, ids, data, keys and values are JSON text. Times are seconds on the database's clock.
 _SCHEMA = """
@@ -28,7 +32,7 @@ CREATE TABLE jobs (
     number bigserial PRIMARY KEY, batch int NOT NULL, run int NOT NULL,
     id text NOT NULL, data text NOT NULL, key text NOT NULL,
     rank float8 NOT NULL, named int NOT NULL, position bigint NOT NULL,
-    tier int NOT NULL,                      -- its priority as a whole number, for the queue
+    tier int NOT NULL,
     state int NOT NULL DEFAULT 0, started bigint, value text,
     attempts int NOT NULL DEFAULT 0, failures int NOT NULL DEFAULT 0, retry_afters int NOT NULL DEFAULT 0,
     strikes int NOT NULL DEFAULT 0          -- the crash count: see stores/rows.py
@@ -65,83 +69,61 @@ ALTER TABLE keys DROP full_at,
     ADD outers text[] NOT NULL DEFAULT '{}';  -- the entrypoints of the keys that it is inside
 CREATE INDEX ON keys (batch, paused_until);
 """
-# A table with no primary key needs a replica identity, or it cannot be changed under a publication. Nobody
-# reads the queue's log, which would grow with every job.
+# A table with no primary key needs a replica identity, or it cannot be changed under a publication. A stop
+# reason may quote a URL, and the next call needs to know only that there was one.
 _ADDED_IN_VERSION_3 = f"""
 ALTER TABLE format REPLICA IDENTITY FULL;
 ALTER TABLE spending REPLICA IDENTITY FULL;
 ALTER TABLE batches ADD pauses bigint NOT NULL DEFAULT 0;  -- counts the pauses that processes have written
-ALTER TABLE jobs ADD excused int NOT NULL DEFAULT 0,       -- failures that have spent no retry
+ALTER TABLE jobs DROP tier,
+    ADD excused int NOT NULL DEFAULT 0,                    -- failures that have spent no retry
     ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/history.py
     ADD has_failed bool NOT NULL DEFAULT false;            -- in an earlier call
 CREATE INDEX ON jobs (batch, run, ({INDEXED_KEY}));
-ALTER TABLE keys DROP cap, DROP picked, DROP token_at,
+ALTER TABLE keys DROP cap, DROP picked, DROP token_at, ALTER head_priority TYPE bigint,
     ADD succeeded_at float8 NOT NULL DEFAULT 0,            -- its latest result in this call
     ADD reason text NOT NULL DEFAULT '',                   -- for its pause
     ADD pause_number bigint NOT NULL DEFAULT 0;            -- of the key's latest pause
 DROP INDEX keys_batch_paused_until_idx;
 CREATE INDEX ON keys (batch, pause_number) WHERE pause_number > 0;
--- Claims run one at a time, so they need no unique slots. No statement reads the other two indexes.
-DROP INDEX queue_picked_slot_idx, queue_priority_id_id1_idx, queue_updated_id_id1_idx;
-CREATE FUNCTION no_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
-CREATE TRIGGER no_log BEFORE INSERT ON queue_log FOR EACH ROW EXECUTE FUNCTION no_row();
-TRUNCATE queue_log;
-UPDATE format SET version = {VERSION}"""
+UPDATE keys SET refresh_at = '-infinity';
+UPDATE batches SET complaint = 'it was stopped' WHERE complaint NOTNULL;
+{CHANGED_IN_VERSION_3}"""
+_STEPS = (_SCHEMA, _ADDED_IN_VERSION_2, _ADDED_IN_VERSION_3)  # `format.py` says what each version has changed
+
+# By format version. Processes of version 1 all have the same name.
+_COUNT_OLDER_PROCESSES = {
+    1: """SELECT count(*) FROM pg_stat_activity
+        WHERE datname = current_database() AND application_name = 'priosched' AND pid != pg_backend_pid()""",
+    2: f"SELECT count(*) FROM members WHERE {IS_ALIVE}",
+}
 
 
-# Processes of format version 1 all have this name. Those of version 2 are in the table of members.
-_HAS_VERSION_1_PROCESS = """SELECT count(*) FROM pg_stat_activity
-    WHERE datname = current_database() AND application_name = 'priosched' AND pid != pg_backend_pid()"""
-_HAS_VERSION_2_PROCESS = """SELECT count(*) FROM members
-    WHERE expires_at > now() AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity))"""
-
-
-async def version(db: Database) -> int:
-    number: int = await db.connection.fetchval("SELECT version FROM format")
-    return number
-
-
-async def is_store(db: Database) -> bool:
-    """False if the schema is missing or empty. One that is not ours, or is newer, is refused."""
-    tables = await db.connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
-    names = {name for (name,) in tables}
-    if names and not names >= {"format", "batches"}:
+async def version(db: Connection) -> int:
+    """The format version, or 0 if the schema is missing or empty. One that is not ours is refused."""
+    tables = {
+        name for (name,) in await db.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
+    }
+    if tables and not tables >= {"format", "batches"}:
         raise StoreError(f"{db.address}: the schema priosched holds other tables, and is not a store")
-    if names:
-        check_version(str(db.address), await version(db))
-    return bool(names)
+    found: int = await db.fetchval("SELECT version FROM format") if tables else 0
+    check_version(str(db.address), found)
+    return found
 
 
-async def install(db: Database) -> None:
+async def install(db: Connection) -> None:
     """Create the schema, or bring it up to date, in a transaction of its own."""
-    async with db.connection.transaction():
-        await db.connection.lock(lock_number("schema"), db.address.takeover)
-        if not await is_store(db):
-            exists = await db.connection.fetchval(
-                "SELECT count(*) FROM pg_namespace WHERE nspname = 'priosched'"
+    async with db.transaction():
+        await db.lock(lock_number("schema"))
+        if (found := await version(db)) == VERSION:
+            return
+        if not found:
+            await db.queue.install(
+                create_schema=await db.fetchval("SELECT to_regnamespace('priosched') ISNULL")
             )
-            await db.queue.install(create_schema=not exists)
-            await db.connection.execute(_SCHEMA + _ADDED_IN_VERSION_2 + _ADDED_IN_VERSION_3)
-        elif (found := await version(db)) < VERSION:
-            if await db.connection.fetchval(_HAS_VERSION_1_PROCESS if found == 1 else _HAS_VERSION_2_PROCESS):
-                raise older_process_error(str(db.address))
-            await _migrate(db, found)
-
-
-async def _migrate(db: Database, found: int) -> None:
-    """`format.py` says what each version has changed."""
-    if found == 1:
-        await db.connection.execute(_ADDED_IN_VERSION_2)
-    for table, column, condition, clean in (
-        ("jobs", "value", f"state >= {FAILED}", redact_stored),
-        ("jobs", "traceback", "traceback NOTNULL", redact_stored),
-        ("batches", "complaint", "complaint NOTNULL", redact),  # this one is not JSON
-    ):
-        rows = await db.connection.fetch(f"SELECT number, {column} FROM {table} WHERE {condition}")
-        await db.connection.execute(
-            f"""UPDATE {table} SET {column} = new.text FROM unnest($1::bigint[], $2::text[]) AS new (id, text)
-            WHERE number = new.id""",
-            [number for number, _ in rows],
-            [clean(text) for _, text in rows],
-        )
-    await db.connection.execute(_ADDED_IN_VERSION_3)
+        elif await db.fetchval(_COUNT_OLDER_PROCESSES[found]):
+            raise older_process_error(str(db.address))
+        await db.execute("".join(_STEPS[found:]) + f"UPDATE format SET version = {VERSION}")
+        errors = await db.fetch(f"SELECT value, traceback, number FROM jobs WHERE state >= {FAILED}")
+        sql = "UPDATE jobs SET value = $1, traceback = $2 WHERE number = $3"
+        await db.executemany(sql, map(redact_failure, errors))

@@ -4,13 +4,15 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from ...errors import StoreError
-from ..format import FAILED, VERSION, check_version, older_process_error, redact_stored
+from ..format import FAILED, VERSION, check_version, older_process_error
+from ..rows import redact_failure
 from .lock import is_held, lock_files
 
 T = TypeVar("T")
@@ -45,7 +47,7 @@ _ADDED_IN_VERSION_2 = (
     "CREATE TABLE spending (key TEXT PRIMARY KEY, record TEXT NOT NULL, written_at REAL, expires_at REAL)",
     "CREATE INDEX spending_by_expiry ON spending (expires_at)",
 )
-_SET_VERSION = f"PRAGMA user_version = {VERSION}"
+_STEPS = (_SCHEMA, _ADDED_IN_VERSION_2)  # `format.py` says what each version has changed
 
 
 @contextmanager
@@ -85,27 +87,19 @@ def execute(
         time.sleep(0.01)
 
 
-def is_store(db: sqlite3.Connection, path: str) -> bool:
-    """False for an empty database. Anything else that is not ours is refused."""
+def version(db: sqlite3.Connection, path: str) -> int:
+    """The format version, or 0 for an empty database. Anything else that is not ours is refused."""
     refusal = StoreError(f"{path} is not a priosched store")
+    sql = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     try:
-        owner, found, tables = execute(
-            db,
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version",
-        ).fetchone()
+        owner, found, tables = execute(db, sql).fetchone()
     except sqlite3.DatabaseError as error:
         raise refusal if getattr(error, "sqlite_errorname", "") == "SQLITE_NOTADB" else error from None
-    if owner == _APPLICATION_ID:
-        check_version(path, found)
     # SQLite takes a file of one byte for an empty one.
-    elif owner or found or tables or os.path.getsize(path) == 1:
+    if owner != _APPLICATION_ID and (owner or found or tables or os.path.getsize(path) == 1):
         raise refusal
-    return bool(owner)
-
-
-def version(db: sqlite3.Connection) -> int:
-    number: int = db.execute("PRAGMA user_version").fetchone()[0]
-    return number
+    check_version(path, found)
+    return int(found)
 
 
 def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
@@ -128,51 +122,39 @@ def read(path: str, reader: Callable[[sqlite3.Connection], T]) -> T:
         return reader(db)
 
 
-def check_path(path: str, display_name: str) -> None:
-    """Refuse a path that is neither a store nor a place for a new one, before anything is written there."""
-    if os.path.exists(path):
-        read(path, lambda db: is_store(db, path))
-    elif not os.path.isdir(os.path.dirname(path)):
+def check_path(path: str, display_name: str) -> int:
+    """Return the version, or refuse a path that is no store and no place for one. This never writes."""
+    if not os.path.isdir(os.path.dirname(path)):
         raise StoreError(f"the folder of {display_name} does not exist")
+    return read(path, lambda db: version(db, path)) if os.path.exists(path) else 0
 
 
-def prepare(db: sqlite3.Connection, path: str, waits: bool = True) -> None:
-    """Make a connection durable, begin a transaction, and create the tables or bring them up to date."""
-    for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
-        execute(db, f"PRAGMA {setting}", stop=lambda: not waits)
-    execute(db, "BEGIN IMMEDIATE", stop=lambda: not waits)
-    if not is_store(db, path):
-        for statement in (*_SCHEMA, *_ADDED_IN_VERSION_2, _SET_VERSION):
-            db.execute(statement)
-    elif version(db) < VERSION:
-        # A process of this version migrates before it takes a batch's lock, so whoever holds one is older.
-        if any(map(is_held, lock_files(path))):
-            raise older_process_error(path)
-        _migrate(db, path)
-
-
-def migrate(path: str) -> None:
-    """Bring a store up to date, if it exists and has an older format."""
-    if os.path.exists(path) and read(path, lambda db: is_store(db, path) and version(db) < VERSION):
-        with closing(connect(path, "mode=rw")) as db:
-            prepare(db, path)
+def open_for_writing(path: str, stop: Callable[[], bool] = lambda: False) -> sqlite3.Connection:
+    """Return a durable connection to a store, which is first created or brought up to date if need be."""
+    with ExitStack() as stack:
+        db = stack.enter_context(closing(connect(path, "mode=rwc")))
+        for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -16000"):
+            execute(db, f"PRAGMA {setting}", stop=stop)
+        if version(db, path) < VERSION:
+            execute(db, "BEGIN IMMEDIATE", stop=stop)
+            if (found := version(db, path)) < VERSION:  # unless another process has been faster
+                _migrate(db, path, found)
             db.execute("COMMIT")
+        stack.pop_all()
+    return db
 
 
-def _migrate(db: sqlite3.Connection, path: str) -> None:
-    """`format.py` says what each version has changed."""
-    for statement in _ADDED_IN_VERSION_2 if version(db) == 1 else ():
+def _migrate(db: sqlite3.Connection, path: str, found: int) -> None:
+    # A process of this version migrates before it takes a batch's lock, so whoever holds one is older.
+    if found and any(map(is_held, lock_files(path))):
+        raise older_process_error(path)
+    for statement in chain(*_STEPS[found:], [f"PRAGMA user_version = {VERSION}"]):
         db.execute(statement)
-    errors = db.execute(f"SELECT value, traceback, job FROM outcomes WHERE state >= {FAILED}").fetchall()
-    db.execute("PRAGMA secure_delete = ON")  # or the old texts would stay in the file's free space
-    db.executemany(
-        "UPDATE outcomes SET value = ?, traceback = ? WHERE job = ?",
-        [
-            (redact_stored(text), traceback and redact_stored(traceback), job)
-            for text, traceback, job in errors
-        ],
-    )
-    # Version 2 kept the list of running jobs in the lock file, after its first 16 bytes.
-    for lock in lock_files(path):
-        Path("-running-".join(lock.rsplit("-lock-", 1))).write_bytes(Path(lock).read_bytes()[16:])
-    db.execute(_SET_VERSION)
+    if found:
+        errors = db.execute(f"SELECT value, traceback, job FROM outcomes WHERE state >= {FAILED}").fetchall()
+        db.execute("PRAGMA secure_delete = ON")  # or the old texts would stay in the file's free space
+        sql = "UPDATE outcomes SET value = ?, traceback = ? WHERE job = ?"
+        db.executemany(sql, map(redact_failure, errors))
+        # Version 2 kept the list of running jobs in the lock file, after its first 16 bytes.
+        for lock in lock_files(path):
+            Path("-running-".join(lock.rsplit("-lock-", 1))).write_bytes(Path(lock).read_bytes()[16:])

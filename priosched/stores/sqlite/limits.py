@@ -7,14 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import TypeVar
 
 from ... import clock
 from ...limits.shared import Ledger, Reply, Request
 from . import file
 from .lock import inode
-
-T = TypeVar("T")
 
 _BUSY_SECONDS = 5
 _BUSY_NAP = 0.0005  # SQLite's own waits soon grow to tens of milliseconds, in which permits would go unused
@@ -45,30 +42,10 @@ if hasattr(os, "register_at_fork"):
 def prepare(location: str) -> Callable[[], "SqliteLimitStore"]:
     """Create the store or check it, and return a function that makes a `LimitStore` for it."""
     path = os.path.realpath(location)
-    with file.as_store_error(location):
+    with file.as_store_error(location), closing(SqliteLimitStore(path)) as store:
         file.check_path(path, location)
-        _when_not_busy(partial(_create, path), file.BUSY_SECONDS)
+        store.spend(Request([], [], 0), file.BUSY_SECONDS)  # which proves it writable
     return partial(SqliteLimitStore, path)
-
-
-def _create(path: str) -> None:
-    with closing(file.connect(path, "mode=rwc")) as db:
-        file.prepare(db, path, waits=False)
-        db.execute("DELETE FROM spending WHERE expires_at < ?", [time.time()])  # which proves it writable
-        db.execute("COMMIT")
-
-
-def _when_not_busy(action: Callable[[], T], patience: float) -> T:
-    """Call `action` under `_in_use`, again and again while the file is busy."""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            with _in_use:
-                return action()
-        except sqlite3.OperationalError as error:
-            if not file.is_busy(error) or time.monotonic() > deadline:
-                raise
-        time.sleep(_BUSY_NAP)
 
 
 class SqliteLimitStore:
@@ -79,20 +56,25 @@ class SqliteLimitStore:
         self._db: sqlite3.Connection | None = None
         self._inode: int | None = None
 
-    def spend(self, request: Request) -> list[Reply]:
-        try:
-            with file.as_store_error(self._path):
-                return _when_not_busy(lambda: self._transact(self._connection(), request), _BUSY_SECONDS)
-        except Exception:
-            self.close()
-            raise
+    def spend(self, request: Request, patience: float = _BUSY_SECONDS) -> list[Reply]:
+        """While the file is busy, this tries again for up to `patience` seconds."""
+        deadline = time.monotonic() + patience
+        with file.as_store_error(self._path):
+            while True:
+                try:
+                    with _in_use:
+                        return self._transact(self._connection(), request)
+                except Exception as error:
+                    if not file.is_busy(error) or time.monotonic() > deadline:
+                        self.close()
+                        raise
+                time.sleep(_BUSY_NAP)
 
     def _connection(self) -> sqlite3.Connection:
         """If the file has been deleted, this moves to a new one, which new processes are going to use."""
         if self._db is None or inode(self._path) != self._inode:
             self.close()
-            _create(self._path)
-            self._inode, self._db = inode(self._path), file.connect(self._path, "mode=rw")
+            self._db, self._inode = file.open_for_writing(self._path, stop=lambda: True), inode(self._path)
             _connected.add(self)
             # A commit then survives the death of the process. Only a power cut can lose the latest ones.
             self._db.executescript("PRAGMA busy_timeout = 0; PRAGMA synchronous = NORMAL")

@@ -19,7 +19,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from ...errors import StoreError
 from ..format import worker_name
@@ -27,7 +26,7 @@ from ..format import worker_name
 _PATIENCE = 0.1  # seconds; `is_held` takes the lock for a moment
 _HEADER = struct.Struct("<qq96s")  # the batch's number, the number of the call, and the worker's name
 _ENTRY = struct.Struct("<qd")  # a job's number, or 0, and when it started, in seconds since the epoch
-_CHUNK = mmap.ALLOCATIONGRANULARITY
+_GROWTH = 256 * _ENTRY.size
 
 _held: set[int] = set()
 
@@ -57,45 +56,40 @@ def inode(path: str) -> int | None:
     return None
 
 
-def _digest(name: str) -> str:
-    return hashlib.sha256(ascii(name).encode()).hexdigest()[:16]
+def _path(store: str, kind: str, name: str) -> str:
+    return f"{store}-{kind}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
 
 
-def lock_path(store: str, name: str) -> str:
-    return f"{store}-lock-{_digest(name)}"
-
-
-def board_path(store: str, name: str) -> str:
-    """The file in which the holder of a batch's lock lists the running jobs."""
-    return f"{store}-running-{_digest(name)}"
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    """Open a lock file so that the child of a fork closes it, and does not keep the lock."""
+    _held.add(descriptor := os.open(path, flags, 0o666))
+    try:
+        yield descriptor
+    finally:
+        if descriptor in _held:
+            _held.remove(descriptor)
+            os.close(descriptor)
 
 
 def _try_to_lock(descriptor: int, patience: float, is_shared: bool = False) -> bool:
     deadline = time.monotonic() + patience
     while True:
-        try:
+        with suppress(BlockingIOError, PermissionError):
             _lock(descriptor, is_shared)
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.005)
-        else:
             return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.005)
 
 
 def is_held(path: str) -> bool:
     """Whether a live process has the lock. This writes nothing."""
-    try:
-        _held.add(descriptor := os.open(path, os.O_RDONLY))
-    except FileNotFoundError:
-        return False
-    try:
+    with suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as descriptor:
         # NFS gives only a shared lock to a descriptor that is open for reading. Windows has no shared lock,
         # so there this may have to wait for another reader that is asking the same.
         return not _try_to_lock(descriptor, 0.01, is_shared=True)
-    finally:
-        _held.discard(descriptor)
-        os.close(descriptor)
+    return False
 
 
 def lock_files(store: str) -> list[str]:
@@ -105,89 +99,81 @@ def lock_files(store: str) -> list[str]:
 @contextmanager
 def locked(store: str, name: str) -> Iterator[None]:
     """Hold a batch's lock, and delete its file at the end."""
-    path = lock_path(store, name)
+    path = _path(store, "lock", name)
     while True:
-        _held.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
-        try:
+        with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
             if not _try_to_lock(descriptor, _PATIENCE):
                 raise StoreError(f"the batch {name!r} is already running on {store}")
             if inode(path) == os.fstat(descriptor).st_ino:  # else its last holder has just deleted it
                 try:
                     yield
                 finally:
-                    with suppress(OSError):
-                        os.unlink(path)
+                    _remove(path)
                 return
-        finally:
-            if descriptor in _held:
-                _held.remove(descriptor)
-                os.close(descriptor)
 
 
-class Snapshot(NamedTuple):
-    """What a board says."""
-
-    batch: int
-    run: int
-    worker: str
-    started_at: dict[int, float]  # by job number
-
-
-def read_board(path: str) -> Snapshot:
-    data = b""
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        data = file.read()
-    if len(data) < _HEADER.size:
-        return Snapshot(0, 0, "", {})
-    batch, run, worker = _HEADER.unpack_from(data)
-    entries = _ENTRY.iter_unpack(data[_HEADER.size : len(data) - len(data) % _ENTRY.size])
-    return Snapshot(
-        batch, run, worker.rstrip(b"\0").decode(errors="replace"), {job: at for job, at in entries if job}
-    )
-
-
-def remove_board(path: str) -> None:
+def _remove(path: str) -> None:
     with suppress(OSError):
         os.unlink(path)
 
 
 class Board:
-    """The writer of a board, which must hold the batch's lock. Any thread may call it."""
+    """One batch's board. Any process may read it, and any thread of the lock's holder may write to it."""
 
-    def __init__(self, path: str, batch: int, run: int) -> None:
-        remove_board(path)  # it may be another user's, or still be mapped by a dead process's child
-        self._file = open(path, "w+b", buffering=0)  # noqa: SIM115 (`close` closes it)
-        self._file.write(_HEADER.pack(batch, run, worker_name().encode()))
+    def __init__(self, store: str, name: str) -> None:
+        self._path, self._lock_path = _path(store, "running", name), _path(store, "lock", name)
         self._lock = threading.Lock()
-        self._maps: list[mmap.mmap] = []
-        self._free: list[tuple[mmap.mmap, int]] = []
-        self._places: dict[int, tuple[mmap.mmap, int]] = {}
+        self._map: mmap.mmap | None = None
+        self._free: list[int] = []  # the offsets of the unused entries
+        self._offsets: dict[int, int] = {}  # by job number
+
+    def is_live(self) -> bool:
+        """Whether its batch is running. Otherwise it is missing, or a crash has left it behind."""
+        return is_held(self._lock_path)
+
+    def read(self) -> tuple[int, int, str, dict[int, float]]:
+        """The fields of the header, and when each job started, by its number."""
+        data = b""
+        with suppress(FileNotFoundError), open(self._path, "rb") as file:
+            data = file.read()
+        batch, run, worker = _HEADER.unpack_from(data.ljust(_HEADER.size, b"\0"))
+        entries = _ENTRY.iter_unpack(data[_HEADER.size : len(data) - len(data) % _ENTRY.size])
+        return batch, run, worker.rstrip(b"\0").decode(errors="replace"), {n: at for n, at in entries if n}
+
+    def delete(self) -> None:
+        """No job is then counted as having crashed. This is safe in a signal handler."""
+        _remove(self._path)
+
+    @contextmanager
+    def writing(self, batch: int, run: int) -> Iterator[None]:
+        """Replace the board with an empty one, and delete that at the end."""
+        self.delete()  # it may be another user's, or still be mapped by a dead process's child
+        try:
+            with open(self._path, "w+b", buffering=0) as self._file:
+                self._file.write(_HEADER.pack(batch, run, worker_name().encode()))
+                self._grow()
+                yield
+        finally:
+            with self._lock:
+                self._map = None  # which unmaps it
+            self.delete()
 
     def add(self, job: int) -> None:
         with self._lock:
-            if not self._file.closed and job not in self._places:
+            if self._map is not None and job not in self._offsets:
                 if not self._free:
                     self._grow()
-                self._places[job] = place = self._free.pop()
-                _ENTRY.pack_into(*place, job, time.time())
+                self._offsets[job] = offset = self._free.pop()
+                _ENTRY.pack_into(self._map, offset, job, time.time())
 
     def remove(self, job: int) -> None:
         with self._lock:
-            if (place := self._places.pop(job, None)) is not None:
-                _ENTRY.pack_into(*place, 0, 0)
-                self._free.append(place)
+            if self._map is not None and (offset := self._offsets.pop(job, None)):
+                _ENTRY.pack_into(self._map, offset, 0, 0)
+                self._free.append(offset)
 
     def _grow(self) -> None:
-        offset, first = len(self._maps) * _CHUNK, 0 if self._maps else _HEADER.size
-        # Written out, so that a full disk is an error here and no signal later.
-        self._file.write(bytes(_CHUNK - first))
-        self._maps.append(chunk := mmap.mmap(self._file.fileno(), _CHUNK, offset=offset))
-        self._free += [(chunk, at) for at in reversed(range(first, _CHUNK, _ENTRY.size))]
-
-    def close(self) -> None:
-        with self._lock:
-            self._places.clear()
-            self._file.close()
-            for chunk in self._maps:
-                chunk.close()
-            remove_board(self._file.name)
+        size = self._file.tell()
+        self._file.write(bytes(_GROWTH))  # so that a full disk is an error here, and no signal later
+        self._map = mmap.mmap(self._file.fileno(), size + _GROWTH)
+        self._free += range(size, size + _GROWTH, _ENTRY.size)

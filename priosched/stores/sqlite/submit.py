@@ -4,21 +4,31 @@ Both need an open transaction.
 """
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..format import ADDED_POSITION, DONE, FAILED, PENDING, encode
 from ..rows import CRASHED, CRASHES_TO_FAIL, Row, check_same_data
 from ..spool import JobSpool
-from .lock import Snapshot
+from .lock import Board
 
 _COLUMNS = f"batch, run, {', '.join(Row._fields)}"
 _STATE = f"coalesce((SELECT state FROM outcomes WHERE job = jobs.number), {PENDING})"
+# The added jobs join this call, a job with an outcome is no suspect any more, and failed jobs run again.
+_AFTER_ENTERING = (
+    f"""UPDATE jobs INDEXED BY added SET run = :run, position = {ADDED_POSITION} + number
+    WHERE batch = :batch AND is_added AND run != :run""",
+    f"""UPDATE jobs INDEXED BY suspects SET crashes = 0
+    WHERE batch = :batch AND crashes > 0 AND {_STATE} != {PENDING}""",
+    f"""UPDATE outcomes SET state = {PENDING}, value = NULL, attempts = NULL, traceback = NULL
+    WHERE state = {FAILED} AND (SELECT batch = :batch AND run = :run FROM jobs WHERE number = job)""",
+)
 
 
-def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, last_board: Snapshot | None) -> dict[str, int]:
+def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, board: Board | None) -> dict[str, int]:
     """Make these the batch's jobs.
 
-    Returns the numbers of the batch and of this call, as `batch` and `run`.
+    Returns the numbers of the batch and of this call, as `batch` and `run`. The jobs that are left on `board`
+    count as having crashed.
     """
     db.execute(
         "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1",
@@ -26,38 +36,22 @@ def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, last_board: Snapsh
     )
     batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", [encode(name)]).fetchone()
     this_call = {"batch": batch, "run": run}
-    if last_board is not None and last_board[:2] == (batch, run - 1):  # an older one has been counted already
-        _count_crash(db, list(last_board.started_at))
+    if board is not None and (left := board.read())[:2] == (batch, run - 1):  # an older one was counted
+        _count_crash(db, left[3])
     _enter(db, batch, run, jobs)
-    db.execute(
-        f"""UPDATE jobs INDEXED BY added SET run = :run, position = {ADDED_POSITION} + number
-        WHERE batch = :batch AND is_added AND run != :run""",
-        this_call,
-    )
-    db.execute(
-        f"""UPDATE jobs INDEXED BY suspects SET crashes = 0
-        WHERE batch = :batch AND crashes > 0 AND {_STATE} != {PENDING}""",
-        this_call,
-    )
-    db.execute(
-        f"""UPDATE outcomes SET state = {PENDING}, value = NULL, attempts = NULL, traceback = NULL
-        WHERE state = {FAILED} AND (SELECT batch = :batch AND run = :run FROM jobs WHERE number = job)""",
-        this_call,
-    )
+    for sql in _AFTER_ENTERING:
+        db.execute(sql, this_call)
     return this_call
 
 
-def _count_crash(db: sqlite3.Connection, running: list[int]) -> None:
-    for number in running:
-        db.execute(
-            f"UPDATE jobs SET crashes = crashes + 1 WHERE number = ? AND {_STATE} = {PENDING}", [number]
-        )
-        db.execute(
-            f"""INSERT OR REPLACE INTO outcomes (job, state, value, attempts)
-            SELECT number, {CRASHED.state}, ?, crashes FROM jobs
-            WHERE number = ? AND crashes >= {CRASHES_TO_FAIL}""",
-            [CRASHED.value, number],
-        )
+def _count_crash(db: sqlite3.Connection, running: Iterable[int]) -> None:
+    these = f"number IN ({','.join(map(str, running))}) AND {_STATE} = {PENDING}"
+    db.execute(f"UPDATE jobs SET crashes = crashes + 1 WHERE {these}")
+    db.execute(
+        f"""INSERT OR REPLACE INTO outcomes (job, state, value, attempts)
+        SELECT number, ?, ?, crashes FROM jobs WHERE {these} AND crashes >= {CRASHES_TO_FAIL}""",
+        [CRASHED.state, CRASHED.value],
+    )
 
 
 def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: JobSpool) -> None:

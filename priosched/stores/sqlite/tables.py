@@ -1,23 +1,21 @@
 """The SQL for one batch in a SQLite file."""
 
-import math
 import os
 import sqlite3
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar
 
 from ...errors import StoreError
 from ...jobs import BatchProgress, BatchResult
 from ..admin import no_such_batch
-from ..format import DONE, NEEDS_RESET, PENDING, decode, encode
-from ..rows import CRASHES_TO_RUN_ALONE, Outcome, Row, key_ranges, result_of
+from ..format import DONE, NEEDS_RESET, PENDING, VERSION, decode, encode
+from ..rows import CRASHES_TO_RUN_ALONE, Claim, Outcome, Row, key_ranges, result_columns, result_of
 from ..spool import JobSpool
 from . import file
 from .file import as_store_error
-from .lock import Board, board_path, inode, locked, read_board, remove_board
+from .lock import Board, inode, locked
 from .submit import add, submit
 
 T = TypeVar("T")
@@ -75,28 +73,12 @@ class GroupCommit(Generic[T]):
                 waiter.latch.release()
 
 
-@dataclass(slots=True)
-class Entry:
-    """An outcome on its way into the store."""
-
-    job: int
-    outcome: Outcome
-    start_number: int | None
-    attempts: int
-    added_numbers: Sequence[int] = ()  # of the jobs that it has really added, once it is written
-
-    def columns(self) -> tuple[object, ...]:
-        state, value, traceback = self.outcome[:3]
-        return self.job, state, self.start_number, value, self.attempts, traceback
-
-
 class BatchTables:
     """One batch's rows. `with` takes the batch's lock. Any thread may call its methods."""
 
-    board: Board  # it is set by `submit_jobs`
-
     def __init__(self, path: str, name: str) -> None:
         self._display_name, self.path, self._name = path, os.path.realpath(path), name
+        self.board = Board(self.path, name)
         self._this_call: dict[str, int] = {}
         self._closing = False
         # These are reentrant, so that closing still works if Ctrl-C has left one taken on the main thread.
@@ -105,10 +87,10 @@ class BatchTables:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack, as_store_error(self._display_name):
-            file.check_path(self.path, self._display_name)
-            file.migrate(self.path)
+            if 0 < file.check_path(self.path, self._display_name) < VERSION:
+                file.open_for_writing(self.path).close()  # this migrates it, which must come before the lock
             stack.enter_context(locked(self.path, self._name))
-            self._writer = stack.enter_context(closing(file.connect(self.path, "mode=rwc")))
+            self._writer = stack.enter_context(closing(file.open_for_writing(self.path)))
             self._reader = stack.enter_context(closing(file.connect(self.path, "mode=rw")))
             self._stack = stack.pop_all()
         return self
@@ -120,14 +102,11 @@ class BatchTables:
 
     def submit_jobs(self, jobs: JobSpool, counts_crashes: bool = True) -> None:
         """In one transaction, make these the batch's jobs, and set the failed ones to run again."""
-        path = board_path(self.path, self._name)
-        with self._writing, as_store_error(self._display_name):
-            file.prepare(self._writer, self.path)
-            last_board = read_board(path) if counts_crashes else None
-            self._this_call = submit(self._writer, self._name, jobs, last_board)
-            self._writer.execute("COMMIT")
+        with self._transaction() as db:
+            self._this_call = submit(db, self._name, jobs, self.board if counts_crashes else None)
+        with as_store_error(self._display_name):
             self._wal_inode = inode(f"{self.path}-wal")
-            self.board = self._stack.enter_context(closing(Board(path, **self._this_call)))
+            self._stack.enter_context(self.board.writing(**self._this_call))
 
     def rename(self, decide: Callable[[Any, Any], tuple[Any, object] | None]) -> None:
         """Go through the results of the jobs that this call omits, and move some to jobs that it has."""
@@ -179,44 +158,33 @@ class BatchTables:
     @contextmanager
     def changing(self) -> Iterator[tuple[sqlite3.Connection, int]]:
         """A transaction on a batch that exists. This gives the connection and the batch's number."""
-        db = self._writer
-        with self._writing, as_store_error(self._display_name):
-            file.prepare(db, self.path)
+        with self._transaction() as db:
             row = db.execute("SELECT number FROM batches WHERE name = ?", [encode(self._name)]).fetchone()
             if row is None:
                 raise no_such_batch(self._name)
             yield db, row[0]
-            db.execute("COMMIT")
 
-    def remove_board(self) -> None:
-        """No job is then counted as having crashed. This is safe in a signal handler."""
-        remove_board(board_path(self.path, self._name))
-
-    def ranks_needing_reset(self) -> list[float]:
-        """The rank of each of this call's jobs that stays failed until it is reset."""
-        sql = f"SELECT rank FROM {WITH_OUTCOMES} WHERE {_THIS_CALL} AND state = {NEEDS_RESET}"
-        with self._query(sql) as cursor:
-            return [rank for (rank,) in cursor]
-
-    def record(self, entry: Entry) -> None:
+    def record(self, claim: Claim, outcome: Outcome) -> None:
         """Write an outcome together with the jobs that it adds, and return once they are on disk."""
-        self._commits.save(entry)
+        self._commits.save((claim, outcome))
 
-    def _write(self, entries: list[Entry]) -> None:
-        db, adds_jobs = self._writer, any(entry.outcome.added for entry in entries)
-        sql = f"""INSERT INTO outcomes VALUES {",".join(["(?,?,?,?,?,?)"] * len(entries))}
+    def _write(self, entries: list[tuple[Claim, Outcome]]) -> None:
+        sql = f"""INSERT INTO outcomes (job, started, attempts, state, value, traceback)
+            VALUES {",".join(["(?,?,?,?,?,?)"] * len(entries))}
             ON CONFLICT (job) DO UPDATE SET state = excluded.state, value = excluded.value,
                 started = coalesce(started, excluded.started), attempts = excluded.attempts,
                 traceback = excluded.traceback"""
-        values = [value for entry in entries for value in entry.columns()]
+        values: list[object] = []
+        for claim, outcome in entries:
+            values += claim.number, claim.start_number, claim.attempts, *outcome[:3]
         with self._writing, as_store_error(self._display_name):
-            if adds_jobs:
-                with self._transaction():
+            if adding := [entry for entry in entries if entry[1].added]:
+                with self._transaction() as db:
                     db.execute(sql, values)
-                    for entry in entries:
-                        entry.added_numbers = add(db, self._this_call, entry.outcome.added)
+                    for claim, outcome in adding:
+                        claim.added_numbers = add(db, self._this_call, outcome.added)
             else:
-                file.execute(db, sql, values, lambda: self._closing)
+                file.execute(self._writer, sql, values, lambda: self._closing)
             if inode(f"{self.path}-wal") != self._wal_inode:
                 raise StoreError(f"{self._display_name}: its -wal file was removed while the batch ran")
 
@@ -225,18 +193,17 @@ class BatchTables:
         with self._reading, as_store_error(self._display_name):
             yield file.execute(self._reader, sql, self._this_call | values)
 
-    def _scalar(self, sql: str, **values: object) -> Any:
+    def _fetch(self, sql: str, **values: object) -> list[Any]:
         with self._query(sql, **values) as cursor:
-            return cursor.fetchall()[0][0]
+            return cursor.fetchall()
 
     def progress(self) -> BatchProgress:
         """What the store has recorded of this call's jobs."""
         sql = f"SELECT count(*), total(state = {DONE}), total(state = {NEEDS_RESET}) FROM {WITH_OUTCOMES}"
-        with self._query(f"{sql} WHERE {_THIS_CALL}") as cursor:
-            return BatchProgress(*map(int, cursor.fetchall()[0]))
+        return BatchProgress(*map(int, self._fetch(f"{sql} WHERE {_THIS_CALL}")[0]))
 
     def count_keys(self) -> int:
-        return int(self._scalar(f"SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_CALL}"))
+        return int(self._fetch(f"SELECT count(DISTINCT key) FROM jobs WHERE {_THIS_CALL}")[0][0])
 
     def count_never_failed(self, key: str, most: int, failed: Container[int]) -> int | None:
         """Count up to `most` pending jobs, of a key and the keys inside it, that have never failed.
@@ -245,10 +212,8 @@ class BatchTables:
         pending job at all.
         """
         # The last jobs are the most likely to be pending. A failed job has left an outcome with no value.
-        sql = f"""SELECT jobs.number, job ISNULL OR value NOTNULL
-            FROM jobs INDEXED BY line_by_key LEFT JOIN outcomes ON job = jobs.number
-            WHERE {_THIS_CALL} AND key BETWEEN :first AND :last AND coalesce(state, {PENDING}) = {PENDING}
-            ORDER BY key DESC, rank DESC, position DESC"""
+        sql = f"""SELECT jobs.number, job ISNULL OR value NOTNULL {_pending("line_by_key")}
+            AND key BETWEEN :first AND :last ORDER BY key DESC, rank DESC, position DESC"""
         count = None
         for first, last in key_ranges(key):
             with self._query(sql, first=first, last=last) as cursor, closing(cursor):
@@ -258,65 +223,55 @@ class BatchTables:
         return count
 
     def last_start_number(self) -> int:
-        return self._scalar("SELECT max(started) FROM outcomes") or 0
+        return self._fetch("SELECT max(started) FROM outcomes")[0][0] or 0
 
-    def next_rank(self, after: float | None) -> float | None:
-        """The rank of the first tier, or of the one that follows `after`."""
-        condition = "" if after is None else "AND rank > :after"
-        sql = f"SELECT min(rank) FROM jobs WHERE {_THIS_CALL} {condition}"
-        return cast(float | None, self._scalar(sql, after=after))
+    def open_rank(self, first: float) -> float | None:
+        """The rank of the first tier, from this rank on, that has a job which has not succeeded."""
+        sql = f"""SELECT rank FROM {WITH_OUTCOMES}
+            WHERE {_THIS_CALL} AND rank >= :first AND state IS NOT {DONE} ORDER BY rank LIMIT 1"""
+        return next((rank for (rank,) in self._fetch(sql, first=first)), None)
 
-    def pending(self, after: SortKey, up_to: SortKey, most: int, key: str | None = None) -> Numbered:
+    def pending(self, after: SortKey, up_to: SortKey, most: int, key: str = "") -> Numbered:
         """The next jobs that are still to do, apart from those that must run alone.
 
-        A `key` that ends in a comma stands for all the keys that begin with it.
+        A `key` that is empty or ends in a comma stands for all the keys that begin with it.
         """
-        is_one_key = key is not None and not key.endswith(",")
-        select = _select_pending("line_by_key" if is_one_key else "line", f"crashes < {CRASHES_TO_RUN_ALONE}")
-        if key is not None:
-            select += " AND key = :key" if is_one_key else " AND substr(key, 1, length(:key)) = :key"
-        sql = f"""
-            SELECT * FROM ({select} AND rank = :rank AND position > :position AND position <= :end
-                ORDER BY position LIMIT :most)
-            UNION ALL
-            SELECT * FROM ({select} AND rank > :rank AND (rank, position) <= (:last, :last_position)
-                AND rank <= :last ORDER BY rank, position LIMIT :most)
-            LIMIT :most"""
-        bounds = dict(zip(("rank", "position", "last", "last_position"), (*after, *up_to), strict=True))
-        return self._rows(
-            sql, **bounds, end=up_to[1] if after[0] == up_to[0] else math.inf, most=most, key=key
-        )
+        is_one_key = key and not key.endswith(",")
+        has_key = "key = :key" if is_one_key else "substr(key, 1, length(:key)) = :key"
+        sql = f"""{_pending("line_by_key" if is_one_key else "line")} AND {has_key}
+            AND (rank, position) > (:rank, :position) AND (rank, position) <= (:last, :end)
+            AND crashes < {CRASHES_TO_RUN_ALONE} ORDER BY rank, position LIMIT :most"""
+        (rank, position), (last, end) = after, up_to
+        return self._jobs(sql, rank=rank, position=position, last=last, end=end, most=most, key=key)
 
     def pending_among(self, numbers: Sequence[int]) -> Numbered:
-        return self._rows(_select_pending(None, f"jobs.number IN ({','.join(map(str, numbers))})"))
+        return self._jobs(f"{_pending(None)} AND jobs.number IN ({','.join(map(str, numbers))})")
 
     def suspects(self) -> Numbered:
         """The jobs that are still to do and must run alone."""
-        return self._rows(
-            _select_pending("suspects", f"crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}")
-            + " ORDER BY rank, position"
+        must_run_alone = (
+            f"crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}"  # the index needs the first part
         )
+        return self._jobs(f"{_pending('suspects')} AND {must_run_alone} ORDER BY rank, position")
 
-    def _rows(self, sql: str, **values: object) -> Numbered:
-        with self._query(sql, **values) as cursor:
-            return [(number, Row(*fields)) for number, *fields in cursor.fetchall()]
+    def _jobs(self, source: str, **values: object) -> Numbered:
+        """Large data is left out: see `with_data`."""
+        sql = f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
+            key, rank, named, position, cost {source}"""
+        return [(row[0], Row._make(row[1:])) for row in self._fetch(sql, **values)]
 
     def with_data(self, number: int, row: Row) -> Row:
-        if row.data:
-            return row
-        return row._replace(data=self._scalar("SELECT data FROM jobs WHERE number = :number", number=number))
+        sql = "SELECT data FROM jobs WHERE number = :number"
+        return row if row.data else row._replace(data=self._fetch(sql, number=number)[0][0])
 
     def result(self, load_results: bool) -> BatchResult[Any]:
-        value = "value" if load_results else f"CASE WHEN state != {DONE} THEN value END"
-        sql = f"""SELECT id, state, started, {value} FROM {WITH_OUTCOMES}
-            WHERE {_THIS_CALL} ORDER BY started, rank, position"""
-        with self._query(sql) as cursor:
+        sql = f"SELECT {result_columns(load_results)} FROM {WITH_OUTCOMES} WHERE {_THIS_CALL}"
+        with self._query(f"{sql} ORDER BY started, rank, position") as cursor:
             return result_of(cursor, load_results)
 
 
-def _select_pending(index: str | None, condition: str) -> str:
-    """Large data is left out: see `with_data`."""
-    return f"""SELECT jobs.number, id, CASE WHEN length(data) <= {_SMALL_DATA} THEN data ELSE '' END,
-            key, rank, named, position, cost
-        FROM jobs {f"INDEXED BY {index}" if index else "NOT INDEXED"} LEFT JOIN outcomes ON job = jobs.number
-        WHERE {_THIS_CALL} AND coalesce(state, {PENDING}) = {PENDING} AND {condition}"""
+def _pending(index: str | None) -> str:
+    """The FROM and WHERE of a query for this call's pending jobs."""
+    return f"""FROM jobs {f"INDEXED BY {index}" if index else "NOT INDEXED"}
+        LEFT JOIN outcomes ON job = jobs.number
+        WHERE {_THIS_CALL} AND coalesce(state, {PENDING}) = {PENDING}"""
