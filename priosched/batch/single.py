@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ..events import Event
 from ..jobs import BatchProgress, BatchResult, JobId
@@ -44,8 +44,6 @@ class SingleRunner(Runner):
         super().__init__(config, reporter)
         self.tables, self._size = tables, size
         self._window: Window | None = None
-        self._in_window: dict[JobId, Claim] = {}
-        self._in_backoff: dict[JobId, Claim] = {}  # jobs that have given their place in the window to others
         self._counting = threading.Lock()
         self._stop_reason: str | None = None
 
@@ -79,9 +77,7 @@ class SingleRunner(Runner):
             if first <= row.rank <= last:
                 self._start(Claim(number, row, row.key))
                 self._join()
-        self._window = window = Window(
-            self.tables, ranks, 2 * self._size, self._shares(slots), self._hand_over
-        )
+        self._window = window = Window(self.tables, ranks, 2 * self._size, self._shares(slots), self._start)
         sched.pause()  # so that the first jobs are chosen from the whole window
         window.fill()
         sched.resume()
@@ -103,7 +99,7 @@ class SingleRunner(Runner):
         """The store does not know of the failures that are still being retried."""
         failed = {
             claim.number
-            for claim in list(self._in_backoff.values())
+            for claim in (self._window.claims() if self._window else ())
             if (decision := getattr(claim.task, "decision", None))
             and not outage.is_at_stake(decision.history)
         }
@@ -129,18 +125,10 @@ class SingleRunner(Runner):
     def _key_count(self) -> int:
         return self.tables.count_keys()
 
-    def _hand_over(self, number: int, row: Row) -> None:
-        claim = Claim(number, row, row.key)
-        self._in_window[claim.id] = claim
-        self._start(claim)
-
     def _on_backoff(self, event: Event) -> None:
-        """A job in backoff gives its place in the window to the next, unless a whole window is in backoff."""
-        id: Any = event.id
         with self._guard:
-            if self._window and len(self._in_backoff) < self._size and id in self._in_window:
-                self._in_backoff[id] = claim = self._in_window.pop(id)
-                self._window.vacate(claim.number)
+            if self._window is not None:
+                self._window.note_backoff(cast(JobId, event.id))
 
     def _note_attempt(self, claim: Claim) -> Row:
         row = self.tables.with_data(claim.number, claim.row)
@@ -170,10 +158,8 @@ class SingleRunner(Runner):
                     old.total + added, old.completed + is_done, old.failed + (not is_done)
                 )
                 self.reporter.report(self._progress)
-        self._in_backoff.pop(claim.id, None)
-        self._in_window.pop(claim.id, None)
         if self._window is not None and not self.is_stopped:
-            self._window.release(claim.number, claim.added_numbers)
+            self._window.release(claim)
 
     def read(self) -> tuple[BatchResult[Any], str | None]:
         return self.tables.result(self.config.load_results), self._stop_reason

@@ -15,11 +15,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from ..jobs import JobId
 from ..keys import path_of
 from ..limits.cost import check_cost
 from ..scheduler import Scheduler, forecast
 from ..stores.format import decode, decode_key, encode
-from ..stores.rows import Row
+from ..stores.rows import Claim, Row
 from ..stores.sqlite.tables import BatchTables, SortKey
 
 _PAGE = 500
@@ -41,15 +42,16 @@ class Window:
         ranks: tuple[float, float],
         size: int,
         share_of: Callable[[str], int],
-        hand_over: Callable[[int, Row], None],
+        hand_over: Callable[[Claim], object],
     ) -> None:
         self._tables, self._size, self._hand_over = tables, size, hand_over
         self._first_rank, self._last_rank = ranks
         self._share_of, self._levels_of = lru_cache(size)(share_of), lru_cache(size)(_levels_of)
         self._scanned_to: SortKey = (self._first_rank, -1)
         self._has_reached_end = False
-        self._handed: set[int] = set()  # the numbers of the jobs that the runner has
-        self._counted: dict[int, tuple[Row, Sequence[str]]] = {}  # with the levels that each counts towards
+        self._handed: dict[int, Claim] = {}  # the jobs that the runner has, by number
+        # Those of them that have a place in the window, each with the levels that it counts towards.
+        self._counted: dict[JobId, tuple[Row, Sequence[str]]] = {}
         self._counts: Counter[str] = Counter()
         self._skipped: dict[str, tuple[SortKey, SortKey]] = {}  # for a level: after where, and up to where
         self._vacated: deque[str] = deque()  # the levels that jobs have left, and that are not yet refilled
@@ -58,26 +60,36 @@ class Window:
         self._lock = threading.RLock()
         self._is_filling = False
 
-    def release(self, number: int, added: Sequence[int]) -> None:
-        """The runner has finished with a job, which has added the jobs with these numbers."""
+    def release(self, claim: Claim) -> None:
+        """The runner has finished with a job, which may have added others."""
         with self._lock:
-            self._released.append(number)
-            self._added += (added[start : start + _PAGE] for start in range(0, len(added), _PAGE))
-            self.vacate(number)
+            self._released.append(claim.number)
+            for start in range(0, len(claim.added_numbers), _PAGE):
+                self._added.append(claim.added_numbers[start : start + _PAGE])
+            self._vacate(claim.id)
 
-    def vacate(self, number: int) -> None:
-        """Give a job's place to the next."""
+    def note_backoff(self, id: JobId) -> None:
+        """A job in backoff gives its place to the next, unless too many jobs have done so already."""
         with self._lock:
-            if (counted := self._counted.pop(number, None)) is not None:
-                self._vacated += counted[1]
-            self.fill()
+            if len(self._handed) - len(self._counted) < self._size // 2:
+                self._vacate(id)
+
+    def _vacate(self, id: JobId) -> None:
+        if (counted := self._counted.pop(id, None)) is not None:
+            self._vacated += counted[1]
+        self.fill()
+
+    def claims(self) -> list[Claim]:
+        """The jobs that the runner has."""
+        with self._lock:
+            return list(self._handed.values())
 
     def make_room(self, sched: Scheduler) -> bool:
         """Look past the jobs that their keys hold back. Returns whether there were any."""
         with self._lock:
             if self._has_reached_end and not any(level.endswith(",") for level in self._skipped):
                 return False
-            jobs = {number: counted for number, counted in self._counted.items() if len(counted[1]) > 1}
+            jobs = {id: counted for id, counted in self._counted.items() if len(counted[1]) > 1}
             costs = {row.key: row.cost for row, _ in reversed(jobs.values())}
             tasks = [(decode_key(key), check_cost(decode(cost))) for key, cost in costs.items()]
             depths = {
@@ -85,9 +97,9 @@ class Window:
                 for text, (key, _), hold in zip(costs, tasks, forecast(sched, tasks), strict=True)
                 if hold is not None
             }
-            for number, (row, levels) in jobs.items():
+            for id, (row, levels) in jobs.items():
                 depth = depths.get(row.key, len(levels))
-                self._counted[number] = row, levels[:depth]
+                self._counted[id] = row, levels[:depth]
                 self._vacated += levels[depth:]
             has_made_room = bool(self._vacated)
             self.fill()
@@ -108,8 +120,8 @@ class Window:
                         self._take_in(self._added.popleft())
                     self._scan()
                 # This is put off until now, as a page that was read earlier may have shown them as pending.
-                self._handed.difference_update(self._released)
-                self._released.clear()
+                while self._released:
+                    self._handed.pop(self._released.pop(), None)
             finally:
                 self._is_filling = False
 
@@ -143,11 +155,11 @@ class Window:
             if after <= before or self._counts[level] >= shares * self._share_of(level):
                 self._skipped[level] = min(after, before), max(up_to, place)
                 return
-        self._handed.add(number)
-        self._counted[number] = row, levels
+        self._handed[number] = claim = Claim(number, row, row.key)
+        self._counted[claim.id] = row, levels
         for level in levels:
             self._counts[level] += 1
-        self._hand_over(number, row)
+        self._hand_over(claim)
 
     def _refill(self, level: str) -> None:
         self._counts[level] -= 1
