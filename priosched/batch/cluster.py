@@ -11,10 +11,11 @@ import asyncio
 import math
 import threading
 import uuid
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -47,12 +48,10 @@ _MOST_CANCELS = 5  # a server that cancels so many statements in a row has too s
 _RECENTLY = 70  # seconds, which cover the time for which a scheduler waits for its limit store
 
 
-@contextmanager
 def open_runner(
     location: str, config: BatchConfig, jobs: JobSpool, reporter: ProgressReporter
-) -> Iterator[Runner]:
-    with closing(CallerRunner(location, config, reporter, jobs)) as runner:
-        yield runner
+) -> AbstractContextManager[Runner]:
+    return closing(CallerRunner(location, config, reporter, jobs))
 
 
 class _ClusterRunner(Runner):
@@ -148,14 +147,16 @@ class _ClusterRunner(Runner):
     async def _on_connected(self) -> None:
         """Do what comes first, once the schema is there."""
 
+    @abstractmethod
     def _config_of(self, batch: BatchRow) -> BatchConfig:
-        raise NotImplementedError
+        """The settings under which this process is to work on the batch as it is now stored."""
 
+    @abstractmethod
     def _on_missing_batch(self) -> None:
-        raise NotImplementedError
+        """The store has no batch of this name."""
 
     async def _after_commit(self, batch: BatchRow, progress: list[BatchProgress]) -> None:
-        pass
+        """A transaction has ended. `progress` has an entry for each outcome that it has recorded."""
 
     # The loop
 
@@ -245,9 +246,8 @@ class _ClusterRunner(Runner):
             await transaction.record(ended)
         await self._follow_pauses(transaction)
         for outage, key in outages_to_count(self.sched).items():
-            outage.note_stored(
-                *await transaction.count_never_failed(encode(key), MOST_AT_STAKE, outage.began_at)
-            )
+            counted = await transaction.count_never_failed(encode(key), MOST_AT_STAKE, outage.began_at)
+            outage.note_stored(*counted)
         # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
         busy = [*self._scheduled, *self._ended[len(ended) :]]
         alone = self._suspects[:1] if not busy else []

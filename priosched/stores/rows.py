@@ -10,7 +10,7 @@ from ..jobs import BatchResult, Job, JobId, priority_number
 from ..limits.cost import as_argument, check_cost
 from ..policy import TIER_NAMES
 from ..redaction import shown
-from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode, encode_data, redact_stored
+from .format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_data, redact_stored
 
 
 class Row(NamedTuple):
@@ -134,21 +134,15 @@ def result_of(
     """Build a result from each job's id, state, start number and value, given in start order."""
     order: list[JobId] = []
     skipped: list[JobId] = []
-    values: dict[int, dict[JobId, Any]] = {DONE: {}, FAILED: {}}
+    results: dict[JobId, Any] = {}
+    errors: dict[JobId, str] = {}
     for text, state, started, value in outcomes:
         id = decode(text)
         if started is not None:
             order.append(id)
         if state:
-            values[DONE if state == DONE else FAILED][id] = decode_result(text, value)
+            (results if state == DONE else errors)[id] = decode_result(text, value)
         else:
             skipped.append(id)
-    completed, failed = len(values[DONE]), len(values[FAILED])
-    return BatchResult(
-        completed + failed + len(skipped),
-        completed,
-        order,
-        values[DONE] if load_results else None,
-        values[FAILED],
-        skipped,
-    )
+    total = len(results) + len(errors) + len(skipped)
+    return BatchResult(total, len(results), order, results if load_results else None, errors, skipped)

@@ -72,6 +72,13 @@ def test_tiers_run_in_order_and_ties_as_listed(run):
         assert (result.errors, result.skipped) == ({}, [])
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_priorities_of_any_size_and_closeness_keep_their_order(run, strict):
+    priorities = [-1e300, -1 - 2**-52, -1, -5e-324, 0, 5e-324, 1, 1 + 2**-52, 2**53 - 1, 2**53, 1e300]
+    batch = [Job(n, priority=priority, key=n % 3) for n, priority in enumerate(priorities)]
+    assert run(lambda job: None, batch, concurrency=1, strict=strict).order == list(range(10, -1, -1))
+
+
 def test_strict_holds_a_tier_until_the_higher_one_is_recorded(run, store):
     def handler(job):
         time.sleep(0.05 * (job.id == "slow"))

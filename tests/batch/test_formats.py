@@ -1,11 +1,23 @@
 """Stores as released versions wrote them. Never make these files again."""
 
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 
-from priosched import BatchError, Job, Scheduler, StoreError, TierStatus, batch_status, open_batch, run_batch
+from priosched import (
+    BatchError,
+    Job,
+    Scheduler,
+    StoreError,
+    TierStatus,
+    add_jobs,
+    batch_status,
+    open_batch,
+    run_batch,
+    run_worker,
+)
 from priosched.fetch import Item, fetch
 
 from ..fetch.test_signed_links import AWS
@@ -179,3 +191,26 @@ def test_nor_while_a_process_of_version_2_works_on_postgresql(database):
     query(database, f"INSERT INTO priosched.members VALUES ({member})")
     with pytest.raises(StoreError, match="an older priosched is still working on it"):
         run_batch(never, [], store=database, name="a")
+
+
+def test_a_worker_goes_on_with_the_queue_of_version_2_and_keeps_it_in_order(database):
+    """The job "added" is still queued, with the priority that version 2 gave it, and "failed" is too."""
+    load(database, 2)
+    unfinished = """SET search_path = priosched;
+        UPDATE batches SET plan = replace(plan, '"strict":true', '"strict":false'), rank = NULL,
+            outstanding = 2, complaint = NULL;
+        UPDATE jobs SET state = 0 WHERE number = 3;
+        INSERT INTO queue (priority, status, entrypoint, payload, dedupe_key)
+        SELECT tier, 'queued', '1:74234e98afe7498fb5daf1f3', number::text::bytea, number FROM jobs
+        WHERE state = 0"""
+    query(database, unfinished, script=True)
+    ran, stop = [], threading.Event()
+
+    def handle(job):
+        ran.append(job.id)
+        add_jobs([Job("between", priority=-5)])
+        if len(ran) == 3:
+            stop.set()
+
+    run_worker(handle, store=database, name="v2", stop=stop)
+    assert ran == ["failed", "between", "added"]

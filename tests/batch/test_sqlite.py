@@ -94,6 +94,14 @@ def test_many_batches_may_create_one_file_at_once(run, make):
     assert [result.completed for result in batches] == [20] * 6
 
 
+def test_hundreds_of_running_jobs_are_all_listed(run, path, gate, make):
+    running = make(1).submit(run, lambda job: gate(), jobs(*range(300)), concurrency=300)
+    gate.reached(300)
+    assert {job.id for job in batch_status(path)[0].running} == set(range(300))
+    gate.open()
+    assert running.result().completed == 300
+
+
 def test_commits_are_durable(path):
     with BatchTables(str(path), "test") as records:
         records.submit_jobs(type("NoJobs", (), {"rows": list}))

@@ -74,7 +74,7 @@ class Admin(admin.Admin):
 
     def delete(self, name: str) -> None:
         async def delete(db: Connection, batch: int) -> None:
-            await db.queue.remove(batch)
+            await db.queue.remove_batch(batch, keeps_claimed=False)
             for table, column in (("keys", "batch"), ("jobs", "batch"), ("batches", "number")):
                 await db.execute(f"DELETE FROM {table} WHERE {column} = $1", batch)
 

@@ -29,7 +29,6 @@ from ..rows import Row, check_same_data, result_columns, result_of
 from ..spool import JobSpool
 from .address import DRIVER_ERRORS
 from .connection import Connection, lock_number
-from .queue import IS_WAITING, JOB_OF_ROW
 from .schema import IS_ALIVE
 
 RESET_RETRIES = "attempts = 0, failures = 0, retry_afters = 0, excused = 0, blamed_at = 'infinity'"
@@ -39,7 +38,7 @@ _THIS_CALL = "batch = $1 AND run = $2"
 _ON_CONFLICT = """ON CONFLICT (batch, md5(id)) DO UPDATE SET run = excluded.run, data = excluded.data,
     key = excluded.key, rank = excluded.rank, named = excluded.named, cost = excluded.cost"""
 _PAGE = 5000
-WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated
+_WORTH_ANALYZING = 500  # after so many new rows, a table's statistics are updated
 # These are in the order of `BatchRow`'s first fields. `complaint` holds `stop_reason`.
 _COLUMNS = """number, revision, takeover, run, digest, total, completed, failed, starts, rank, outstanding,
     complaint, pauses"""
@@ -135,7 +134,7 @@ async def upsert_keys(db: Connection, batch: BatchRow, keys: Iterable[str]) -> N
     )
 
 
-async def enqueue(db: Connection, batch: BatchRow, jobs: list[Any]) -> None:
+async def _enqueue(db: Connection, batch: BatchRow, jobs: list[Any]) -> None:
     """Queue these rows of `jobs`, which need their `number` and `key`."""
     await upsert_keys(db, batch, {job["key"] for job in jobs})
     entrypoints = [batch.entrypoint(job["key"]) for job in jobs]
@@ -159,17 +158,15 @@ async def open_tier(db: Connection, batch: BatchRow) -> None:
         ORDER BY rank, position LIMIT {_PAGE}""",
         *(batch.number, batch.run, *cursor, last),
     ):
-        await enqueue(db, batch, rows)
+        await _enqueue(db, batch, rows)
         cursor = (rows[-1]["rank"], rows[-1]["position"])
-    if batch.outstanding - before > WORTH_ANALYZING:
+    if batch.outstanding - before > _WORTH_ANALYZING:
         await db.queue.analyze()
 
 
 async def add_jobs(db: Connection, batch: BatchRow, rows: Sequence[Row]) -> None:
-    """Enter those of these jobs that are new to this call and have no result, and queue the ones whose tier
-    is open.
-    """
-    unique: dict[str, Row] = {}
+    """Enter those of these jobs that are new to this call and have no result, and queue the open tier's."""
+    unique: dict[str, Row] = {}  # of two jobs with one id, the first counts
     for row in rows:
         unique.setdefault(row.id, row)
     entered = await db.fetch(
@@ -186,7 +183,7 @@ async def add_jobs(db: Connection, batch: BatchRow, rows: Sequence[Row]) -> None
     )
     batch.total += len(entered)
     if in_open_tier := [job for job in entered if batch.rank in (None, job["rank"])]:
-        await enqueue(db, batch, in_open_tier)
+        await _enqueue(db, batch, in_open_tier)
 
 
 def digest(jobs: JobSpool) -> str:
@@ -251,7 +248,7 @@ async def _replace_jobs(db: Connection, batch: BatchRow, jobs: JobSpool) -> None
     for id, recorded, given in await db.fetch(done, batch.number):
         check_same_data(id, recorded, given)
     # The outcome of an attempt on the old data must not be recorded for the new.
-    await db.queue.remove(batch.number, f"{JOB_OF_ROW} IN (SELECT number {changed})")
+    await db.queue.remove_jobs(row[0] for row in await db.fetch(f"SELECT number {changed}", batch.number))
     for sql in (
         f"""INSERT INTO jobs (batch, run, id, data, key, rank, named, position, cost)
         SELECT $1, $2, * FROM given ORDER BY rank, position {_ON_CONFLICT}, position = excluded.position""",
@@ -259,14 +256,14 @@ async def _replace_jobs(db: Connection, batch: BatchRow, jobs: JobSpool) -> None
         WHERE batch = $1 AND is_added AND run != $2""",
     ):
         await db.execute(sql, batch.number, batch.run)
-    if jobs.count > WORTH_ANALYZING:
+    if jobs.count > _WORTH_ANALYZING:
         await db.execute("ANALYZE (SKIP_LOCKED) jobs")
 
 
 async def _rebuild_queue(db: Connection, batch: BatchRow) -> None:
     """Set the failed jobs to run again, and queue the first unfinished tier. Jobs that are running go on."""
-    await db.queue.remove(batch.number, IS_WAITING)
-    batch.outstanding, batch.stop_reason, batch.rank = await db.queue.count(batch.number), None, None
+    batch.outstanding = await db.queue.remove_batch(batch.number, keeps_claimed=True)
+    batch.stop_reason = batch.rank = None
     batch.total, batch.completed, batch.failed = await db.fetchrow(
         f"""WITH reset AS (
             UPDATE jobs SET {RESET_JOB_COLUMNS}, has_failed = true WHERE {_THIS_CALL} AND state = {FAILED}

@@ -1,5 +1,6 @@
-"""A connection that keeps no state on the server between transactions, and notices when it goes silent.
+"""A connection to a store, and the thread on which it is used.
 
+The connection notices when it goes silent, and keeps no state on the server between transactions.
 A pooler such as PgBouncer gives each transaction whichever server connection is free. So every statement
 runs inside a transaction, and every setting, lock and temporary table ends with that transaction.
 """
@@ -63,11 +64,11 @@ def lock_number(*words: object) -> int:
 
 
 class Connection:
-    """A connection whose query methods raise `StatementTimeout` after `timeout` seconds."""
+    """A connection with the queue on it. Its queries raise `StatementTimeout` after `timeout` seconds."""
 
     def __init__(self, raw: Any, address: Address, is_pooled: bool = False) -> None:
         self._raw, self.address, self.queue = raw, address, Queue(self)
-        self.server_pid: int | None = None if is_pooled else raw.get_server_pid()
+        self.server_pid: int | None = None if is_pooled else raw.get_server_pid()  # unknown behind a pooler
         self.timeout = answer_timeout(address.takeover)
 
     @classmethod

@@ -36,9 +36,8 @@ _NAMES: dict[str, Any] = {
 }
 # A row with a delay of 0 would not be due within the transaction that adds it, so this delay is negative.
 _NO_DELAY = timedelta(hours=-1)
-JOB_OF_ROW = "encode(payload, 'escape')::bigint"  # the number of a row's job
-IS_WAITING = "status = 'queued'"
-CLAIMED_ROWS = f"""SELECT id, {JOB_OF_ROW} AS job, queue_manager_id AS owner, updated AS claimed_at
+_JOB = "encode(payload, 'escape')::bigint"  # the number of a row's job
+CLAIMED_ROWS = f"""SELECT id, {_JOB} AS job, queue_manager_id AS owner, updated AS claimed_at
     FROM queue WHERE status = 'picked'"""
 _OF_THE_BATCH = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)"
 
@@ -75,7 +74,7 @@ WHERE batch = $1 AND refresh_at <= now()
 """
 # The n most urgent jobs are among the n keys whose first jobs are the most urgent.
 _CANDIDATES = f"""
-SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {JOB_OF_ROW}) FROM (
+SELECT entrypoint, key, (SELECT cost FROM jobs WHERE number = {_JOB}) FROM (
     SELECT * FROM (
         SELECT * FROM keys WHERE batch = $1 AND head_id IS NOT NULL AND entrypoint != ALL($4::text[])
             AND NOT (outers || entrypoint) && $5::text[]
@@ -203,9 +202,11 @@ class Queue:
     async def complete(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.log_jobs([(row, "successful", None) for row in rows])
 
-    async def remove(self, batch: int, condition: str = "true") -> None:
-        """Remove those of a batch's rows that meet a condition, in which `$1` is the batch's number."""
-        await self._sql.execute(f"DELETE FROM queue WHERE {_OF_THE_BATCH} AND {condition}", batch)
+    async def remove_jobs(self, numbers: Iterable[int]) -> None:
+        await self._sql.execute("DELETE FROM queue WHERE dedupe_key = ANY($1)", list(map(str, numbers)))
 
-    async def count(self, batch: int) -> int:
+    async def remove_batch(self, batch: int, keeps_claimed: bool) -> int:
+        """Remove a batch's rows, or only those that nobody has claimed, and return how many it has left."""
+        sql = f"DELETE FROM queue WHERE {_OF_THE_BATCH} AND (status = 'queued' OR NOT $2)"
+        await self._sql.execute(sql, batch, keeps_claimed)
         return int(await self._sql.fetchval(f"SELECT count(*) FROM queue WHERE {_OF_THE_BATCH}", batch))

@@ -18,7 +18,6 @@ from .lock import is_held, lock_files
 T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"prio")
-_OLDEST_SQLITE = (3, 24)  # which brought ON CONFLICT DO UPDATE
 BUSY_SECONDS = 300  # another batch in the same file may be taking in a million jobs
 
 # Names, ids, data, keys and values are JSON text. `run` counts the calls of run_batch, and a job
@@ -59,11 +58,8 @@ def as_store_error(what: str) -> Iterator[None]:
 
 
 def connect(path: str, mode: str) -> sqlite3.Connection:
-    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-        needed = ".".join(map(str, _OLDEST_SQLITE))
-        raise StoreError(
-            f"a store needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}"
-        )
+    if sqlite3.sqlite_version_info < (3, 24):  # which brought ON CONFLICT DO UPDATE
+        raise StoreError(f"a store needs SQLite 3.24 or later, and this Python has {sqlite3.sqlite_version}")
     # The separators are escaped too. Otherwise SQLite would refuse a UNC path, taking its server for a host.
     uri = f"file:{quote(os.fsencode(path), safe='')}?{mode}"
     return sqlite3.connect(uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True)
