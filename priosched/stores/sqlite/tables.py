@@ -27,6 +27,9 @@ _THIS_CALL = "batch = :batch AND run = :run"
 _RESULTS = f"""SELECT job, id, value, state FROM {WITH_OUTCOMES}
     WHERE batch = :batch AND state <= {DONE} AND value NOTNULL"""
 _SMALL_DATA = 1000  # characters; more is read only when the job starts
+# A commit that overwrites a part of the -wal file is synced sooner than one that makes the file longer. So
+# SQLite is to start that file afresh after so many pages, and not after its default of 1,000.
+_WAL_PAGES = 200
 _MAX_GROUP_SIZE = 160  # SQLite before 3.32 allows 999 values in a statement
 
 
@@ -91,6 +94,7 @@ class BatchTables:
                 file.open_for_writing(self.path).close()  # this migrates it, which must come before the lock
             stack.enter_context(locked(self.path, self._name))
             self._writer = stack.enter_context(closing(file.open_for_writing(self.path)))
+            self._writer.execute(f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}")
             self._reader = stack.enter_context(closing(file.connect(self.path, "mode=rw")))
             self._stack = stack.pop_all()
         return self
