@@ -5,7 +5,8 @@ PgQueuer's entrypoints. PgQueuer's own calls add, claim, take over, retry and co
 
 A claim slows down with the number of entrypoints that it is given. So the table `keys` has a summary of each
 key's most urgent row, from which SQL of our own finds the few keys to ask for. Our own SQL also changes or
-removes waiting rows, for which PgQueuer has no call. Every method runs in the caller's transaction.
+removes waiting rows, for which PgQueuer has no call, and sets the rows' priorities. Every method runs in the
+caller's transaction.
 """
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
