@@ -11,10 +11,11 @@ import asyncio
 import math
 import threading
 import uuid
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,12 +27,11 @@ from ..limits.cost import Demand
 from ..redaction import logger
 from ..scheduler import Scheduler, forecast, is_closed, outages_to_count, pause_for_service
 from ..stores.format import decode_key, encode, worker_name
-from ..stores.postgres import schema, submit
+from ..stores.postgres import batches, connection, schema
 from ..stores.postgres.address import DRIVER_ERRORS, Address
-from ..stores.postgres.batches import BatchRow, read_result
+from ..stores.postgres.batches import BatchRow
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
-from ..stores.postgres.connection import StatementTimeout, answer_timeout, is_cancelled, is_transient
-from ..stores.postgres.database import Database, LoopThread, lock_number
+from ..stores.postgres.connection import Connection, LoopThread, lock_number
 from ..stores.postgres.limits import PostgresLimitStore
 from ..stores.rows import Claim
 from ..stores.spool import JobSpool
@@ -49,12 +49,10 @@ _MOST_CANCELS = 5  # a server that cancels so many statements in a row has too s
 _RECENTLY = 70  # seconds, which cover the time for which a scheduler waits for its limit store
 
 
-@contextmanager
 def open_runner(
     location: str, config: BatchConfig, jobs: JobSpool, reporter: ProgressReporter
-) -> Iterator[Runner]:
-    with closing(CallerRunner(location, config, reporter, jobs)) as runner:
-        yield runner
+) -> AbstractContextManager[Runner]:
+    return closing(CallerRunner(location, config, reporter, jobs))
 
 
 class _ClusterRunner(Runner):
@@ -62,7 +60,7 @@ class _ClusterRunner(Runner):
 
     retries_in_store = True
     _is_caller: bool
-    _db: Database
+    _db: Connection
 
     def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter) -> None:
         super().__init__(config, reporter)
@@ -77,10 +75,9 @@ class _ClusterRunner(Runner):
         self._scheduled: dict[ClusterClaim, tuple[Future[Any] | None, float]] = {}  # with when that was
         self._suspects: list[ClusterClaim] = []  # each starts when all other jobs here have ended
         self._ended: list[ClusterClaim] = []  # until they are recorded
-        self._new_pauses: list[tuple[str, float, bool, str]] = []  # likewise
         # This has each key that was paused in this call. If it was not also refused, its time has passed.
         self._refused_until: dict[Hashable, float] = {}
-        self._pauses_read = self._slots = self._completed_before = 0
+        self._pauses_read = self._slots = 0
         self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
 
     def new_scheduler(self, **options: Any) -> Scheduler:
@@ -125,12 +122,11 @@ class _ClusterRunner(Runner):
         if (decision := call.decision) is not None and decision.action is not Action.GIVE_UP:
             claim.history, claim.delay = decision.history[:4], decision.delay
             claim.new_key = encode(decision.new_key) if decision.action is Action.MOVE else None
-        claim.has_failed = True
         for key, reaction in call.reactions:
             # After `max_pause` of refusals, the pause is endless, so all processes fail the key's jobs.
             if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
-                pause = (encode(key), seconds, seconds > self.config.patience.max_pause, reaction.reason)
-                self._thread.call(self._new_pauses.append, pause)
+                is_refusal = seconds > self.config.patience.max_pause
+                claim.pauses.append((encode(key), seconds, is_refusal, reaction.reason))
 
     def _release(self, claim: Claim) -> None:
         """Waking the loop takes a system call, so one serves all the jobs that end before it has woken."""
@@ -144,7 +140,7 @@ class _ClusterRunner(Runner):
         while self._released:
             if self._scheduled.pop(claim := self._released.popleft(), None) is not None:
                 self._ended.append(claim)
-                self._chooser.note_end(claim)
+                self._chooser.note_end()
         self._wakeup.set()
 
     # The two subclasses supply these.
@@ -152,14 +148,16 @@ class _ClusterRunner(Runner):
     async def _on_connected(self) -> None:
         """Do what comes first, once the schema is there."""
 
+    @abstractmethod
     def _config_of(self, batch: BatchRow) -> BatchConfig:
-        raise NotImplementedError
+        """The settings under which this process is to work on the batch as it is now stored."""
 
+    @abstractmethod
     def _on_missing_batch(self) -> None:
-        raise NotImplementedError
+        """The store has no batch of this name."""
 
     async def _after_commit(self, batch: BatchRow, progress: list[BatchProgress]) -> None:
-        pass
+        """A transaction has ended. `progress` has an entry for each outcome that it has recorded."""
 
     # The loop
 
@@ -174,7 +172,7 @@ class _ClusterRunner(Runner):
         return [*self._scheduled, *self._suspects, *self._ended]
 
     async def _main(self) -> None:
-        self._db = await Database.connect(self._address)
+        self._db = await Connection.open(self._address)
         try:
             await schema.install(self._db)
             await self._on_connected()
@@ -186,7 +184,7 @@ class _ClusterRunner(Runner):
                 await asyncio.wait([polling], timeout=_TIME_TO_RECORD)
                 raise
         finally:
-            await self._db.leave(self._process)
+            await batches.leave(self._db, self._process)
 
     async def _poll(self) -> None:
         interval, must_reconnect, timeouts, cancels = _SHORTEST_POLL, False, 0, 0
@@ -196,21 +194,21 @@ class _ClusterRunner(Runner):
                 if must_reconnect:
                     await self._reconnect()
                 # Double the timeout after each timeout, in case the statement was only slow.
-                self._db.connection.timeout = answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
+                self._db.timeout = connection.answer_timeout(self._takeover) * 2 ** min(timeouts, 10)
                 await self._send_heartbeats()
                 was_busy, longest_wait = await self._transact()
                 if must_reconnect:
                     logger.warning("%s: connected again", self._address)
                 must_reconnect, timeouts, cancels = False, 0, 0
             except DRIVER_ERRORS as error:
-                cancels += is_cancelled(error)
-                if not is_transient(error) or cancels >= _MOST_CANCELS:
+                cancels += connection.is_cancelled(error)
+                if not connection.is_transient(error) or cancels >= _MOST_CANCELS:
                     raise
                 if not must_reconnect:
                     logger.warning("%s; trying again until it is back", self._address.describe(error))
                 must_reconnect, was_busy, longest_wait = True, False, _LONGEST_POLL
                 self._lost_at = clock.now()
-                timeouts += isinstance(error, StatementTimeout)
+                timeouts += isinstance(error, connection.StatementTimeout)
             interval = _SHORTEST_POLL if was_busy else min(interval * 2, _LONGEST_POLL, self._takeover / 8)
             is_done = self._is_stopping() and not self._claims()
             if must_reconnect or not (self._ended or is_done):
@@ -219,16 +217,16 @@ class _ClusterRunner(Runner):
                         await self._wakeup.wait()
 
     async def _reconnect(self) -> None:
-        self._db.connection.close()
-        self._db = await Database.connect(self._address)
+        self._db.close()
+        self._db = await Connection.open(self._address)
         self._heartbeat_at = -math.inf
         # If the server was down, the other processes have missed their heartbeats too.
         self._no_takeover_until = clock.now() + self._takeover / 2
 
     async def _send_heartbeats(self) -> None:
         if (now := clock.now()) - self._heartbeat_at > self._takeover / 5:
-            async with self._db.connection.transaction():
-                await self._db.register(self._process, self._name, self._is_caller, self._takeover)
+            async with self._db.transaction():
+                await batches.register(self._db, self._process, self._name, self._is_caller, self._takeover)
                 await self._db.queue.heartbeat(claim.queue_row for claim in self._claims())
             self._heartbeat_at = now
 
@@ -236,22 +234,21 @@ class _ClusterRunner(Runner):
         """Record and claim. Returns whether there was anything to do, and the seconds until there will be."""
         db = self._db
         self._recall_waiting()
-        if not await db.connection.try_to_begin(lock_number("batch", self._name), self._takeover):
+        if not await db.try_to_begin(lock_number("batch", self._name), self._takeover):
             return True, 0
         if (batch := await BatchRow.read(db, self._name, known=self._batch)) is None:
-            await db.connection.execute("COMMIT")
+            await db.execute("COMMIT")
             self._on_missing_batch()
             return False, math.inf
         self._follow_config(batch)
-        before, ended, pauses = replace(batch), list(self._ended), list(self._new_pauses)
+        before, ended = replace(batch), list(self._ended)
         transaction = ClaimTransaction(db, self._process, batch, batch.now - clock.now())
         if ended:
             await transaction.record(ended)
-        await self._share_pauses(transaction, pauses)
+        await self._follow_pauses(transaction)
         for outage, key in outages_to_count(self.sched).items():
-            waiting_jobs = await db.queue.count_never_failed(batch.entrypoint(encode(key)), MOST_AT_STAKE)
-            # Another process may have had the key's successes.
-            outage.note_stored(waiting_jobs + len(self._scheduled), batch.completed > self._completed_before)
+            counted = await transaction.count_never_failed(encode(key), MOST_AT_STAKE, outage.began_at)
+            outage.note_stored(*counted)
         # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
         busy = [*self._scheduled, *self._ended[len(ended) :]]
         alone = self._suspects[:1] if not busy else []
@@ -268,10 +265,10 @@ class _ClusterRunner(Runner):
             claims = await self._chooser.claim(transaction, free, picked, waiting)
         if batch != before:
             await batch.write(db)
-        await db.connection.execute("COMMIT")
+        await db.execute("COMMIT")
 
         self._batch, self._pauses_read = batch, batch.pauses
-        del self._ended[: len(ended)], self._new_pauses[: len(pauses)], self._suspects[: len(alone)]
+        del self._ended[: len(ended)], self._suspects[: len(alone)]
         if (slots := self.config.slots(batch.rank)) != self._slots:
             self._slots = slots
             self.sched.configure(concurrency=slots)
@@ -287,7 +284,6 @@ class _ClusterRunner(Runner):
         if known is None or (known.number, known.revision) != (batch.number, batch.revision):
             limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
             self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
-            self._completed_before = batch.completed
             self.sched.configure(
                 limits=limits,
                 default_limit=config.limits.default_limit,
@@ -298,17 +294,10 @@ class _ClusterRunner(Runner):
                 self.sched.resume(key=key)
             self._refused_until, self._refusals = {}, {}
 
-    async def _share_pauses(
-        self, transaction: ClaimTransaction, new: list[tuple[str, float, bool, str]]
-    ) -> None:
-        """Write the pauses that began here, and apply those of all processes."""
-        for pause in new:
-            await transaction.write_pause(*pause)
+    async def _follow_pauses(self, transaction: ClaimTransaction) -> None:
+        """Apply the pauses that any process has recorded, and end the refusals whose time is over."""
         now = clock.now()
-        is_news = transaction.batch.pauses > self._pauses_read
-        for text, paused_for, refused_for, reason in (
-            await transaction.read_pauses(self._pauses_read) if is_news else ()
-        ):
+        for text, paused_for, refused_for, reason in await transaction.read_pauses(self._pauses_read):
             self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
                 self._refusals[key] = refusal(self.config.patience.max_pause, reason, RefusedTooLong, key)
@@ -367,12 +356,12 @@ class CallerRunner(_ClusterRunner):
 
     def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter, jobs: JobSpool) -> None:
         super().__init__(url, config, reporter)
-        self._jobs, self._digest = jobs, submit.digest(jobs)
+        self._jobs, self._digest = jobs, batches.digest(jobs)
 
     async def _on_connected(self) -> None:
-        self._db.connection.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
+        self._db.timeout += self._jobs.count / _JOBS_ENTERED_PER_SECOND
         plan = encode_config(self.config)
-        batch = await submit.submit_jobs(self._db, self._process, self._name, plan, self._jobs, self._digest)
+        batch = await batches.submit_jobs(self._db, self._process, self._name, plan, self._jobs, self._digest)
         self._reported = batch.progress
         self._note_initial_progress(batch.progress)
 
@@ -394,8 +383,8 @@ class CallerRunner(_ClusterRunner):
         self._reported = batch.progress
         is_stopped = (batch.stop_reason or is_closed(self.sched)) and not self._claims()
         if self._result is None and (not batch.outstanding or is_stopped):
-            self._db.connection.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
-            self._result = await read_result(self._db, self._name, self.config.load_results)
+            self._db.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
+            self._result = await batches.read_result(self._db, self._name, self.config.load_results)
             self._is_closing |= self._result is not None
 
 

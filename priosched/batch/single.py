@@ -4,10 +4,10 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ..events import Event
 from ..jobs import BatchProgress, BatchResult, JobId
@@ -15,8 +15,8 @@ from ..scheduler import Scheduler, has_idle_slot, outages_to_count
 from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
-from ..stores.sqlite.tables import BatchTables, Entry
-from ..throttle.outage import MOST_AT_STAKE
+from ..stores.sqlite.tables import BatchTables
+from ..throttle.outage import MOST_AT_STAKE, Outage
 from .config import BatchConfig
 from .runner import ProgressReporter, Runner
 from .window import Window
@@ -44,10 +44,6 @@ class SingleRunner(Runner):
         super().__init__(config, reporter)
         self.tables, self._size = tables, size
         self._window: Window | None = None
-        self._added: dict[int, Sequence[int]] = {}  # the numbers of the jobs that each job has added
-        self._start_numbers: dict[int, int] = {}  # by job number, from the first attempt to the outcome
-        self._in_window: dict[JobId, int] = {}  # the number of each job
-        self._in_backoff: set[JobId] = set()  # jobs that have given their place in the window to others
         self._counting = threading.Lock()
         self._stop_reason: str | None = None
 
@@ -59,19 +55,18 @@ class SingleRunner(Runner):
 
     def _serve(self) -> None:
         tables = self.tables
-        self._progress = earlier = tables.progress()
-        self._note_initial_progress(earlier)
+        self._progress = tables.progress()
+        self._note_initial_progress(self._progress)
         self._next_start = itertools.count(tables.last_start_number() + 1)
         self.sched.on("retry", self._on_backoff)
         self._suspects = tables.suspects()  # the jobs that must run alone
         if not self.config.strict:
             return self._serve_tier(None)
-        # A job that waits for a reset has failed, and so holds back the tiers after its own.
-        rank, last_rank = None, min(tables.ranks_needing_reset(), default=math.inf)
-        while (rank := tables.next_rank(after=rank)) is not None:
-            if rank > last_rank or self._progress.failed > earlier.failed or self.is_stopped:
+        rank = tables.open_rank(-math.inf)
+        while rank is not None and not self.is_stopped:
+            self._serve_tier(served := rank)
+            if (rank := tables.open_rank(served)) == served:  # one of its jobs has failed
                 break
-            self._serve_tier(rank)
 
     def _serve_tier(self, rank: float | None) -> None:
         """Run the jobs of one tier, or with None those of all tiers."""
@@ -83,9 +78,7 @@ class SingleRunner(Runner):
             if first <= row.rank <= last:
                 self._start(Claim(number, row, row.key))
                 self._join()
-        self._window = window = Window(
-            self.tables, ranks, 2 * self._size, self._shares(slots), self._hand_over
-        )
+        self._window = window = Window(self.tables, ranks, 2 * self._size, self._shares(slots), self._start)
         sched.pause()  # so that the first jobs are chosen from the whole window
         window.fill()
         sched.resume()
@@ -97,11 +90,21 @@ class SingleRunner(Runner):
         while not sched.join(wait):
             began = time.monotonic()
             for outage, key in outages_to_count(sched).items():
-                outage.note_stored(self.tables.count_never_failed(encode(key), MOST_AT_STAKE), False)
+                outage.note_stored(self._count_at_stake(outage, key), False)
             has_made_room = (
                 window and not self.is_stopped and has_idle_slot(sched) and window.make_room(sched)
             )
             wait = 0 if has_made_room else max(_LOOK_EVERY, 10 * (time.monotonic() - began))
+
+    def _count_at_stake(self, outage: Outage, key: Hashable) -> int | None:
+        """The store does not know of the failures that are still being retried."""
+        failed = {
+            claim.number
+            for claim in (self._window.claims() if self._window else ())
+            if (decision := getattr(claim.task, "decision", None))
+            and not outage.is_at_stake(decision.history)
+        }
+        return self.tables.count_never_failed(encode(key), MOST_AT_STAKE, failed)
 
     def _shares(self, slots: int) -> Callable[[str], int]:
         """A function that gives each level's share of the window."""
@@ -123,23 +126,14 @@ class SingleRunner(Runner):
     def _key_count(self) -> int:
         return self.tables.count_keys()
 
-    def _hand_over(self, number: int, row: Row) -> None:
-        claim = Claim(number, row, row.key)
-        self._in_window[claim.id] = number
-        self._start(claim)
-
     def _on_backoff(self, event: Event) -> None:
-        """A job in backoff gives its place in the window to the next, unless a whole window is in backoff."""
-        id: Any = event.id
         with self._guard:
-            if self._window and len(self._in_backoff) < self._size and id in self._in_window:
-                self._in_backoff.add(id)
-                self._window.vacate(self._in_window.pop(id))
+            if self._window is not None:
+                self._window.note_backoff(cast(JobId, event.id))
 
     def _note_attempt(self, claim: Claim) -> Row:
         row = self.tables.with_data(claim.number, claim.row)
-        if not claim.attempts:
-            self._start_numbers[claim.number] = next(self._next_start)
+        claim.start_number = claim.start_number or next(self._next_start)
         self.tables.board.add(claim.number)
         return row
 
@@ -147,32 +141,26 @@ class SingleRunner(Runner):
         self.tables.board.remove(claim.number)
 
     def record_stop(self) -> None:
-        self.tables.remove_board()
+        self.tables.board.delete()
 
     def _save(self, claim: Claim, outcome: Outcome) -> None:
         if outcome.stops_batch:
             self.stop()
-        entry = Entry(claim.number, outcome, self._start_numbers.pop(claim.number, None), claim.attempts)
-        self.tables.record(entry)
-        if entry.added_numbers:
-            self._added[claim.number] = entry.added_numbers
+        self.tables.record(claim, outcome)
 
     def _release(self, claim: Claim) -> None:
         self.end_attempt(claim)
-        added = self._added.pop(claim.number, ())
         if claim.outcome is not None:
             self._stop_reason = self._stop_reason or claim.stop_reason
             is_done = claim.outcome.state == DONE
             with self._counting:
-                old = self._progress
+                old, added = self._progress, len(claim.added_numbers)
                 self._progress = BatchProgress(
-                    old.total + len(added), old.completed + is_done, old.failed + (not is_done)
+                    old.total + added, old.completed + is_done, old.failed + (not is_done)
                 )
                 self.reporter.report(self._progress)
-        self._in_backoff.discard(id := claim.id)
-        self._in_window.pop(id, None)
         if self._window is not None and not self.is_stopped:
-            self._window.release(claim.number, added)
+            self._window.release(claim)
 
     def read(self) -> tuple[BatchResult[Any], str | None]:
         return self.tables.result(self.config.load_results), self._stop_reason

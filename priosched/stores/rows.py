@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from ..jobs import BatchResult, Job, JobId, priority_number
 from ..limits.cost import Demand, as_argument, check_cost
 from ..policy import TIER_NAMES
 from ..redaction import shown
-from .format import DONE, FAILED, NEEDS_RESET, decode, decode_key, encode, encode_data
+from .format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_data, redact_stored
 
 
 class Row(NamedTuple):
@@ -67,18 +67,18 @@ class Claim:
     row: Row
     key: str  # as JSON; it is the row's, unless `Requeue` has changed it
     earlier_attempts: int = 0
-    history: tuple[int, int, int, float] | None = (
-        None  # the first fields of a `History`, if the store keeps it
-    )
+    # The first fields of a `History`, if the store keeps it.
+    history: tuple[int, int, int, float] | None = None
     attempts: int = 0  # in this process
+    start_number: int | None = None  # its place in the order of starts, if this claim has given it one
+    added_numbers: Sequence[int] = ()  # of the jobs that SQLite has entered together with its outcome
     outcome: Outcome | None = None
     task: Any = None  # what runs it, for as long as that is on the scheduler
     is_recalled: bool = False  # whether it was cancelled only in order to go back to the store
+    id: JobId = field(init=False)
 
-    @property
-    def id(self) -> JobId:
-        id: JobId = decode(self.row.id)
-        return id
+    def __post_init__(self) -> None:
+        self.id = decode(self.row.id)
 
     @property
     def stop_reason(self) -> str | None:
@@ -101,6 +101,12 @@ def priority_of(rank: float) -> float:
     return -int(rank) if rank.is_integer() else -rank
 
 
+def key_ranges(key: str) -> set[tuple[str, str]]:
+    """The first and last text of each range that holds a stored key, or the keys inside it."""
+    start = key[:-1] if key.startswith("[") else f"[{key}"
+    return {(key, key), (f"{start}]", f"{start}]"), (f"{start},", f"{start}-")}  # "-" comes after ","
+
+
 def check_same_data(id: str, recorded: str, given: str) -> None:
     """Refuse new data for a job that is done. The order of an object's keys does not count."""
     if json.dumps(decode(recorded), sort_keys=True) != json.dumps(decode(given), sort_keys=True):
@@ -118,27 +124,31 @@ def decode_result(id: str, value: str | None) -> Any:
         ) from None
 
 
+def redact_failure(row: Sequence[Any]) -> tuple[Any, ...]:
+    """Redact the error and the traceback with which a row begins, as older format versions kept secrets."""
+    return *(text and redact_stored(text) for text in row[:2]), *row[2:]
+
+
+def result_columns(load_results: bool) -> str:
+    """The SQL that selects what `result_of` needs."""
+    return f"id, state, started, CASE WHEN state != {DONE} OR {int(load_results)} = 1 THEN value END"
+
+
 def result_of(
     outcomes: Iterable[tuple[str, int | None, int | None, str | None]], load_results: bool
 ) -> BatchResult[Any]:
     """Build a result from each job's id, state, start number and value, given in start order."""
     order: list[JobId] = []
     skipped: list[JobId] = []
-    values: dict[int, dict[JobId, Any]] = {DONE: {}, FAILED: {}}
+    results: dict[JobId, Any] = {}
+    errors: dict[JobId, str] = {}
     for text, state, started, value in outcomes:
         id = decode(text)
         if started is not None:
             order.append(id)
         if state:
-            values[DONE if state == DONE else FAILED][id] = decode_result(text, value)
+            (results if state == DONE else errors)[id] = decode_result(text, value)
         else:
             skipped.append(id)
-    completed, failed = len(values[DONE]), len(values[FAILED])
-    return BatchResult(
-        completed + failed + len(skipped),
-        completed,
-        order,
-        values[DONE] if load_results else None,
-        values[FAILED],
-        skipped,
-    )
+    total = len(results) + len(errors) + len(skipped)
+    return BatchResult(total, len(results), order, results if load_results else None, errors, skipped)

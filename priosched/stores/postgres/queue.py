@@ -5,7 +5,8 @@ PgQueuer's entrypoints. PgQueuer's own calls add, claim, take over, retry and co
 
 A claim slows down with the number of entrypoints that it is given. So the table `keys` has a summary of each
 key's most urgent row, from which SQL of our own finds the few keys to ask for. Our own SQL also changes or
-removes waiting rows, for which PgQueuer has no call. Every method runs in the caller's transaction.
+removes waiting rows, for which PgQueuer has no call, and sets the rows' priorities. Every method runs in the
+caller's transaction.
 """
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
@@ -19,8 +20,6 @@ from pgqueuer.adapters.persistence import qb
 from pgqueuer.domain.settings import DBSettings, Durability
 from pgqueuer.models import Job
 from pgqueuer.queries import EntrypointExecutionParameter
-
-from .connection import Connection
 
 # Every name is given, as the user's own PGQUEUER_ variables would fill in any that is not.
 _NAMES: dict[str, Any] = {
@@ -39,7 +38,30 @@ _NAMES: dict[str, Any] = {
 # A row with a delay of 0 would not be due within the transaction that adds it, so this delay is negative.
 _NO_DELAY = timedelta(hours=-1)
 _JOB = "encode(payload, 'escape')::bigint"  # the number of a row's job
+CLAIMED_ROWS = f"""SELECT id, {_JOB} AS job, queue_manager_id AS owner, updated AS claimed_at
+    FROM queue WHERE status = 'picked'"""
 _OF_THE_BATCH = "entrypoint IN (SELECT entrypoint FROM keys WHERE batch = $1)"
+
+# PgQueuer's calls take a priority of only 32 bits, and a job's rank is a float. So a trigger gives each row
+# the 64 bits of that rank, which as a whole number are in the same order. Nobody reads the queue's log, which
+# would grow with every job. Claims run one at a time, so they need no unique slots. No statement reads the
+# other two indexes.
+CHANGED_IN_VERSION_3 = """
+ALTER TABLE queue ALTER priority TYPE bigint;
+CREATE FUNCTION set_priority() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$ BEGIN
+    SELECT -sign(rank)::int * ('x' || encode(float8send(abs(rank)), 'hex'))::bit(64)::bigint INTO NEW.priority
+    FROM jobs WHERE number = encode(NEW.payload, 'escape')::bigint;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER set_priority BEFORE INSERT OR UPDATE OF payload ON queue
+    FOR EACH ROW EXECUTE FUNCTION set_priority();
+TRUNCATE queue_log;
+ALTER TABLE queue_log ALTER priority TYPE bigint;
+CREATE FUNCTION no_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+CREATE TRIGGER no_log BEFORE INSERT ON queue_log FOR EACH ROW EXECUTE FUNCTION no_row();
+DROP INDEX queue_picked_slot_idx, queue_priority_id_id1_idx, queue_updated_id_id1_idx;
+UPDATE queue SET payload = payload;  -- which runs the trigger for the rows of an older format
+"""
 
 _FOR_EVER = timedelta(days=36500)
 # `+ '0 s'` keeps the planner to the index that has the right order.
@@ -73,7 +95,7 @@ SELECT entrypoint, (SELECT key FROM keys WHERE entrypoint = queue.entrypoint),
 FROM queue WHERE status = 'picked' AND starts_with(entrypoint, $1::int || ':')"""
 
 # It picks among the entrypoint's first rows: those with the fewest attempts, and of them the most urgent.
-_PUT_RANDOM_FIRST = """UPDATE queue SET priority = 2147483647 FROM (
+_PUT_RANDOM_FIRST = """UPDATE queue SET priority = 9223372036854775807 FROM (
     SELECT * FROM (
         SELECT id, priority, attempts FROM queue WHERE entrypoint = $1 AND status = 'queued'
             AND execute_after + '0 s' < now() ORDER BY priority DESC, id LIMIT 2000
@@ -100,9 +122,8 @@ def owner_of(row_id: str) -> str:
 class Queue:
     """The queue of one database, through one connection."""
 
-    def __init__(self, sql: Connection) -> None:
-        self._sql = sql
-        settings, connection = DBSettings(**_NAMES), cast(Any, sql)
+    def __init__(self, connection: Any) -> None:
+        self._sql, settings = connection, DBSettings(**_NAMES)
         self._queries = Queries(
             AsyncpgDriver(connection),
             qbe=qb.QueryBuilderEnvironment(settings),
@@ -114,12 +135,12 @@ class Queue:
         await self._sql.execute("DROP TRIGGER queue_changed ON queue")  # processes poll, and nobody listens
         await self._sql.execute("CREATE INDEX ON queue (entrypoint) WHERE status = 'picked'")
 
-    async def add(self, numbers: Sequence[int], entrypoints: list[str], priorities: Sequence[int]) -> int:
+    async def add(self, numbers: Sequence[int], entrypoints: list[str]) -> int:
         """Queue jobs, and return how many were added. A job that is in the queue already is left as it is."""
         ids = await self._queries.enqueue(
             entrypoints,
             [b"%d" % number for number in numbers],
-            list(priorities),
+            [0] * len(numbers),  # the trigger sets the priorities
             execute_after=[_NO_DELAY] * len(numbers),
             dedupe_key=[str(number) for number in numbers],
             on_conflict="skip",
@@ -172,18 +193,6 @@ class Queue:
         for row in moved:
             await self._sql.execute("UPDATE queue SET priority = $2 WHERE id = $1", *row)
 
-    async def count_never_failed(self, entrypoint: str, most: int) -> int:
-        """Count up to `most` jobs, of an entrypoint and those inside it, that no earlier call has failed."""
-        count: int = await self._sql.fetchval(
-            f"""SELECT count(*) FROM (SELECT FROM keys, LATERAL (
-                SELECT FROM queue WHERE entrypoint = keys.entrypoint AND status = 'queued'
-                    AND NOT (SELECT has_failed FROM jobs WHERE number = {_JOB}) LIMIT $2
-            ) AS its_jobs WHERE batch = split_part($1, ':', 1)::int AND $1 = ANY(outers || entrypoint)
-            LIMIT $2) AS fresh""",
-            *(entrypoint, most),
-        )
-        return count
-
     async def heartbeat(self, rows: Iterable[QueueRow]) -> None:
         await self._queries.update_heartbeat([row.id for row in rows])
 
@@ -198,29 +207,8 @@ class Queue:
     async def remove_jobs(self, numbers: Iterable[int]) -> None:
         await self._sql.execute("DELETE FROM queue WHERE dedupe_key = ANY($1)", list(map(str, numbers)))
 
-    async def follow_tiers(self, batch: int) -> None:
-        """Give a batch's rows the priorities that their jobs now have."""
-        await self._sql.execute(
-            f"""UPDATE queue SET priority = (SELECT tier FROM jobs WHERE number = {_JOB})
-            WHERE {_OF_THE_BATCH}""",
-            batch,
-        )
-        await self._sql.execute("UPDATE keys SET refresh_at = '-infinity' WHERE batch = $1", batch)
-
-    async def running(self) -> Any:
-        """For each row that a live process holds: its batch, its job's id, its seconds, and its worker."""
-        sql = f"""SELECT name, (SELECT id FROM jobs WHERE number = {_JOB}),
-                date_part('epoch', clock_timestamp() - updated), worker
-            FROM queue JOIN members ON members.id = queue_manager_id
-            WHERE status = 'picked' AND expires_at > clock_timestamp()
-                AND (pid IS NULL OR pid IN (SELECT pid FROM pg_stat_activity)) ORDER BY updated, queue.id"""
-        return await self._sql.fetch(sql)
-
-    async def remove_batch(self, batch: int) -> None:
-        await self._sql.execute(f"DELETE FROM queue WHERE {_OF_THE_BATCH}", batch)
-
-    async def remove_waiting(self, batch: int) -> int:
-        """Remove a batch's rows that nobody has claimed, and return how many rows it has left."""
-        await self._sql.execute(f"DELETE FROM queue WHERE status = 'queued' AND {_OF_THE_BATCH}", batch)
-        left: int = await self._sql.fetchval(f"SELECT count(*) FROM queue WHERE {_OF_THE_BATCH}", batch)
-        return left
+    async def remove_batch(self, batch: int, keeps_claimed: bool) -> int:
+        """Remove a batch's rows, or only those that nobody has claimed, and return how many it has left."""
+        sql = f"DELETE FROM queue WHERE {_OF_THE_BATCH} AND (status = 'queued' OR NOT $2)"
+        await self._sql.execute(sql, batch, keeps_claimed)
+        return int(await self._sql.fetchval(f"SELECT count(*) FROM queue WHERE {_OF_THE_BATCH}", batch))
