@@ -21,6 +21,7 @@ SUITES = (
     "transfers",
     "mixed",
     "batches",
+    "maps",
     "fetching",
     "cluster",
     "soak",

@@ -1,4 +1,4 @@
-"""Plain tasks, beside ThreadPoolExecutor. Metrics are on, as they always are."""
+"""Empty tasks, beside ThreadPoolExecutor. Metrics are on, as they always are."""
 
 import random
 import sys
@@ -10,7 +10,9 @@ from functools import partial
 from time import perf_counter, sleep
 from typing import Any
 
-from priosched import Scheduler
+import tenacity
+
+from priosched import Limit, Scheduler
 
 from .harness import Report
 
@@ -76,6 +78,31 @@ def mapped(results_of: Callable[[Scheduler, range], Iterable[int]], count: int =
         return (perf_counter() - began) / count * 1e6
 
 
+def keyed(sched: Scheduler, items: range, key: str | None = "api") -> Iterable[int]:
+    return (each.result() for each in [sched.schedule(abs, args=(n,), key=key, retry=3) for n in items])
+
+
+def keyed_as_completed(sched: Scheduler, items: range) -> Iterable[int]:
+    return (each.result() for _, each in sched.with_options(key="api", retry=3).map_as_completed(abs, items))
+
+
+def with_retries(results_of: Callable[[Scheduler, range], Iterable[int]], limits: Any = None) -> float:
+    with Scheduler(WORKERS, limits=limits) as sched:
+        started = perf_counter()
+        assert sum(results_of(sched, range(TASKS))) == sum(range(TASKS))
+        return TASKS / (perf_counter() - started)
+
+
+def with_tenacity() -> float:
+    call = tenacity.retry(stop=tenacity.stop_after_attempt(4), wait=tenacity.wait_exponential_jitter())(abs)
+    with ThreadPoolExecutor(WORKERS) as pool:
+        started = perf_counter()
+        assert sum(each.result() for each in [pool.submit(call, n) for n in range(TASKS)]) == sum(
+            range(TASKS)
+        )
+        return TASKS / (perf_counter() - started)
+
+
 def run(report: Report) -> None:
     # The standard pool has become faster with each Python, so the bounds depend on the version.
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
@@ -103,3 +130,11 @@ def run(report: Report) -> None:
     report.compare(
         "1 ms tasks on 64 workers", "a second", partial(short_tasks, Scheduler), peer, at_least=0.9
     )
+    tenacious = {"ThreadPoolExecutor with tenacity": with_tenacity}
+    for work, results_of, limits, bound in (
+        ("tasks with a key and retries", keyed, None, 2),
+        ("the same with a rate limit", keyed, {"api": Limit(rate=1e9, burst=100)}, None),
+        ("the same through map_as_completed", keyed_as_completed, None, 1.5),
+        ("tasks with retries and no key", partial(keyed, key=None), None, None),
+    ):
+        report.compare(work, "a second", partial(with_retries, results_of, limits), tenacious, at_least=bound)

@@ -12,11 +12,10 @@ from types import TracebackType
 from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
 from . import checks, clock
-from .core.key_tree import Hold
 from .core.task import SubscriberOptions, Task, TaskOptions
 from .events import EVENTS, Event, EventName
 from .keys import check_key
-from .limits.cost import ONE, CostArgument, Demand, check_cost
+from .limits.cost import ONE, CostArgument, check_cost
 from .limits.shared import LimitStore
 from .metrics import Metrics
 from .policy import (
@@ -33,13 +32,13 @@ from .policy import (
 )
 from .pool import mapping, process
 from .pool.attempt import CurrentTask
+from .pool.batch_link import BatchLink as BatchLink
 from .pool.future import TaskFuture
 from .pool.pool import Pool
 from .pool.slot import hold_slot
 from .pool.thread import calling_thread
 from .preset import PresetExecutor, PresetOptions
 from .stores import Location, checked_location, module_for
-from .throttle.outage import Outage
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -562,42 +561,9 @@ class Scheduler(ThreadPoolExecutor):
         return partial(self._pool.set_hook, event, token, None)
 
 
-def has_idle_slot(sched: Scheduler) -> bool:
-    """Whether a slot is free, which means that no waiting task may start."""
-    return sched._pool.has_idle_slot()
-
-
-def forecast(sched: Scheduler, tasks: list[Demand], horizon: float = 0) -> list[Hold | None]:
-    """For each task: what would keep it from starting within `horizon` seconds, if anything.
-
-    This and `has_idle_slot` let a batch read from its store only the jobs that can start.
-    """
-    return sched._pool.forecast(tasks, horizon)
-
-
-def begin_batch(sched: Scheduler) -> None:
-    """Say that the tasks are a batch's jobs. The batch must then call `outages_to_count` regularly."""
-    sched._pool.begin_batch()
-
-
-def outages_to_count(sched: Scheduler) -> dict[Outage, Hashable]:
-    """The outages that wait to be told how many jobs the batch's store has at stake, each with its key."""
-    return sched._pool.take_uncounted()
-
-
-def samples_wanted(sched: Scheduler, key: Hashable) -> int:
-    """How many of a key's next jobs are to be picked at random."""
-    return sched._pool.samples_wanted(key)
-
-
-def is_closed(sched: Scheduler) -> bool:
-    """Whether it has been shut down. A batch's user may do that through `observe`."""
-    return sched._pool.is_closed
-
-
-def pause_for_service(sched: Scheduler, key: Hashable, seconds: float, reason: str) -> None:
-    """Obey a wait that a service has stated to another process."""
-    sched._pool.pause_for_service(key, seconds, reason)
+def begin_batch(sched: Scheduler) -> BatchLink:
+    """Say that a scheduler's tasks are going to be the jobs of a batch."""
+    return sched._pool.begin_batch()
 
 
 def change_account(even_if_held: bool) -> bool:

@@ -86,9 +86,9 @@ def test_shutdown_waits_for_its_own_tasks_and_leaves_the_scheduler_running(make,
 
 
 def test_shutdown_waits_for_a_task_that_was_added_just_as_its_parent_ended(make, gate):
-    class Stalling(set):
+    class Stalling(dict):
         def copy(self):  # the closing thread stalls just after it has listed the tasks
-            tasks = set(self)
+            tasks = dict(self)
             gate.open()
             parent.result()
             return tasks

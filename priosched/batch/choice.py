@@ -15,7 +15,7 @@ from .. import clock
 from ..keys import path_of
 from ..limits.limiter import cap_of, time_to_look_again
 from ..policy import Limits, LimitTable, is_urgent
-from ..scheduler import Scheduler, forecast, samples_wanted
+from ..scheduler import BatchLink
 from ..stores.format import decode_key, encode
 from ..stores.postgres.claims import ClaimTransaction, ClusterClaim
 from ..stores.rows import demand_of
@@ -28,8 +28,8 @@ _LONG_WAIT = 5.0  # a key that waits for more seconds than this is set aside in 
 class Chooser:
     """Chooses and claims for one process, under one set of limits. Its times are those of `clock.now`."""
 
-    def __init__(self, sched: Scheduler, limits: LimitTable) -> None:
-        self._sched, self._limits = sched, limits
+    def __init__(self, link: BatchLink, limits: LimitTable) -> None:
+        self._link, self._limits = link, limits
         self._caps_of = lru_cache(1024)(self._find_caps)
         self._largest_cap = max(
             cap_of(each, True) for each in (limits.default_limit, *limits.limits.values())
@@ -58,7 +58,7 @@ class Chooser:
         return {
             entrypoint: min(wanted, count)
             for (entrypoint, key), count in counts.items()
-            if (wanted := samples_wanted(self._sched, decode_key(key)))
+            if (wanted := self._link.samples_wanted(decode_key(key)))
         }
 
     async def claim(
@@ -102,7 +102,7 @@ class Chooser:
                 down_to_reserve.add(full[0])
         ahead = [demand_of(each.key, each.row.cost, each.row.rank) for each in waiting]
         tasks = [demand_of(row["key"], row["cost"], row["rank"]) for row in within_caps]
-        holds = forecast(self._sched, ahead + tasks, _LEAD)
+        holds = self._link.forecast(ahead + tasks, _LEAD)
         # A waiting job may be counted twice, as it spends its permits a little before it starts.
         uncertain = {each for task in ahead for each in path_of(task.key)}
         chosen, waits = [], {}

@@ -25,7 +25,7 @@ from ..errors import LimitStoreFailed, StoreError
 from ..jobs import BatchProgress, BatchResult
 from ..limits.cost import Demand
 from ..redaction import logger
-from ..scheduler import Scheduler, forecast, is_closed, outages_to_count, pause_for_service
+from ..scheduler import Scheduler
 from ..stores.format import decode_key, encode, worker_name
 from ..stores.postgres import batches, connection, schema
 from ..stores.postgres.address import DRIVER_ERRORS, Address
@@ -148,6 +148,9 @@ class _ClusterRunner(Runner):
     async def _on_connected(self) -> None:
         """Do what comes first, once the schema is there."""
 
+    async def _on_stopped(self) -> None:
+        """Do what comes last, once this process has no more jobs."""
+
     @abstractmethod
     def _config_of(self, batch: BatchRow) -> BatchConfig:
         """The settings under which this process is to work on the batch as it is now stored."""
@@ -166,7 +169,7 @@ class _ClusterRunner(Runner):
         return (self._batch or self._address).takeover
 
     def _is_stopping(self) -> bool:
-        return self._is_closing or self.is_stopped or is_closed(self.sched)
+        return self._is_closing or self.is_stopped or self._link.is_closed
 
     def _claims(self) -> list[ClusterClaim]:
         return [*self._scheduled, *self._suspects, *self._ended]
@@ -179,6 +182,7 @@ class _ClusterRunner(Runner):
             polling = asyncio.create_task(self._poll())
             try:
                 await asyncio.shield(polling)
+                await self._on_stopped()
             except asyncio.CancelledError:
                 self._wakeup.set()
                 await asyncio.wait([polling], timeout=_TIME_TO_RECORD)
@@ -246,7 +250,7 @@ class _ClusterRunner(Runner):
         if ended:
             await transaction.record(ended)
         await self._follow_pauses(transaction)
-        for outage, key in outages_to_count(self.sched).items():
+        for outage, key in self._link.outages_to_count().items():
             counted = await transaction.count_never_failed(encode(key), MOST_AT_STAKE, outage.began_at)
             outage.note_stored(*counted)
         # Jobs may have ended while the statements above ran. They keep their slots until they are recorded.
@@ -283,7 +287,7 @@ class _ClusterRunner(Runner):
         config, known = self._config_of(batch), self._batch
         if known is None or (known.number, known.revision) != (batch.number, batch.revision):
             limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
-            self.config, self._chooser, self._pauses_read = config, Chooser(self.sched, config.limits), 0
+            self.config, self._chooser, self._pauses_read = config, Chooser(self._link, config.limits), 0
             self.sched.configure(
                 limits=limits,
                 default_limit=config.limits.default_limit,
@@ -304,7 +308,7 @@ class _ClusterRunner(Runner):
             elif refused_for > 0:
                 self._refusals[key] = refusal(refused_for, reason)
             elif paused_for > 0:
-                pause_for_service(self.sched, key, paused_for, reason)
+                self._link.pause_for_service(key, paused_for, reason)
             if refused_for > 0:
                 self.sched.resume(key=key)  # so that its jobs are claimed, and fail
         for key in list(self._refusals):  # a worker's thread may be adding to it
@@ -318,7 +322,7 @@ class _ClusterRunner(Runner):
         for claim, (future, since) in self._scheduled.items():
             if future is not None and _is_waiting(claim, future):
                 # Its own cost is left out, since the scheduler may be spending that just now.
-                (hold,) = forecast(self.sched, [Demand(decode_key(claim.key), {}, -claim.row.rank)])
+                (hold,) = self._link.forecast([Demand(decode_key(claim.key), {}, -claim.row.rank)])
                 if max(clock.now() - since, hold.seconds if hold else 0) > _RECALL_AFTER:
                     claim.is_recalled = True  # the future's callback reads this inside `cancel`
                     claim.is_recalled = future.cancel()
@@ -381,11 +385,21 @@ class CallerRunner(_ClusterRunner):
         for each in progress:
             self.reporter.report(each)
         self._reported = batch.progress
-        is_stopped = (batch.stop_reason or is_closed(self.sched)) and not self._claims()
-        if self._result is None and (not batch.outstanding or is_stopped):
-            self._db.timeout += batch.total / _JOBS_ENTERED_PER_SECOND
-            self._result = await batches.read_result(self._db, self._name, self.config.load_results)
-            self._is_closing |= self._result is not None
+        if self._result is None and (not batch.outstanding or (batch.stop_reason and not self._claims())):
+            await self._read_result(even_if_unfinished=False)
+
+    async def _on_stopped(self) -> None:
+        if self._link.is_closed and not (
+            self._is_closing or self._fault
+        ):  # the user has stopped the scheduler
+            await self._read_result(even_if_unfinished=True)
+
+    async def _read_result(self, even_if_unfinished: bool) -> None:
+        self._db.timeout += self._reported.total / _JOBS_ENTERED_PER_SECOND
+        self._result = await batches.read_result(
+            self._db, self._name, self.config.load_results, even_if_unfinished
+        )
+        self._is_closing |= self._result is not None
 
 
 class WorkerRunner(_ClusterRunner):

@@ -263,12 +263,13 @@ class _Call(ServiceCall):
         self, attempt: _Attempt, additions: Additions, result: object, error: BaseException | None
     ) -> None:
         """Record the attempt's result, or raise its error so that the scheduler decides on a retry."""
-        executor, claim, added, task = self._executor, self._claim, additions.close(), current_task()
+        executor, claim, added = self._executor, self._claim, additions.close()
+        task = current_task() if self.was_signalled else None
         if not attempt.deciding.acquire(False):
             return attempt.running.release()
         try:
             # After a signal, a result may be partial, and an error may be a mere effect of the signal.
-            if task.saw_cancel or (error is not None and task.cancelled):
+            if task is not None and (task.saw_cancel or (error is not None and task.cancelled)):
                 self._runner.interrupted_ids[claim.id] = None
             elif error is None:
                 executor.record(claim, executor.outcome_of(result, added))

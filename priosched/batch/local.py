@@ -13,7 +13,6 @@ from ..jobs import JobId
 from ..scheduler import Scheduler
 from ..stores.format import DONE, FAILED, PENDING, encode
 from ..stores.rows import Claim, Outcome, Row, rank_of
-from ..stores.spool import UnspooledJobs
 from ..stores.sqlite.tables import BatchTables
 from .config import BatchConfig
 from .runner import OnProgress, ProgressReporter, failed_future
@@ -90,6 +89,7 @@ class LocalBatch:
     def _on_attempt(self, event: Event) -> None:
         """Let `priosched status` see what is running."""
         if (claim := self._claims.get(event.id)) is not None:
+            claim.task = event.task
             (self._runner.begin if event.name == "sent" else self._runner.end_attempt)(claim)
 
     def schedule(self, claim: Claim) -> Future[Any]:
@@ -132,5 +132,5 @@ def open_local_batch(
     """
     config = BatchConfig.checked(name, concurrency, False, load_results=False, **limits)
     with BatchTables(path, name) as tables:
-        tables.submit_jobs(UnspooledJobs(_rows(jobs)), counts_crashes=False)
+        tables.submit_jobs(_rows(jobs), counts_crashes=False)
         yield LocalBatch(SingleRunner(tables, config, ProgressReporter(on_progress), _WINDOW))

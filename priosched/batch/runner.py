@@ -167,7 +167,7 @@ class Runner(ABC):
     def run(self, sched: Scheduler, executor: JobExecutor, observe: Observe = nullcontext) -> None:
         """Run jobs until the store has no more, and then shut the scheduler down."""
         self.sched, self._executor = sched, executor
-        begin_batch(sched)
+        self._link = begin_batch(sched)
         try:
             with observe(sched), sched:
                 try:

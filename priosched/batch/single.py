@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from ..events import Event
 from ..jobs import BatchProgress, BatchResult, JobId
-from ..scheduler import Scheduler, has_idle_slot, outages_to_count
+from ..scheduler import Scheduler
 from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
@@ -31,7 +31,7 @@ def open_runner(
     location: str, config: BatchConfig, jobs: JobSpool, reporter: ProgressReporter
 ) -> Iterator[Runner]:
     with BatchTables(location, config.name) as tables:
-        tables.submit_jobs(jobs)
+        tables.submit_jobs(jobs.rows())
         yield SingleRunner(tables, config, reporter, WINDOW)
 
 
@@ -89,10 +89,10 @@ class SingleRunner(Runner):
         sched, window, wait = self.sched, self._window, _LOOK_EVERY
         while not sched.join(wait):
             began = time.monotonic()
-            for outage, key in outages_to_count(sched).items():
+            for outage, key in self._link.outages_to_count().items():
                 outage.note_stored(self._count_at_stake(outage, key), False)
             has_made_room = (
-                window and not self.is_stopped and has_idle_slot(sched) and window.make_room(sched)
+                window and not self.is_stopped and self._link.has_idle_slot() and window.make_room(self._link)
             )
             wait = 0 if has_made_room else max(_LOOK_EVERY, 10 * (time.monotonic() - began))
 

@@ -17,7 +17,7 @@ from functools import lru_cache
 
 from ..jobs import JobId
 from ..keys import path_of
-from ..scheduler import Scheduler, forecast
+from ..scheduler import BatchLink
 from ..stores.format import decode, encode
 from ..stores.rows import Claim, Row, demand_of
 from ..stores.sqlite.tables import BatchTables, SortKey
@@ -83,7 +83,7 @@ class Window:
         with self._lock:
             return list(self._handed.values())
 
-    def make_room(self, sched: Scheduler) -> bool:
+    def make_room(self, link: BatchLink) -> bool:
         """Look past the jobs that their keys hold back. Returns whether there were any."""
         with self._lock:
             if self._has_reached_end and not any(level.endswith(",") for level in self._skipped):
@@ -93,7 +93,7 @@ class Window:
             tasks = [demand_of(row.key, row.cost, row.rank) for row in firsts.values()]
             depths = {
                 text: path_of(task.key).index(hold.key) + 1
-                for text, task, hold in zip(firsts, tasks, forecast(sched, tasks), strict=True)
+                for text, task, hold in zip(firsts, tasks, link.forecast(tasks), strict=True)
                 if hold is not None
             }
             for id, (row, levels) in jobs.items():

@@ -714,6 +714,8 @@ class Dispatcher:
         """Ask a task that is on a thread to stop."""
         attempt = task.ensure_attempt()
         if attempt.signalled_at is None:
+            if isinstance(task.fn, ServiceCall):
+                task.fn.was_signalled = True
             if attempt.handle is not None:
                 self._sink.effects().signalled.append(attempt.handle)
             attempt.signalled_at = now

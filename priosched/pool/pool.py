@@ -8,17 +8,15 @@ from typing import Any
 from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects, EffectSink
-from ..core.key_tree import Hold
 from ..core.task import Subscriber
 from ..errors import DeadlockError
-from ..limits.cost import Demand
 from ..limits.shared import LimitStore
 from ..metrics import Metrics
 from ..policy import Settings
 from ..redaction import logger
-from ..throttle.outage import Outage
 from . import parking
 from .admission import KEEP, OPEN, Admission, Lifecycle, PausedTaskPolicy, Phase
+from .batch_link import BatchLink
 from .future import TaskFuture
 from .helpers import Helpers
 from .log import LoggedFailure
@@ -174,10 +172,6 @@ class Pool:
     def is_finished(self) -> bool:
         return self._lifecycle.phase is Phase.FINISHED
 
-    @property
-    def is_closed(self) -> bool:
-        return self._lifecycle.phase is not OPEN
-
     def count_waiting(self) -> int:
         return self.monitor.read_locked(lambda: self._dispatcher.ready.size)
 
@@ -187,22 +181,9 @@ class Pool:
     def running_futures(self) -> list[Subscriber]:
         return self.monitor.read_locked(self._dispatcher.slots.running_subscribers)
 
-    def has_idle_slot(self) -> bool:
-        return self.monitor.read_locked(self._dispatcher.slots.has_idle_slot)
-
-    def forecast(self, tasks: list[Demand], horizon: float) -> list[Hold | None]:
-        forecast = partial(self._dispatcher.keys.forecast, tasks)
-        return self.monitor.transact(forecast, horizon)  # type: ignore[no-any-return]
-
-    def begin_batch(self) -> None:
+    def begin_batch(self) -> BatchLink:
         self._settings.is_batch = True
-
-    def take_uncounted(self) -> dict[Outage, Hashable]:
-        reactions = self._dispatcher.reactions
-        return self.monitor.transact(reactions.take_uncounted) if reactions.uncounted else {}
-
-    def samples_wanted(self, key: Hashable) -> int:
-        return self.monitor.read_locked(partial(self._dispatcher.keys.samples_wanted, key))
+        return BatchLink(self.monitor, self._lifecycle, self._dispatcher)
 
     def count_unfinished(self) -> int:
         """How many tasks a shutdown would wait for."""
@@ -240,9 +221,6 @@ class Pool:
 
     def pause(self, key: Hashable, seconds: float | None) -> None:
         self.monitor.transact_or_defer(lambda _, now: self._dispatcher.pause(key, seconds, now))
-
-    def pause_for_service(self, key: Hashable, seconds: float, reason: str) -> None:
-        self.monitor.transact(partial(self._dispatcher.pause_for_service, key, seconds), reason)
 
     def resume(self, key: Hashable) -> None:
         self.monitor.transact_or_defer(lambda _, now: self._dispatcher.ready.resume(key, now))

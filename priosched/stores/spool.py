@@ -36,7 +36,8 @@ class JobSpool:
 
     def rows(self) -> Iterable[tuple[str, str, str, float, int, int, str]]:
         """The fields of each `Row`, in order."""
-        return self._db.execute("SELECT * FROM jobs")
+        with as_store_error("the temporary list of jobs"):
+            return self._db.execute("SELECT * FROM jobs")
 
     def keys_and_costs(self) -> Iterator[tuple[JobId, Hashable, Cost]]:
         """Each different pair of a key and a cost, after the id of the first job that has it."""
@@ -45,16 +46,6 @@ class JobSpool:
                 "SELECT id, key, cost, min(position) FROM jobs GROUP BY key, cost"
             ):
                 yield decode(id), decode_key(key), check_cost(decode(cost))
-
-
-class UnspooledJobs(JobSpool):
-    """Rows whose ids are known to differ, and which so need no file. A SQLite store reads only `rows`."""
-
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._rows = rows
-
-    def rows(self) -> Iterable[Row]:
-        return self._rows
 
 
 @contextmanager

@@ -105,6 +105,7 @@ class ServiceCall(Operation):
     reactions: Sequence[tuple[Hashable, Any]] = ()  # to that attempt: keys, each with its `Reaction`
     earlier_history = History()
     is_repeatable = True
+    was_signalled = False  # whether any of its attempts has been asked to stop
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
         return retry if has_listed_status(error, retry) else super().retry_policy(retry, error)

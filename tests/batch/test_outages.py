@@ -1,11 +1,11 @@
 """Batches against overloaded, restarting and broken services, over real sockets and on any store."""
 
-import re
 import threading
 
 import pytest
 
 from priosched import BatchError, Job, Retry, add_jobs, run_batch
+from priosched.throttle.outage import Outage
 
 from ..postgres import query
 from ..support import PATIENCE, Child, until
@@ -111,8 +111,10 @@ def test_the_jobs_that_are_still_in_the_store_count_as_at_stake(run, serve, monk
 
 
 @pytest.fixture
-def stated_wait(run, caplog):
-    """Runs a batch whose key "api" is down until that is logged, and returns the seconds in the warning."""
+def stated_wait(run, caplog, monkeypatch):
+    """Runs a batch whose key "api" is down until that is logged, and returns how long it would wait."""
+    waits, longest_wait = [], Outage.longest_wait
+    monkeypatch.setattr(Outage, "longest_wait", lambda *args: waits.append(longest_wait(*args)) or waits[-1])
 
     def stated_wait(batch, before=lambda job: False, **options):
         """`before` returns true for an attempt that is to succeed all the same."""
@@ -122,8 +124,7 @@ def stated_wait(run, caplog):
                 raise ConnectionRefusedError
 
         result_of(run, handler, batch, **{"retry": QUICK, **options})
-        stated = re.search(r"wait for up to (\d+) s", caplog.text)
-        return int(stated[1]) if stated else 0
+        return waits[-1] if "is down" in caplog.text else 0
 
     return stated_wait
 

@@ -104,7 +104,7 @@ def test_hundreds_of_running_jobs_are_all_listed(run, path, gate, make):
 
 def test_commits_are_durable(path):
     with BatchTables(str(path), "test") as records:
-        records.submit_jobs(type("NoJobs", (), {"rows": list}))
+        records.submit_jobs([])
         settings = [
             records._writer.execute(f"PRAGMA {name}").fetchone() for name in ("journal_mode", "synchronous")
         ]

@@ -70,7 +70,7 @@ def test_a_job_that_hangs_is_left_behind_and_its_slot_goes_to_the_next(run, stor
     ).result
     (failure,) = open_batch(store, "test").failures()
     assert (result.results, failure.attempts) == ({"next": True}, 1)
-    assert failure.error.endswith("and did not return")
+    assert failure.error.endswith("and did not return, so it was not retried")
     assert ", in hang\n" in failure.traceback
     assert open_batch(store, "test").running() == []
     gate.open()

@@ -276,12 +276,12 @@ async def _rebuild_queue(db: Connection, batch: BatchRow) -> None:
 
 
 async def read_result(
-    db: Connection, name: str, load_results: bool
+    db: Connection, name: str, load_results: bool, even_if_unfinished: bool
 ) -> tuple[BatchResult[Any], str | None] | None:
     """Return the result and stop reason of an ended batch, or None if it has just been started again."""
     async with db.transaction(read_only=True):
         batch = await BatchRow.read(db, name)
-        if batch is None or (batch.outstanding and not batch.stop_reason):
+        if batch is None or (batch.outstanding and not (batch.stop_reason or even_if_unfinished)):
             return None
         sql = f"""SELECT {result_columns(load_results)} FROM jobs WHERE {_THIS_CALL}
             ORDER BY started NULLS FIRST, rank, position"""

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..format import ADDED_POSITION, DONE, FAILED, PENDING, encode
 from ..rows import CRASHED, CRASHES_TO_FAIL, Row, check_same_data
-from ..spool import JobSpool
 from .lock import Board
 
 _COLUMNS = f"batch, run, {', '.join(Row._fields)}"
@@ -24,7 +23,9 @@ _AFTER_ENTERING = (
 )
 
 
-def submit(db: sqlite3.Connection, name: str, jobs: JobSpool, board: Board | None) -> dict[str, int]:
+def submit(
+    db: sqlite3.Connection, name: str, jobs: Iterable[Sequence[object]], board: Board | None
+) -> dict[str, int]:
     """Make these the batch's jobs.
 
     Returns the numbers of the batch and of this call, as `batch` and `run`. The jobs that are left on `board`
@@ -54,7 +55,7 @@ def _count_crash(db: sqlite3.Connection, running: Iterable[int]) -> None:
     )
 
 
-def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: JobSpool) -> None:
+def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: Iterable[Sequence[object]]) -> None:
     # The statement below calls this for each completed job whose data differs. It is a function written in C,
     # since SQLite would turn a Ctrl-C inside a Python one into an error of its own.
     changed: list[str] = []
@@ -66,7 +67,7 @@ def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: JobSpool) -> None
             data = CASE WHEN data != excluded.data AND {_STATE} = {DONE}
                 THEN coalesce(changed(id || char(10) || data || char(10) || excluded.data), data)
                 ELSE excluded.data END""",
-        jobs.rows(),
+        jobs,
     )
     for lines in changed:
         check_same_data(*lines.split("\n"))

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Generic, Self, TypeVar
 
@@ -12,7 +12,6 @@ from ...jobs import BatchProgress, BatchResult
 from ..admin import no_such_batch
 from ..format import DONE, NEEDS_RESET, PENDING, VERSION, decode, encode
 from ..rows import CRASHES_TO_RUN_ALONE, Claim, Outcome, Row, key_ranges, result_columns, result_of
-from ..spool import JobSpool
 from . import file
 from .file import as_store_error
 from .lock import Board, inode, locked
@@ -104,7 +103,7 @@ class BatchTables:
         with self._writing, self._reading, as_store_error(self._display_name):
             self._stack.close()
 
-    def submit_jobs(self, jobs: JobSpool, counts_crashes: bool = True) -> None:
+    def submit_jobs(self, jobs: Iterable[Sequence[object]], counts_crashes: bool = True) -> None:
         """In one transaction, make these the batch's jobs, and set the failed ones to run again."""
         with self._transaction() as db:
             self._this_call = submit(db, self._name, jobs, self.board if counts_crashes else None)
