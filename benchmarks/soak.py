@@ -1,4 +1,4 @@
-"""1,000,000 mixed tasks and 100,000 requests to 200 hosts, with faults, cancels and reconfiguring."""
+"""1,000,000 mixed tasks and 100,000 requests to 200 hosts, with faults, cancels, slots and new settings."""
 
 import gc
 import itertools
@@ -8,23 +8,27 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 from priosched import Event, Limit, RequestScheduler, Retry, RetryAfter, current_task
 from priosched.events import EVENTS
 from priosched.metrics import Recorder
 from tests.server import Arrival, content
+from tests.support import in_thread
 
 from .harness import Report
 from .servers import hosts
 
 WAVES, TASKS, REQUESTS, HOSTS = 10, 100_000, 10_000, 200
 OUTAGE_CALLS = 1000  # in each wave, to a service that goes down; none may be lost
+BLOCKS, BLOCK_THREADS, BLOCK_CAP = 500, 4, 2  # in each wave, each of those threads enters so many slots
 BUSY_HOSTS = 5  # they get a quarter of the requests, so that their limits bind
 RATE, BURST, CAP = 40, 3, 2
 JITTER = 0.25  # seconds by which a request may arrive late, and so close to the next
-API_LIMITS = [Limit(concurrency=8), Limit(rate=200_000, burst=20_000, unit="tokens")]  # for nested keys
+API_LIMITS = [Limit(concurrency=8, reserve=1), Limit(rate=200_000, burst=20_000, unit="tokens", reserve=2000)]
 PRIORITIES = (0, 0, 0, 0, 0, 0, 5, 5, 5, 10)
 
 
@@ -75,11 +79,37 @@ def task(number: int, fate: float) -> int:
     return number
 
 
+def enter_slots(http: RequestScheduler, seed: int, inside: set[int], crowded: list[int]) -> None:
+    """Stream inside a slot. Some streams end, some raise, and some are dropped half-way."""
+
+    def stream(fate: float) -> Iterator[None]:
+        with http.slot(priority=10, key="streams"):
+            inside.add(seed)
+            try:
+                crowded.extend([seed] * (len(inside) > BLOCK_CAP))
+                yield
+                if fate < 0.1:
+                    raise ValueError
+            finally:
+                inside.remove(seed)
+
+    rng = random.Random(seed)
+    for _ in range(BLOCKS):
+        with suppress(ValueError):
+            (next if (fate := rng.random()) > 0.8 else list)(stream(fate))
+
+
 def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[str]) -> int:
-    """Returns how many futures are unsettled, have another's result, or were lost in the outage."""
+    """Returns how many futures are unsettled, have another's result, or were lost in the outage.
+
+    Each block that has exceeded its cap counts too.
+    """
     rng, calls = random.Random(number), []
     outage = Outage()
     through_outage = [http.schedule(outage, args=(n,), key=f"down {number}") for n in range(OUTAGE_CALLS)]
+    inside: set[int] = set()
+    crowded: list[int] = []
+    threads = [in_thread(enter_slots, http, number * 100 + n, inside, crowded) for n in range(BLOCK_THREADS)]
     for n in range(TASKS):
         options = rng.choice(
             [
@@ -110,10 +140,14 @@ def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[s
                 cancelled.add(expected)
         if n % 5000 == 0:
             limit = Limit(rate=rng.choice([RATE * 0.75, RATE]), burst=rng.randint(1, BURST), concurrency=CAP)
-            http.configure(concurrency=rng.randint(16, 32), limits=host_limits(limit))
+            http.configure(
+                concurrency=rng.randint(16, 32), reserve=rng.randint(0, 4), limits=host_limits(limit)
+            )
     http.configure(concurrency=16)
+    for thread in threads:
+        thread.join()
     http.join()
-    wrong = len(wait([future for future, _ in calls], 0).not_done)
+    wrong = len(wait([future for future, _ in calls], 0).not_done) + len(crowded)
     wrong += sum(
         future.exception() is not None or future.result() != n for n, future in enumerate(through_outage)
     )
@@ -128,7 +162,10 @@ def wave(http: RequestScheduler, bases: list[str], number: int, cancelled: set[s
 
 
 def host_limits(limit: Limit) -> dict[str, Any]:
-    return {f"127.0.0.{n}": limit for n in range(1, HOSTS + 1)} | {"api": API_LIMITS}
+    return {f"127.0.0.{n}": limit for n in range(1, HOSTS + 1)} | {
+        "api": API_LIMITS,
+        "streams": Limit(concurrency=BLOCK_CAP),
+    }
 
 
 def snapshot() -> tuple[int, int, int]:
@@ -177,9 +214,14 @@ def run(report: Report) -> None:
             f"{name} {getattr(times, name) * 1000:,.1f}" for name in ("p50", "p95", "p99")
         )
         print(f"{kind} time at priority {priority}: {percentiles} ms")
-    settled = m.scheduled == m.completed + m.failed + m.cancelled == WAVES * (TASKS + REQUESTS + OUTAGE_CALLS)
+    settled = (
+        m.scheduled
+        == m.completed + m.failed + m.cancelled
+        == WAVES * (TASKS + REQUESTS + OUTAGE_CALLS + BLOCKS * BLOCK_THREADS)
+    )
     report.check(
-        "every future settled, none with another's result, and none lost in an outage", settled and not wrong
+        "every future settled, none with another's result, none lost in an outage, no slot beyond its cap",
+        settled and not wrong,
     )
     check_log(report, log, cancelled)
     for name, series in zip(

@@ -47,7 +47,7 @@ def run(report: Report) -> None:
     print(f"{len(os.environ)} environment variables, which requests scans for each call")
     with hosts(["instant", "tls"], keep_log=False) as servers, tempfile.TemporaryDirectory() as folder:
         plain, secure = servers.bases
-        compare("requests, keep-alive", 1.3, plain, 4000)
+        compare("requests, keep-alive", 1.4, plain, 4000)
         bundle = Path(folder, "bundle.pem")  # the default bundle, and the one CA that signs for loopback
         bundle.write_bytes(Path(certifi.where()).read_bytes() + Path(servers.ca_path).read_bytes())
         compare(

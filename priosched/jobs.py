@@ -61,9 +61,10 @@ class Job:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", check_id(self.id))
-        object.__setattr__(self, "key", _without_numpy(self.key))
         priority_number("priority", self.priority)
-        check_storable(self.key)
+        if self.key is not None:
+            object.__setattr__(self, "key", _without_numpy(self.key))
+            check_storable(self.key)
         check_cost(self.cost)
 
 

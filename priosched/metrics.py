@@ -121,7 +121,8 @@ class KeyMetrics:
 
 
 def format_duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, 1e13))))
+    days = seconds / 86400
+    return f"{days:,.1f} days" if days >= 1 else str(timedelta(seconds=round(seconds)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -212,8 +212,10 @@ class Runner(ABC):
 
     def _refusal_of(self, claim: Claim) -> Future[Any] | None:
         """When a key's waiting tasks have failed, so do the jobs that were still waiting in the store."""
-        path = path_of(decode_key(claim.key)) if self._refusals else ()
-        return next((failed_future(self._refusals[key]) for key in path if key in self._refusals), None)
+        for key in path_of(decode_key(claim.key)) if self._refusals else ():
+            if (error := self._refusals.get(key)) is not None:
+                return failed_future(error)
+        return None
 
     def _finish(self, claim: Claim, future: Future[Any]) -> None:
         with self._guard:

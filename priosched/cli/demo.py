@@ -1,10 +1,10 @@
-"""`priosched demo`: compares how long urgent requests wait in priosched and in a `ThreadPoolExecutor`."""
+"""`priosched demo`: priosched beside a `ThreadPoolExecutor`, with urgent requests and with throttling."""
 
 import threading
 import time
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import median
 
@@ -13,54 +13,73 @@ import requests
 from rich.console import Console
 from rich.table import Table
 
-from ..http import RequestScheduler
+from ..scheduler import Scheduler
 
 WORKERS, LATENCY = 4, 0.05
-KINDS = {"background": (60, 0), "urgent": (4, 10)}  # the number of requests, and their priority
+BACKGROUND, URGENT, BACKLOG = 60, 4, 120  # requests
+RATE = 30  # the requests a second that the path /limited admits
+
+Get = Callable[[str], requests.Response]
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Answers every request to the demo's local server with an empty response, after `LATENCY` seconds."""
+    """Answers after `LATENCY` seconds, or at once with a 429."""
+
+    admitted = deque([-1.0] * RATE, maxlen=RATE)  # the times of the latest requests to /limited
 
     def do_GET(self) -> None:
-        time.sleep(LATENCY)
-        self.send_response(204)
+        is_refused = self.path == "/limited" and time.monotonic() - self.admitted[0] < 1
+        if not is_refused:
+            if self.path == "/limited":
+                self.admitted.append(time.monotonic())
+            time.sleep(LATENCY)
+        self.send_response(429 if is_refused else 204)
         self.end_headers()
 
     def log_message(self, format: str, *args: object) -> None:
         pass
 
 
-def _measure_waits(send: Callable[[str, int], Future[requests.Response]]) -> dict[str, list[float]]:
-    """Send all the requests, one kind after the other. Return their response times in seconds, by kind."""
-    waits = defaultdict(list)
+def _measure(usual: Executor, urgent: Executor, get: Get) -> list[str]:
+    """One column of the table."""
+    began = time.monotonic()
 
-    def queue(kind: str, number: int, priority: int) -> Future[requests.Response]:
-        queued, future = time.monotonic(), send(f"/{kind}/{number}", priority)
-        future.add_done_callback(lambda _: waits[kind].append(time.monotonic() - queued))
-        return future
+    def time_to_answer() -> float:
+        get("/").raise_for_status()
+        return time.monotonic() - began
 
-    futures = [queue(kind, n, priority) for kind, (count, priority) in KINDS.items() for n in range(count)]
-    for future in futures:
-        future.result().raise_for_status()
-    return waits
+    kinds = [[usual.submit(time_to_answer) for _ in range(BACKGROUND)]]
+    kinds.append([urgent.submit(time_to_answer) for _ in range(URGENT)])
+    waits = [f"{median(each.result() for each in futures):.2f} s" for futures in kinds]
+    began = time.monotonic()
+    delivered = sum(each.ok for each in usual.map(get, ["/limited"] * BACKLOG))
+    return [*waits, f"{delivered} in {time.monotonic() - began:.1f} s"]
 
 
 @click.command()
 def demo() -> None:
-    """Show urgent requests overtaking a backlog. Needs no network."""
+    """Show urgent requests going first, and a backlog getting through throttling. Needs no network."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, requests.Session() as session:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         session.trust_env = False  # ignore proxy settings, because the server is local
-        url = f"http://127.0.0.1:{server.server_port}"
+
+        def get(path: str) -> requests.Response:
+            return session.get(f"http://127.0.0.1:{server.server_port}{path}", timeout=10)
+
         with ThreadPoolExecutor(WORKERS) as pool:
-            theirs = _measure_waits(lambda path, priority: pool.submit(session.get, url + path))
-        with RequestScheduler(WORKERS, session=session) as http:
-            ours = _measure_waits(lambda path, priority: http.get(url + path, priority=priority))
+            theirs = _measure(pool, pool, get)
+        with Scheduler(WORKERS, retry=3) as sched:
+            api = sched.with_options(key="demo")
+            ours = _measure(api, api.with_options(priority="high"), get)
         server.shutdown()
 
-    table = Table("Median wait", "ThreadPoolExecutor", "priosched")
-    for kind, (count, _) in KINDS.items():
-        table.add_row(f"{count} {kind}", *(f"{median(waits[kind]):.2f} s" for waits in (theirs, ours)))
-    console = Console(highlight=False)
-    console.print(f"{WORKERS} workers, {LATENCY * 1000:.0f} ms a request, queued in this order:", table)
+    table = Table(f"{WORKERS} workers, {LATENCY * 1000:.0f} ms a request", "ThreadPoolExecutor", "priosched")
+    rows = (
+        f"Median wait, {BACKGROUND} background",
+        f"Median wait, {URGENT} urgent",
+        f"Delivered, of {BACKLOG} throttled",
+    )
+    for row in zip(rows, theirs, ours, strict=True):
+        table.add_row(*row)
+    note = f"The urgent requests were queued last. Beyond {RATE} a second, the server answered 429."
+    Console(highlight=False).print(table, note)

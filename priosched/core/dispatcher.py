@@ -166,7 +166,9 @@ class Dispatcher:
         assert subscriber is not None
         if isinstance(task.fn, ServiceCall):
             options.history = task.fn.earlier_history
-        if not (subscriber._options or self._hooked_events) or self._subscribe(task, options, now):
+        if not (subscriber._options or "queued" in self._hooked_events) or self._subscribe(
+            task, options, now
+        ):
             self._set_key(task, options, options.key)
             self._enqueue(task, now + options.delay, now)
         if subscriber._options is not None:
@@ -223,7 +225,7 @@ class Dispatcher:
             self.keys.reindex(task.queue, now)
         if task.options is not None and task.options.attempt_timeout is not None:
             task.ensure_attempt().deadline = self._deadlines.add(task, now + task.options.attempt_timeout)
-        if self._hooked_events:
+        if "sent" in self._hooked_events:
             self.subscriptions.emit("sent", task, now, worker=worker)
         return task
 

@@ -23,6 +23,8 @@ class Demand(NamedTuple):
 
 
 def check_cost(value: CostArgument) -> Cost:
+    if type(value) is int and value == 1:
+        return ONE
     if not isinstance(value, Mapping):
         return ONE if checks.non_negative("cost", value) == 1 else {None: checks.number("cost", value)}
     for unit in value:

@@ -169,7 +169,7 @@ class Progress:
             files = [f"{_printable(name)}: {format_part(saved, size)}" for name, saved, size in largest[:1]]
             self._console.out("; ".join(filter(None, (figures, speed, *files, *held_back))), highlight=False)
             return
-        bars, width = Table.grid(padding=(0, 1)), max(4, min(40, self._console.width - 58))
+        bars, width = Table.grid(padding=(0, 1)), max(4, min(40, self._console.width - 66))
         bars.add_row(ProgressBar(1, share, width), _one_line(figures))
         if speed:
             bars.add_row("", _one_line(speed))

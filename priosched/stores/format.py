@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
-from typing import Any
+from functools import lru_cache
+from typing import Any, cast
 from uuid import UUID
 
 from .. import checks
@@ -35,9 +36,13 @@ MOST_BYTES = 100_000_000
 
 _SCALARS = (str, int, float, type(None))
 
-encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _encode_with_nan = json.JSONEncoder(separators=(",", ":")).encode
 _scan = json.JSONDecoder().raw_decode
+
+
+def encode(value: object) -> str:
+    return repr(value) if type(value) is int else _encode(value)  # the encoder is slow to set up for a number
 
 
 def decode(text: str) -> Any:
@@ -48,8 +53,9 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
+@lru_cache(1024)
 def decode_key(text: str) -> Hashable:
-    return None if text == "null" else _tuples(decode(text))
+    return cast(Hashable, _tuples(decode(text)))
 
 
 def check_version(store: str, found: int) -> None:

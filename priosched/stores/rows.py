@@ -37,9 +37,12 @@ class Row(NamedTuple):
         return cls(encode(job.id), data, key, rank, isinstance(job.priority, str), position, cost)
 
     def job(self) -> Job:
-        priority = TIER_NAMES[-self.rank] if self.named else priority_of(self.rank)
-        key, cost = decode_key(self.key), decode(self.cost)
-        return Job(decode(self.id), decode(self.data), priority=priority, key=key, cost=cost)
+        """The job was checked when it was entered, and is not checked again."""
+        job, priority = object.__new__(Job), TIER_NAMES[-self.rank] if self.named else priority_of(self.rank)
+        values = (decode(self.id), decode(self.data), priority, decode_key(self.key), decode(self.cost))
+        for name, value in zip(("id", "data", "priority", "key", "cost"), values, strict=True):
+            object.__setattr__(job, name, value)
+        return job
 
 
 class Outcome(NamedTuple):

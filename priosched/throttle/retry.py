@@ -20,7 +20,7 @@ from ..errors import RetryAfter
 from ..policy import Operation, Retry
 from .controller import Controller
 from .headers import Announcement
-from .history import History
+from .history import NO_HISTORY, History
 from .outage import BACKLOG
 from .verdict import UNKNOWN, Kind, Verdict, answer_in, causes, judge, judge_error, without_effect
 
@@ -103,7 +103,7 @@ class ServiceCall(Operation):
     is_retried_by_owner = False
     decision: Decision | None = None  # on the latest attempt
     reactions: Sequence[tuple[Hashable, Any]] = ()  # to that attempt: keys, each with its `Reaction`
-    earlier_history = History()
+    earlier_history = NO_HISTORY
     is_repeatable = True
     was_signalled = False  # whether any of its attempts has been asked to stop
 

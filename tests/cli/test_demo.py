@@ -5,7 +5,7 @@ import sys
 from ..support import ROOT, Child
 
 
-def test_the_demo_shows_urgent_requests_waiting_less():
+def test_the_demo_shows_urgent_requests_waiting_less_and_a_whole_backlog_delivered():
     shown = subprocess.run(
         [sys.executable, "-m", "priosched", "demo"], cwd=ROOT, capture_output=True, check=True
     )
@@ -17,6 +17,7 @@ def test_the_demo_shows_urgent_requests_waiting_less():
 
     # They were queued last. Both waits are from the same run, so a stall of the machine adds to both.
     assert our_wait("urgent") < our_wait("background")
+    assert re.search(r"of 120 throttled .* 120 in [\d.]+ s +.$", shown.stdout.decode(), re.M)
 
 
 def test_without_the_extra_the_command_says_what_to_install():

@@ -97,7 +97,7 @@ def test_a_daily_limit_shows_in_the_time_left_before_it_binds(run, monkeypatch):
     )
     batch = partial(run, lambda job: time.sleep(0.05), jobs, limits=limits, concurrency=2)
     assert re.search(
-        "at least 1[01] days", shown_during(batch, lambda text: re.search(r"\b[1-9]\d*/12,000", text))
+        "at least 1[01]\\.\\d days", shown_during(batch, lambda text: re.search(r"\b[1-9]\d*/12,000", text))
     )
 
 
