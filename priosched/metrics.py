@@ -1,36 +1,18 @@
 """The snapshot that `metrics()` returns, and the recorder behind its histograms."""
 
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import accumulate
+from math import inf, sqrt
 from typing import Literal, get_args
 
 KeyState = Literal["ready", "limited", "paused", "down"]
 KEY_STATES: tuple[KeyState, ...] = get_args(KeyState)  # from the best to the worst
 
 _GROWTH = 1.08  # the ratio of neighbouring edges; it keeps a bucket's middle within 4% of both its edges
-_REPORTED_EDGES = (
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    60,
-    300,
-    1800,
-    math.inf,
-)
+_REPORTED_EDGES = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, inf)
 # The upper edge of each bucket, from 1 ns to 30 years.
 _EDGES = sorted([*(1e-9 * _GROWTH**n for n in range(540)), *_REPORTED_EDGES])
 
@@ -194,6 +176,6 @@ class Recorder:
         self.flush()
         ranks = list(accumulate(self._buckets))
         tops = (_EDGES[bisect_left(ranks, ranks[-1] * percent / 100)] for percent in (50, 95, 99))
-        p50, p95, p99 = (min(top / math.sqrt(_GROWTH), self._max) for top in tops)
+        p50, p95, p99 = (min(top / sqrt(_GROWTH), self._max) for top in tops)
         buckets = {float(edge): ranks[bisect_left(_EDGES, edge)] for edge in _REPORTED_EDGES}
         return Histogram(ranks[-1], self._sum / max(ranks[-1], 1), p50, p95, p99, self._max, buckets)

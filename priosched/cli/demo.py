@@ -21,17 +21,17 @@ RATE = 30  # the requests a second that the path /limited admits
 
 Get = Callable[[str], requests.Response]
 
+_admitted = deque([-1.0] * RATE, maxlen=RATE)  # the times of the latest requests to /limited
+
 
 class _Handler(BaseHTTPRequestHandler):
     """Answers after `LATENCY` seconds, or at once with a 429."""
 
-    admitted = deque([-1.0] * RATE, maxlen=RATE)  # the times of the latest requests to /limited
-
     def do_GET(self) -> None:
-        is_refused = self.path == "/limited" and time.monotonic() - self.admitted[0] < 1
+        is_refused = self.path == "/limited" and time.monotonic() - _admitted[0] < 1
         if not is_refused:
             if self.path == "/limited":
-                self.admitted.append(time.monotonic())
+                _admitted.append(time.monotonic())
             time.sleep(LATENCY)
         self.send_response(429 if is_refused else 204)
         self.end_headers()
@@ -81,5 +81,5 @@ def demo() -> None:
     )
     for row in zip(rows, theirs, ours, strict=True):
         table.add_row(*row)
-    note = f"The urgent requests were queued last. Beyond {RATE} a second, the server answered 429."
+    note = f"The urgent ones were queued last. The server throttled beyond {RATE} a second."
     Console(highlight=False).print(table, note)

@@ -31,12 +31,10 @@ from ..throttle.responses import FailedResponse
 from ..throttle.retry import (
     CUT_SHORT,
     Action,
-    Blame,
     Decision,
     FailedAttempt,
     RefusedTooLong,
     ServiceCall,
-    decide,
     mark_final,
     refusal,
 )
@@ -592,24 +590,7 @@ class Dispatcher:
         for queue, reaction in reactions:
             if reaction.pause is not None or reaction.refused_for is not None:
                 self._hold_back(queue, reaction, now)
-        if failed is None:
-            return None
-        blame = max((reaction.blame for _, reaction in reactions), default=Blame.TASK)
-        controllers = [queue.controller for queue in task.queue.path]
-        decision = decide(
-            failed,
-            task.history,
-            blame,
-            controllers,
-            task.queue.size,
-            self._settings.max_pause,
-            now,
-        )
-        if isinstance(task.fn, ServiceCall):
-            task.fn.decision = decision
-            keyed = (each for each in reactions if each[0].public.key is not None)
-            task.fn.reactions = [(queue.public.key, reaction) for queue, reaction in keyed]
-        return decision
+        return None if failed is None else self.reactions.decide(task, failed, reactions, now)
 
     def _hold_back(self, queue: KeyQueue, reaction: Reaction, now: float) -> None:
         """A pause also holds back the key's tasks that were about to start."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..keys import NO_KEY
@@ -14,59 +15,38 @@ from .heap import Deadline, Heap, HeapItem, TaskHeap
 from .siblings import RightOfWay
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class KeyQueue(HeapItem):
     """A node of the `KeyTree`. Its `entry` is its listing in the heap of the key that it is inside."""
 
-    __slots__ = (
-        "active",
-        "best",
-        "controller",
-        "covers_inner",
-        "delayed",
-        "has_warned_of_limit",
-        "inner",
-        "inner_size",
-        "is_bypassed",
-        "is_paused_indefinitely",
-        "key",
-        "limiter",
-        "limiting",
-        "next_job",
-        "outers",
-        "path",
-        "paused_until",
-        "queued",
-        "ready_inner",
-        "right_of_way",
-        "wakeup",
-    )
+    key: Hashable
+    limiter: Limiter
+    outers: "tuple[KeyQueue, ...]" = ()  # the keys that it is inside, the outermost last
+    path: "tuple[KeyQueue, ...]" = ()  # itself, and then those
+    limiting: "tuple[KeyQueue, ...]" = ()  # the keys of `path` whose limits its own tasks have to pass
+    is_bypassed: bool = False  # whether its own tasks bypass the tree: see `ReadyQueue`
+    covers_inner: bool = True  # whether the tasks of inner keys have to pass the limiter too
 
-    def __init__(self, key: Hashable, limiter: Limiter, outers: "tuple[KeyQueue, ...]" = ()) -> None:
-        self.key = key
-        self.limiter = limiter
-        self.is_bypassed = False  # whether its own tasks bypass the tree: see `ReadyQueue`
-        self.covers_inner = True  # whether the tasks of inner keys have to pass the limiter too
+    queued: TaskHeap = field(default_factory=TaskHeap)  # its own QUEUED tasks, the most urgent first
+    delayed: dict[Any, None] = field(default_factory=dict)  # its own DELAYED tasks
+    active: int = 0  # its own tasks that are assigned, on a thread, or asking a store for permits
+    next_job: Demand | None = None  # that a batch keeps in its store, since this key has to wait
 
-        self.queued = TaskHeap()  # its own QUEUED tasks, the most urgent first
-        self.delayed: dict[Any, None] = {}  # its own DELAYED tasks
-        self.active = 0  # its own tasks that are assigned, on a thread, or asking a store for permits
+    inner: "dict[KeyQueue, None]" = field(default_factory=dict)  # the keys that are directly inside it
+    ready_inner: Heap = field(default_factory=Heap)  # those that have a task which they would let start
+    inner_size: int = 0  # how many tasks wait under the keys inside it
+    best: Any = None  # the task that is next to pass this key, whether or not it may yet
+    wakeup: Deadline | None = None
 
-        self.outers = outers  # the keys that it is inside, the outermost last
-        self.path = (self, *outers)
-        self.limiting: tuple[KeyQueue, ...] = ()  # the keys whose limits its own tasks have to pass
-        self.inner: dict[KeyQueue, None] = {}  # the keys that are directly inside it
-        self.ready_inner = Heap()  # those of them that have a task which may start, as far as they decide
-        self.inner_size = 0  # how many tasks wait under the keys inside it
-        self.best: Any = None  # the task that is next to pass this key, whether or not it may yet
-        self.next_job: Demand | None = None  # that a batch keeps in its store, since this key has to wait
-        self.has_warned_of_limit = False
-        self.entry = None
-        self.wakeup: Deadline | None = None
+    controller: Controller = field(init=False)
+    is_paused_indefinitely: bool = False
+    paused_until: float = LONG_AGO  # by `pause`
+    right_of_way: RightOfWay | None = None  # of one of the keys inside it
+    has_warned_of_limit: bool = False
 
-        self.is_paused_indefinitely = False
-        self.paused_until = LONG_AGO  # by `pause`
-        self.controller = Controller(is_mixed=key is NO_KEY)
-        self.right_of_way: RightOfWay | None = None  # of one of the keys inside it
+    def __post_init__(self) -> None:
+        self.entry, self.path = None, (self, *self.outers)
+        self.controller = Controller(is_mixed=self.key is NO_KEY)
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from ..policy import Settings
 from ..throttle.feedback import Reaction, Source, follow_quota, on_failure, pause
 from ..throttle.outage import MOST_AT_STAKE, Outage
-from ..throttle.retry import FailedAttempt, ServiceCall
+from ..throttle.retry import Blame, Decision, FailedAttempt, ServiceCall, decide
 from ..throttle.verdict import Kind
 from .effects import EffectSink
 from .key_queue import KeyQueue
@@ -66,6 +66,16 @@ class Reactions:
             elif verdict is not None or reaction.pause is not None:
                 self._keys.warnings.note_trouble(queue, failed is not None, now)
         return reactions
+
+    def decide(self, task: Task, failed: FailedAttempt, reactions: KeyReactions, now: float) -> Decision:
+        """What follows for the task, now that its keys have been told."""
+        blame = max((reaction.blame for _, reaction in reactions), default=Blame.TASK)
+        controllers, max_pause = [queue.controller for queue in task.queue.path], self._settings.max_pause
+        decision = decide(failed, task.history, blame, controllers, task.queue.size, max_pause, now)
+        if isinstance(task.fn, ServiceCall):
+            keyed = [(queue.public.key, reaction) for queue, reaction in reactions]
+            task.fn.decision, task.fn.reactions = decision, [each for each in keyed if each[0] is not None]
+        return decision
 
     def _tell_of_answer(self, task: Task, now: float) -> None:
         for place, start in enumerate(task.starts):

@@ -5,8 +5,9 @@ separate records, which are made on first use.
 """
 
 import math
-from collections.abc import Callable, Hashable, MutableSequence, Sequence
+from collections.abc import Hashable, MutableSequence, Sequence
 from contextvars import Context
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -59,19 +60,15 @@ class Failure:
         self.unlogged_fn = unlogged_fn  # the callable that raised it, until somebody has read the error
 
 
+@dataclass(slots=True, eq=False)
 class SubscriberOptions:
     """What one call of `schedule` asked for, and shares with no other caller of the same task."""
 
-    __slots__ = ("deadline", "id", "priority", "scheduled_at", "total_timeout")
-
-    def __init__(
-        self, id: Hashable, priority: float, total_timeout: float | None, scheduled_at: float
-    ) -> None:
-        self.id = id
-        self.priority = priority
-        self.total_timeout = total_timeout
-        self.scheduled_at = scheduled_at
-        self.deadline: Deadline | None = None
+    id: Hashable
+    priority: float
+    total_timeout: float | None
+    scheduled_at: float
+    deadline: Deadline | None = None
 
 
 class Subscriber:
@@ -93,116 +90,62 @@ class Payment(NamedTuple):
     start_by: float
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class TaskOptions:
     """A task's options, and what it keeps from one attempt to the next."""
 
-    __slots__ = (
-        "attempt_timeout",
-        "cost",
-        "dedupe_key",
-        "delay",
-        "history",
-        "id",
-        "key",
-        "outbox",
-        "paid",
-        "positions",
-        "priorities",
-        "retry",
-        "starts",
-        "subscribers",
-    )  # fmt: skip
+    id: Hashable = None
+    key: Hashable = None
+    dedupe_key: Hashable = None
+    retry: Retry | None = None
+    delay: float = 0
+    attempt_timeout: float | None = None
+    cost: Cost = field(default_factory=lambda: ONE)
 
-    def __init__(
-        self,
-        id: Hashable = None,
-        key: Hashable = None,
-        dedupe_key: Hashable = None,
-        retry: Retry | None = None,
-        delay: float = 0,
-        attempt_timeout: float | None = None,
-        cost: Cost = ONE,
-    ) -> None:
-        self.id = id
-        self.key = key
-        self.dedupe_key = dedupe_key
-        self.retry = retry
-        self.delay = delay
-        self.attempt_timeout = attempt_timeout
-        self.cost = cost
-        self.history = NO_HISTORY
-        self.starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
-        self.paid: Payment | None = None
-        self.positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
-        self.outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
-        # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
-        self.subscribers: dict[Subscriber, HeapItem | None] | None = None
-        self.priorities: Heap | None = None
+    history: History = NO_HISTORY
+    starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
+    paid: Payment | None = None
+    positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
+    outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
+    # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
+    subscribers: dict[Subscriber, HeapItem | None] | None = None
+    priorities: Heap | None = None
 
 
+@dataclass(slots=True, eq=False)
 class AttemptState:
     """An attempt's deadlines and its signal to stop. It is made on first need."""
 
-    __slots__ = ("deadline", "grace_deadline", "handle", "retry_at", "signalled_at", "timeout_error")
-
-    def __init__(self) -> None:
-        self.deadline: Deadline | None = None  # its `attempt_timeout`; after that, when its retry is given up
-        self.timeout_error: BaseException | None = None
-        self.retry_at = math.inf  # when a TIMED_OUT task is to run again, once that is decided
-        self.signalled_at: float | None = None
-        self.grace_deadline: Deadline | None = None  # when it counts as ignoring the signal
-        self.handle: Any = None  # what `current_task()` has given out
+    deadline: Deadline | None = None  # its `attempt_timeout`; after that, when its retry is given up
+    timeout_error: BaseException | None = None
+    retry_at: float = math.inf  # when a TIMED_OUT task is to run again, once that is decided
+    signalled_at: float | None = None
+    grace_deadline: Deadline | None = None  # when it counts as ignoring the signal
+    handle: Any = None  # what `current_task()` has given out
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Task(HeapItem):
     """A callable with its arguments, and its place in the scheduler."""
 
-    __slots__ = (
-        "args",
-        "attempt",
-        "attempts",
-        "context",
-        "fn",
-        "kwargs",
-        "options",
-        "priority",
-        "queue",
-        "ready_at",
-        "runs_coroutine",
-        "scheduled_at",
-        "serial",
-        "started_at",
-        "state",
-        "subscriber",
-    )
-    # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
-    serial: int  # the order of arrival
-    scheduled_at: float
-    ready_at: float  # when its delay or backoff ends
-    started_at: float
-    queue: KeyQueue
+    fn: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None
+    context: Context | None
+    priority: float
+    runs_coroutine: bool  # whether a coroutine that `fn` returns is to be run
+    options: TaskOptions | None
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any] | None,
-        context: Context | None,
-        priority: float,
-        runs_coroutine: bool,
-        options: TaskOptions | None,
-    ) -> None:
-        self.fn: Any = fn
-        self.args = args
-        self.kwargs = kwargs
-        self.context = context
-        self.priority = priority
-        self.runs_coroutine = runs_coroutine  # whether a coroutine that `fn` returns is to be run
-        self.options = options
-        self.subscriber: Subscriber | None = None
-        self.attempts = 0
-        self.attempt: AttemptState | None = None
-        self.state = INACTIVE
+    subscriber: Subscriber | None = None
+    attempts: int = 0
+    attempt: AttemptState | None = None
+    state: State = INACTIVE
+    # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
+    serial: int = field(init=False)  # the order of arrival
+    scheduled_at: float = field(init=False)
+    ready_at: float = field(init=False)  # when its delay or backoff ends
+    started_at: float = field(init=False)
+    queue: KeyQueue = field(init=False)
 
     @property
     def key(self) -> Hashable:

@@ -31,20 +31,6 @@ def time_to_look_again(seconds: float) -> float:
 class Rate:
     """What has been spent under one `Limit` that has a rate."""
 
-    __slots__ = (
-        "_in_window",
-        "burst",
-        "full_at",
-        "has_had_refund",
-        "interval",
-        "limit",
-        "most",
-        "per",
-        "since",
-        "slices",
-        "unit",
-    )
-
     def __init__(
         self, limit: Limit, full_at: float = LONG_AGO, slices: list[list[float]] | None = None
     ) -> None:
