@@ -64,8 +64,9 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 
 def from_numpy(value: Any) -> Any:
-    """Turn a NumPy scalar into Python's own value. Anything else is returned as it is."""
-    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value
+    """Turn a NumPy number, boolean or text into Python's own. Anything else is returned as it is."""
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_scalar and value.dtype.kind in "biufU" else value
 
 
 def hashable(name: str, value: Hashable) -> Hashable:

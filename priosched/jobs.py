@@ -21,7 +21,7 @@ else:
 
 def priority_number(name: str, priority: object) -> float:
     """Convert a priority, which is a number or a tier's name, to a number that can be stored exactly."""
-    number = check_priority(name, priority)
+    number = check_priority(name, priority if type(priority) is str else checks.from_numpy(priority))
     if float(number) != number:
         raise ValueError(f"{name} {number} is too large to be stored exactly")
     return number

@@ -1,10 +1,11 @@
 """`run_map`: one function over many inputs, as a batch whose jobs are named after their items."""
 
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from hashlib import sha256
 from typing import Any, Generic, Literal, Required, TypedDict, TypeVar, Unpack, overload
 
@@ -22,34 +23,37 @@ Item = TypeVar("Item")
 Parsed = TypeVar("Parsed")
 
 _PLAIN = (str, int, float, bool, type(None))
+_KNOWN_BY_TEXT = ("pydantic.networks", "ipaddress")  # the modules of the URLs and addresses in a model
 _to_text = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def _typed(value: Any, is_in_model: bool = False) -> Any:
+def _typed(value: Any) -> Any:
     """A value as a store would keep it, with its keys sorted, and with the name of each converted type.
 
     Stored results are found by a digest of this, so it must never change.
     """
-    if type(value := checks.from_numpy(value)) in _PLAIN:
+    if (kind := type(value := checks.from_numpy(value))) in _PLAIN:
         return value
     content: Any
     if isinstance(value, (dict, set, frozenset)):
         members = value.items() if isinstance(value, dict) else value
-        content = sorted(_to_text(_typed(each, is_in_model)) for each in members)
-    elif isinstance(value, (list, tuple)):
-        content = [_typed(each, is_in_model) for each in value]
+        content = sorted(_to_text(_typed(each)) for each in members)
+    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
+        content = _typed(dict(zip(kind._fields, value, strict=True)))
+    elif isinstance(value, (list, tuple, deque)):
+        content = [_typed(each) for each in value]
     elif isinstance(value, _PLAIN):  # such as an IntEnum
         content = value
-    elif hasattr(type(value), "model_fields"):  # pydantic's own dump loses inner types, and orders no set
-        names = (name for name, field in type(value).model_fields.items() if not field.exclude)
-        content = _typed({name: getattr(value, name) for name in names} | (value.model_extra or {}), True)
+    elif hasattr(kind, "model_fields"):  # pydantic's own dump loses the inner types, and sorts no set
+        fields = {name: getattr(value, name) for name in (*kind.model_fields, *kind.model_computed_fields)}
+        content = _typed(fields | (value.model_extra or {}))
+    elif hasattr(kind, "tolist") and hasattr(kind, "items"):  # the labels of a pandas Series count too
+        content = _typed(list(value.items()))
+    elif kind.__module__ in _KNOWN_BY_TEXT or kind is timedelta:
+        content = str(value)
     else:
-        try:
-            content = _typed(convert(value), is_in_model)
-        except TypeError:
-            if not is_in_model or " at 0x" in (content := str(value)):  # pydantic stores a URL as its text
-                raise
-    return {type(value).__name__: content}
+        content = _typed(convert(value))
+    return {kind.__name__: content}
 
 
 def _job_ids(items: list[Any], identify: Callable[[Any], object] | None) -> list[str]:
@@ -234,6 +238,17 @@ def run_map(
         if not return_exceptions:
             raise _failure(name, ids, error.result) from None
         result = error.result
-    results = result.results if parse is None else {id: parse(each) for id, each in result.results.items()}
     errors = {id: handler.errors.get(id, RuntimeError(text)) for id, text in result.errors.items()}
-    return [results[id] if id in results else errors[id] for id in ids]
+    outcomes = [errors[id] if id in errors else result.results[id] for id in ids]
+    for position, job_id in enumerate(ids):
+        try:
+            if parse is not None and job_id not in errors:
+                outcomes[position] = parse(outcomes[position])
+        except Exception as error:
+            error.add_note(
+                f"parse raised this for the stored result of item {position:,}, whose job is {job_id}."
+            )
+            if not return_exceptions:
+                raise
+            outcomes[position] = error
+    return outcomes

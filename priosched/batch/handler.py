@@ -67,6 +67,8 @@ class Additions:
         _additions.set(self)
 
     def add(self, jobs: Iterable[Job]) -> None:
+        if self._config.is_map:
+            raise RuntimeError("add_jobs cannot be called in run_map, which has one result for each item")
         rows = [self._row_of(job) for job in jobs]
         if self._rows is None:
             raise RuntimeError("add_jobs was called after its job had ended")

@@ -232,11 +232,7 @@ class Dispatcher:
     def finish(self, task: Task, result: Any, now: float) -> None:
         """A task's function has returned `result`."""
         options = task.options
-        if (
-            task.attempt is not None
-            or task.subscriber is None
-            or (options and (task.attempts > 1 or options.paid))
-        ):
+        if task.attempt is not None or task.subscriber is None or task.attempts > 1:
             return self._finish_attempt(task, result, None, None, now)
         # Most tasks have one caller and one attempt, and have never been signalled, so they need much less.
         self._counters.add_run_time(now - task.started_at)

@@ -97,9 +97,7 @@ class ReadyQueue:
         if self.keys.turns is not None:
             self.keys.turns.remove(task.queue, task.priority, uses_turn=False)
         task.priority = priority
-        # Its old heap entry still refers to it. Giving it an attempt state makes `finish` clear its
-        # arguments.
-        task.ensure_attempt()
+        _drop_arguments_at_end(task)
         self.put(task, now)
 
     def remove(self, task: Task, now: float) -> None:
@@ -138,9 +136,11 @@ class ReadyQueue:
         """Remove a QUEUED task, and set its permits and a place in its keys' caps aside for it."""
         queue = task.queue
         self.size -= 1
-        queue.queued.remove(task)
         if queue.is_bypassed:
-            return
+            return queue.queued.remove(task)
+        if task.entry is not queue.queued.entries[0]:
+            _drop_arguments_at_end(task)
+        queue.queued.remove(task)
         if self.keys.turns is not None:
             self.keys.turns.remove(queue, task.priority, uses_turn=True)
         if queue.outers:
@@ -154,6 +154,7 @@ class ReadyQueue:
         queue = task.queue
         self.wakeups.push(math.inf, task.serial, task)
         task.state, queue.delayed[task] = DELAYED, None
+        _drop_arguments_at_end(task)
         queue.queued.note_tombstone()
         if self.keys.turns is not None:
             self.keys.turns.remove(queue, task.priority, uses_turn=True)
@@ -234,6 +235,11 @@ class ReadyQueue:
         self.keys.clear()
         queues = (self.all, *self.keys.all_queues())
         self._paused_indefinitely = {queue: None for queue in queues if queue.is_paused_indefinitely}
+
+
+def _drop_arguments_at_end(task: Task) -> None:
+    """A tombstone keeps its task alive. With an attempt state, the task drops its arguments at its end."""
+    task.ensure_attempt()
 
 
 def _count_in_outer_keys(queue: KeyQueue, change: int) -> None:

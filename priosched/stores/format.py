@@ -88,6 +88,8 @@ def convert(value: Any) -> Any:
         return value.value
     if isinstance(value, (datetime.date, datetime.time)):
         return value.isoformat()
+    if type(value).__name__ == "NAType":  # pandas' missing value
+        return None
     if isinstance(value, (Decimal, UUID)):
         return str(value)
     if isinstance(value, os.PathLike):

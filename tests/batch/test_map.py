@@ -6,7 +6,7 @@ import enum
 import math
 import signal
 import threading
-from collections import Counter
+from collections import Counter, namedtuple
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +15,10 @@ import pytest
 
 from priosched import (
     BatchError,
+    Job,
     Limit,
     StoreError,
+    add_jobs,
     batch_status,
     current_task,
     open_batch,
@@ -117,6 +119,34 @@ def test_items_that_differ_only_in_type_are_different_items(on_file):
     items += [Vote(answer=No(), url="https://example.com/b")]
     on_file(repr, items)
     assert on_file(never, items[::-1]) == [repr(item) for item in items[::-1]]
+
+
+def test_field_names_and_hidden_fields_count(on_file):
+    class Photo(pydantic.BaseModel):
+        pixels: str = pydantic.Field(exclude=True)
+
+    items = [namedtuple("Row", "buy")(5), namedtuple("Row", "sell")(5), Photo(pixels="a"), Photo(pixels="b")]
+    on_file(repr, items)
+    assert on_file(never, items[::-1]) == [repr(item) for item in items[::-1]]
+
+
+def test_a_value_whose_text_hides_its_content_is_refused(on_file):
+    class Login(pydantic.BaseModel):
+        password: pydantic.SecretStr
+
+    with pytest.raises(TypeError, match="pass id="):
+        on_file(never, [Login(password="a")])
+
+
+def test_an_error_of_parse_names_its_item_or_takes_its_place(on_file):
+    with pytest.raises(ValueError, match="item 1"):
+        on_file(str, ["1", "x"], parse=int)
+    assert list(map(type, on_file(never, ["1", "x"], parse=int, return_exceptions=True))) == [int, ValueError]
+
+
+def test_a_function_cannot_add_jobs(on_file):
+    with pytest.raises(BatchError, match="add_jobs cannot"):
+        on_file(lambda _: add_jobs([Job(1)]), [1])
 
 
 def test_the_order_of_keys_and_of_a_set_does_not_count(on_file):

@@ -252,3 +252,19 @@ def test_a_warning_says_that_tasks_wait_for_a_locked_store(make, tmp_path, monke
         sched.schedule(int, key="k")
         until(lambda: "wait for the limit_store" in caplog.text)
     assert "suspended" in caplog.text
+
+
+def test_a_finished_tasks_arguments_are_not_freed_under_the_lock(make, store):
+    """A task that has asked the store leaves a tombstone behind the delayed one."""
+    sched, under_lock = make(1, limits={"k": Limit(rate=1e6)}, limit_store=store), []
+
+    class Argument:
+        def __del__(self):
+            under_lock.append(sched._pool.monitor.is_held_here())
+
+    for _ in range(20):
+        sched.schedule(int, delay=999)
+    for _ in range(60):
+        sched.schedule(bool, args=[Argument()], key="k").result(PATIENCE)
+    sched.shutdown(cancel_futures=True)
+    assert under_lock == [False] * 60

@@ -94,6 +94,13 @@ def test_numpy_scalars_count_as_pythons_in_an_item(tmp_path):
     assert run_map(repr, same, store=tmp_path / "db", name="n") == list(map(repr, items))
 
 
+def test_the_labels_of_a_row_count_and_a_missing_value_is_allowed(tmp_path):
+    items = [pd.Series({"cat": 1, "dog": 0}), pd.Series({"dog": 1, "cat": 0}), pd.NA]
+    options = {"store": tmp_path / "db", "name": "n"}
+    run_map(lambda row: row if row is pd.NA else row.idxmax(), items, **options)
+    assert run_map(repr, items[::-1], **options) == [None, "dog", "cat"]
+
+
 def test_a_job_takes_numpy_scalars(tmp_path):
     one = np.int64(1)
     job = Job(one, {one: [np.float32(0.5), np.True_]}, priority=one, key=("k", one), cost=np.float32(2))
