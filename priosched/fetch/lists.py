@@ -100,7 +100,7 @@ def _encoding_of(data: bytearray) -> str:
 
 def _lines(text: str) -> Lines:
     """Make the lines one at a time, to save memory. Each of several files that were joined may have a BOM."""
-    return enumerate((match[1] for match in re.finditer("(?m)^\ufeff?(.*)", text)), 1)
+    return enumerate((match[1] for match in re.finditer("(?m)^\ufeff*(.*)", text)), 1)
 
 
 def _filled_lines(text: str) -> Lines:

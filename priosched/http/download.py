@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 from requests import PreparedRequest, Response
 from requests.exceptions import ChunkedEncodingError
 
+from ..throttle.tables import UNAVAILABLE_STATUSES
 from ..throttle.verdict import Answer, Kind, judge
 from .body import chunks
 from .connections import AbortHandle
@@ -107,7 +108,8 @@ class Download:
         size: How many it will have, if that is known.
         received: How many bytes have arrived, in all attempts together.
         has_open_file: Whether an attempt is writing to the partial file.
-        stays_packed: Whether its name or one of its URLs says that it is a gzip file, to be saved as one.
+        stays_packed: Whether its name, or its first or latest URL, says that it is a gzip file, to be saved
+            as one.
         is_over: Whether the request has settled.
     """
 
@@ -118,6 +120,7 @@ class Download:
         self.saved = self.received = 0
         self.size: int | None = None
         self.has_open_file = self.stays_packed = self.is_over = False
+        self._first_url: str | None = None  # before any redirect
         self._version: Version | None = None  # that of the partial file, if it can be resumed
         self._asks_for_rest = self._asks_for_part = False  # in this attempt; it is the user who wants a part
         self._has_range_failed = False  # until the next request for the same file
@@ -138,8 +141,9 @@ class Download:
             raise FileNotFoundError(errno.ENOENT, "the folder for to= does not exist", folder)
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise FileExistsError(errno.EEXIST, "to= names something that is not a file", self.path)
-        names = (self.name, urlsplit(request.url or "").path)
-        self.stays_packed |= any(name.lower().endswith((".gz", ".tgz")) for name in names)
+        self._first_url = self._first_url or request.url
+        names = (self.name, *(urlsplit(url or "").path for url in (self._first_url, request.url)))
+        self.stays_packed = any(name.lower().endswith((".gz", ".tgz")) for name in names)
         if self._asks_for_rest:
             self._fruitless_ranges = 0 if self.has_advanced else self._fruitless_ranges + 1
             self._has_range_failed |= self._fruitless_ranges == _MOST_FRUITLESS_RANGES
@@ -172,7 +176,7 @@ class Download:
             self._fruitless_ranges = -1  # so that this attempt does not count
             return True
         if status >= 300:  # a gateway's or an overloaded server's error is not about the request's headers
-            return status == HTTPStatus.NOT_MODIFIED or status >= HTTPStatus.BAD_GATEWAY
+            return status == HTTPStatus.NOT_MODIFIED or (status > 500 and status in UNAVAILABLE_STATUSES)
         if version is None or _is_compressed(response):
             return False
         length, part = _length_of(response), _range_of(response)

@@ -162,6 +162,7 @@ class ScheduledSession(PlainSession):
         """Send a prepared request. Its hooks run on this thread, as an auth may keep its state by thread."""
         if isinstance(request, Request):
             raise ValueError("You can only send PreparedRequests.")
+        refuse_unknown(settings, _KEYWORDS)
         bare = request.copy()
         bare.hooks = {"response": []}
         # The auth changes nothing. It is there so that netrc does not replace the request's credentials.

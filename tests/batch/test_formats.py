@@ -193,6 +193,17 @@ def test_nor_while_a_process_of_version_2_works_on_postgresql(database):
         run_batch(never, [], store=database, name="a")
 
 
+def test_the_migration_of_a_large_store_is_given_more_time(database):
+    load(database, 2)
+    as_if_large = """SET search_path = priosched;
+        UPDATE jobs SET number = 1000000 WHERE number = 1;
+        CREATE FUNCTION slowly() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep(3); RETURN NEW; END';
+        CREATE TRIGGER slowly BEFORE UPDATE ON format FOR EACH ROW EXECUTE FUNCTION slowly()"""
+    query(database, as_if_large, script=True)
+    assert run_batch(str, [Job(1)], store=f"{database}?takeover=1", name="new").completed == 1
+
+
 def test_a_worker_goes_on_with_the_queue_of_version_2_and_keeps_it_in_order(database):
     """The job "added" is still queued, with the priority that version 2 gave it, and "failed" is too."""
     load(database, 2)

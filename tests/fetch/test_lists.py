@@ -384,3 +384,8 @@ def test_an_unused_column_is_named_if_it_seems_to_name_the_files(caplog, text, i
 
 def test_the_command_that_wrote_a_report_can_read_it_with_the_same_path_column():
     assert read("url,priority,path,error\nhttp://h/,0,a,HTTP 404", path_column="file_name")[0][2] == "a"
+
+
+def test_a_list_that_begins_with_two_boms_keeps_its_first_row():
+    text = "\ufeff\ufeffhttps://h.example/a\nhttps://h.example/b\n"
+    assert [item.url[-2:] for item in read_list(io.BytesIO(text.encode()))] == ["/a", "/b"]

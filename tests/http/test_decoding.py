@@ -108,3 +108,16 @@ def test_a_range_of_a_gzip_file_is_saved_as_it_is(http, serve, tmp_path):
     server = serve(rule=lambda arrival: {"raw": [head.replace(b"200", b"206"), part]})
     http.get(server.url(), to=tmp_path / "part.gz", headers={"Range": "bytes=0-99"}).result()
     assert (tmp_path / "part.gz").read_bytes() == part
+
+
+def test_the_name_of_a_redirect_on_the_way_does_not_keep_a_download_packed(http, server, tmp_path):
+    middle = server.url("/middle.gz", status=302, to=server.url("/end.txt", text="plain", gzip=1))
+    http.get(server.url("/start", status=302, to=middle), to=tmp_path / "out.txt").result()
+    assert (tmp_path / "out.txt").read_bytes() == b"plain"
+
+
+@pytest.mark.parametrize("status", [500, 505, 507])
+def test_a_download_starts_again_if_only_its_range_gets_an_error(http, serve, tmp_path, status):
+    server = serve(rule=lambda arrival: {"status": status} if "range" in arrival.headers else {})
+    http.get(server.url(fault="cut", times=1, size=500_000, h='ETag:"1"'), to=tmp_path / "out").result()
+    assert (tmp_path / "out").stat().st_size == 500_000

@@ -6,6 +6,8 @@ from ..rows import redact_failure
 from .connection import Connection, lock_number
 from .queue import CHANGED_IN_VERSION_3
 
+_JOBS_A_SECOND = 1000  # that a server migrates, at the least
+
 # An index has no room for a very long key, so keys that begin with the same 500 characters count as one.
 INDEXED_KEY = 'left(key, 500) COLLATE "C"'
 
@@ -32,7 +34,7 @@ CREATE TABLE jobs (
     number bigserial PRIMARY KEY, batch int NOT NULL, run int NOT NULL,
     id text NOT NULL, data text NOT NULL, key text NOT NULL,
     rank float8 NOT NULL, named int NOT NULL, position bigint NOT NULL,
-    tier int NOT NULL,
+    tier int NOT NULL,                      -- version 3 drops it
     state int NOT NULL DEFAULT 0, started bigint, value text,
     attempts int NOT NULL DEFAULT 0, failures int NOT NULL DEFAULT 0, retry_afters int NOT NULL DEFAULT 0,
     strikes int NOT NULL DEFAULT 0          -- the crash count: see stores/rows.py
@@ -123,6 +125,8 @@ async def install(db: Connection) -> None:
             )
         elif await db.fetchval(_COUNT_OLDER_PROCESSES[found]):
             raise older_process_error(str(db.address))
+        else:  # a migration may rewrite the row of every job
+            db.timeout += await db.fetchval("SELECT coalesce(max(number), 0) FROM jobs") / _JOBS_A_SECOND
         await db.execute("".join(_STEPS[found:]) + f"UPDATE format SET version = {VERSION}")
         errors = await db.fetch(f"SELECT value, traceback, number FROM jobs WHERE state >= {FAILED}")
         sql = "UPDATE jobs SET value = $1, traceback = $2 WHERE number = $3"
