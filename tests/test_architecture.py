@@ -26,7 +26,8 @@ LAYERS = [
     "cli __main__",
 ]
 LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
-PURE = {"collections", "contextvars", "enum", "functools", "heapq", "itertools", "math", "types", "typing"}
+PURE = {"collections", "contextvars", "dataclasses", "enum", "functools", "heapq", "itertools", "math"}
+PURE |= {"types", "typing"}
 SOURCES = sorted(set((ROOT / "priosched").rglob("*.py")) - {ROOT / "priosched/__init__.py"})
 
 

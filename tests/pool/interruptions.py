@@ -113,6 +113,7 @@ def ctrl_c_twice():
 
 def ctrl_c_around_a_slot():
     """Wherever it lands, the slot is given back."""
+    gc.freeze()  # which makes each collection below quick
     for interruption in at_every_step(ctrl_c):
         sched = Scheduler(1)
         with interruption, sched.slot(key="k"), sched.slot():
