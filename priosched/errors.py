@@ -22,7 +22,7 @@ class TaskTimeout(Exception):
     """A task exceeded its `attempt_timeout` or its `total_timeout`.
 
     This is not a subclass of `TimeoutError`, because `Future.result(timeout)` raises that to say that the
-    task has not finished yet.
+    task has not finished yet. Only the one that `slot` raises is both.
     """
 
 

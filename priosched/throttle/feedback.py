@@ -68,13 +68,15 @@ def on_failure(
     outage.is_about_service |= not is_passed_by or (controller.sheds_load and controller.has_recovered)
     if seconds := _pause_of_key(controller, outage, failed, source):
         pause(controller, reaction, seconds, verdict.reason, settings, now)
+    evidence = _evidence(controller, outage, failed, source, follows_failure, seconds > 0)
     if verdict.is_until_reset:  # a quota that is reset all at once may be spent at any rate
         controller.discount(start)
-        return reaction
-    evidence = _evidence(controller, outage, failed, source, follows_failure, seconds > 0)
-    reaction.blame = Blame.KEY if controller.note_failure(start, evidence, now) else Blame.TASK
+    elif controller.note_failure(start, evidence, now):
+        reaction.blame = Blame.KEY
     if failed.is_throttled:
-        if is_probe and start.is_sample:  # or else one task that is always refused could fail all the others
+        # The refusal must be about the key, or one task that is always refused could fail all the others.
+        is_out_of_quota = seconds > 0 and verdict.is_quota_used_up and not controller.in_flight
+        if is_out_of_quota or (is_probe and start.is_sample):
             _give_up_after_max_pause(controller, outage, reaction, settings, now)
     elif controller.stop is not None or outage.is_over:
         count_at_stake(outage)

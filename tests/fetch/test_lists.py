@@ -387,5 +387,5 @@ def test_the_command_that_wrote_a_report_can_read_it_with_the_same_path_column()
 
 
 def test_a_list_that_begins_with_two_boms_keeps_its_first_row():
-    text = "\ufeff\ufeffhttps://h.example/a\nhttps://h.example/b\n"
-    assert [item.url[-2:] for item in read_list(io.BytesIO(text.encode()))] == ["/a", "/b"]
+    file = io.BytesIO("\ufeff\ufeffhttps://h.example/a\nhttps://h.example/b\n".encode())
+    assert [item.url for item in read_list(file)] == ["https://h.example/a", "https://h.example/b"]

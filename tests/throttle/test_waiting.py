@@ -109,6 +109,16 @@ def test_a_host_that_always_refuses_fails_its_backlog_after_max_pause_and_later_
     assert len(done.add(1).run().lost) == 1000
 
 
+@pytest.mark.parametrize("wait", [600, 3600, 7000])
+@pytest.mark.parametrize("states_reset", [False, True])
+def test_long_waits_end_at_the_first_refusal_after_max_pause(wait, states_reset):
+    reset = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(wait)}
+    headers = reset if states_reset else {"retry-after": str(wait)}
+    done = run(lambda *_: (0.02, HttpError(429, headers)), 1000)
+    assert len(done.lost) == 1000
+    assert 7200 <= done.now < 7200 + wait + 60
+
+
 def test_time_in_which_nothing_was_tried_does_not_count_towards_max_pause():
     done = Simulation(down(up(), end=7310, how=429, wait=1)).add(200).run(until=3)
     done.core.pause("k", 7300, done.now)
