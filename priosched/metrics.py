@@ -74,8 +74,7 @@ class KeyMetrics:
     learned_rate: float | None = None
     learned_concurrency: int | None = None
     gives_up_in: float | None = None
-    # For each rate limit: the cost of a task, the permits that are free, and the seconds for each further
-    # one.
+    # For each rate limit: the cost of a task, the free permits, and the seconds in which one comes back.
     _rates: tuple[tuple[float, float, float], ...] = field(default=(), repr=False, compare=False)
 
     def describe(self) -> str:

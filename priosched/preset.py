@@ -264,9 +264,8 @@ class PresetExecutor(Executor):
             self._cancel_waiting()
         settled: set[Future[Any]] = set()
         try:
-            while (
-                wait and (futures := set(self._unsettled.copy().values())) - settled
-            ):  # running tasks may add more
+            # This looks again after each wait, because running tasks may add more.
+            while wait and (futures := set(self._unsettled.copy().values())) - settled:
                 for future in futures:
                     wait_until_settled(future)
                 settled = futures

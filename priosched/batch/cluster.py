@@ -389,9 +389,8 @@ class CallerRunner(_ClusterRunner):
             await self._read_result(even_if_unfinished=False)
 
     async def _on_stopped(self) -> None:
-        if self._link.is_closed and not (
-            self._is_closing or self._fault
-        ):  # the user has stopped the scheduler
+        was_stopped_by_user = self._link.is_closed and not (self._is_closing or self._fault)
+        if was_stopped_by_user:
             await self._read_result(even_if_unfinished=True)
 
     async def _read_result(self, even_if_unfinished: bool) -> None:

@@ -167,10 +167,8 @@ class StoreGate:
                     limiter = self._limiter(reply.key)
                     limiter.held_until = ask.due_at = reply.ask_again_at
                     limiter.worth_asking_at = now + time_to_look_again(reply.ready_at - now)
-                    limiter.refusal, limiter.spares_urgent = (
-                        (reply.ready_at, reply.limit),
-                        reply.spares_urgent,
-                    )
+                    limiter.refusal = reply.ready_at, reply.limit
+                    limiter.spares_urgent = reply.spares_urgent
                     self._ready.keys.note_wait(self._ready.keys.queue_of(reply.key), reply.ready_at, now)
                     limiter.refused_since = min(limiter.refused_since, now)
                     refusing_keys.add(reply.key)

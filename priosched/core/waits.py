@@ -50,14 +50,12 @@ def _own_wait(queue: KeyQueue, now: float) -> _Wait:
         return _Wait("paused", reason, max(ready_at, controller.refused_until), controller)
     if first is None:  # the key is ready, but each of its tasks may have a wait of its own
         next_due = min(queue.delayed, key=lambda each: each.ready_at, default=None)
-        if (
-            next_due is not None
-            and next_due.ready_at > now
-            and (next_due.history.refusals or controller.outage)
-        ):
+        if next_due is None or next_due.ready_at <= now:
+            return _Wait()
+        if next_due.history.refusals or controller.outage:
             return _Wait("ready", reason, next_due.ready_at, controller)
-        is_far_off = next_due is not None and now + LONG_HOLD < next_due.ready_at
-        return _Wait("ready", "a delay", next_due.ready_at) if next_due and is_far_off else _Wait()
+        is_far_off = now + LONG_HOLD < next_due.ready_at
+        return _Wait("ready", "a delay", next_due.ready_at) if is_far_off else _Wait()
     at, limit = queue.limiter.binding(first.cost, is_urgent(first.priority), now)
     if ready_at > max(now, at):
         return _Wait("limited", reason, ready_at, controller)

@@ -176,9 +176,8 @@ class Header(NamedTuple):
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-    csv.field_size_limit(
-        max(csv.field_size_limit(), _LARGEST_LIST)
-    )  # the module has only this global setting
+    # The module has only a global setting for this limit.
+    csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_LIST))
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 

@@ -12,9 +12,8 @@ from typing import Any
 from ..core.task import Task
 from ..throttle.responses import has_uploaded
 
-Positions = list[
-    tuple[Any, int | None]
-]  # arguments, each with where it was, or None if it cannot be put back
+# Arguments, each with where it was, or with None if it cannot be put back.
+Positions = list[tuple[Any, int | None]]
 
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")  # other iterators are often cursors or pools to share
 _ENDLESS = ("count", "cycle", "repeat")

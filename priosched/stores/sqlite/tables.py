@@ -252,9 +252,8 @@ class BatchTables:
 
     def suspects(self) -> Numbered:
         """The jobs that are still to do and must run alone."""
-        must_run_alone = (
-            f"crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}"  # the index needs the first part
-        )
+        # The index needs the first part of this condition.
+        must_run_alone = f"crashes > 0 AND crashes >= {CRASHES_TO_RUN_ALONE}"
         return self._jobs(f"{_pending('suspects')} AND {must_run_alone} ORDER BY rank, position")
 
     def _jobs(self, source: str, **values: object) -> Numbered:
