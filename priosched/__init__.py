@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from .errors import DeadlockError, Provisional, QueueFull, Requeue, RetryAfter, StoreError, TaskTimeout
 from .events import Event
+from .jobs import BatchError, BatchProgress, BatchResult, BatchStatus, FailedJob, Job, RunningJob, TierStatus
 from .metrics import Histogram, KeyMetrics, Metrics
 from .policy import Limit, Operation, Retry
 from .pool.attempt import CurrentTask, current_task
@@ -12,22 +13,7 @@ from .preset import PresetExecutor
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from .batch import (
-        BatchError,
-        BatchProgress,
-        BatchResult,
-        BatchStatus,
-        FailedJob,
-        Job,
-        RunningJob,
-        StoredBatch,
-        TierStatus,
-        add_jobs,
-        batch_status,
-        open_batch,
-        run_batch,
-        run_worker,
-    )
+    from .batch import StoredBatch, add_jobs, batch_status, open_batch, run_batch, run_worker
     from .http import RequestScheduler, ResponseTooLarge
     from .resumable_map import run_map
 else:

@@ -7,7 +7,7 @@ Each check takes an argument's name and value. It returns the value to use, or r
 import math
 import numbers
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -81,6 +81,12 @@ def function(name: str, value: T) -> T:
     if not callable(value):
         raise not_callable(name, value)
     return value
+
+
+def collection(name: str, wanted: str, value: object) -> None:
+    """Accept an iterable, but not text, which would be taken for a list of its characters."""
+    if isinstance(value, (str, bytes)) or not isinstance(value, Iterable):
+        raise wrong_type(name, wanted, value)
 
 
 def not_callable(name: str, value: object) -> TypeError:

@@ -1,6 +1,6 @@
 """Priorities, rate limits, retry policies, rules for individual tasks, and a scheduler's settings."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -60,9 +60,8 @@ class Limit:
         if checks.count("reserve", self.reserve, least=0):
             if (self.rate is None) == (self.concurrency is None):
                 raise ValueError("a Limit with a reserve needs a rate or a concurrency: for both, list two")
-            check_reserve(
-                self.reserve, "burst" if self.rate else "concurrency", self.concurrency or self.burst
-            )
+            name = "burst" if self.rate else "concurrency"
+            check_reserve(self.reserve, name, getattr(self, name))
 
     def __str__(self) -> str:
         given = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
@@ -114,8 +113,7 @@ class Retry:
         checks.non_negative("cap", self.cap)
         if checks.non_negative("jitter", self.jitter) > 1:
             raise ValueError(f"jitter must be between 0 and 1, not {self.jitter}")
-        if isinstance(self.statuses, (str, bytes)) or not isinstance(self.statuses, Iterable):
-            raise checks.wrong_type("statuses", "a set of HTTP statuses", self.statuses)
+        checks.collection("statuses", "a set of HTTP statuses", self.statuses)
         statuses = frozenset(checks.count("each of statuses", status) for status in self.statuses)
         if not all(200 <= status < 600 for status in statuses):
             raise ValueError("each of statuses must be an HTTP status, from 200 to 599")
@@ -253,16 +251,8 @@ class LimitTable:
         return [Level(each, limits) for each in keys if (limits := self.limits_of(each))]
 
 
-@dataclass(kw_only=True)
-class Patience:
-    """How long tasks wait for a service that refuses them or is down. `Scheduler` explains each field."""
-
-    max_pause: float = MAX_PAUSE
-    max_outage: float | None = None
-
-
 @dataclass
-class Settings(LimitTable, Patience):
+class Settings(LimitTable):
     """A scheduler's settings, after they have been checked. `Scheduler` explains each field."""
 
     concurrency: int
@@ -274,6 +264,10 @@ class Settings(LimitTable, Patience):
     aging: float = 0
     fair: bool = False
     max_abandoned: int = 0
+    max_pause: float = MAX_PAUSE
+    max_outage: float | None = None
+    name: str = ""  # the start of its threads' names
+    initializer: Callable[[], object] | None = None
     shares_rates: bool = False  # whether there is a `limit_store`
     is_batch: bool = False  # whether its tasks are the jobs of a batch or of `fetch`
     has_had_units: bool = False  # whether any of its limits has ever had a `unit`

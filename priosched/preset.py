@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager
-from types import TracebackType
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from . import checks
@@ -46,18 +45,6 @@ class PresetOptions(TypedDict, total=False):
     delay: float
     attempt_timeout: float | None
     total_timeout: float | None
-
-
-class _Removal:
-    """A latch that removes a future from a table. The future itself would make a reference cycle."""
-
-    __slots__ = ("_id", "_table")
-
-    def __init__(self, table: dict[int, Future[Any]], id: int) -> None:
-        self._table, self._id = table, id
-
-    def release(self) -> None:
-        self._table.pop(self._id, None)
 
 
 class PresetExecutor(Executor):
@@ -111,7 +98,7 @@ class PresetExecutor(Executor):
         future = self._schedule(fn, args=args, kwargs=kwargs or None, **options)
         for each in (self, *self._ancestors):
             each._unsettled[id(future)] = future
-            watch(future, _Removal(each._unsettled, id(future)))
+            watch(future, functools.partial(each._unsettled.pop, id(future), None))
         if self._refuses_calls() and future.cancel():  # a shutdown that came meanwhile may have missed it
             raise RuntimeError("cannot schedule new futures after shutdown")
         return future
@@ -278,12 +265,7 @@ class PresetExecutor(Executor):
         for future in self._unsettled.copy().values():
             future.cancel()
 
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
+    def __exit__(self, exc_type: object, exc_val: BaseException | None, exc_tb: object) -> None:
         # If Ctrl-C goes on to stop the scheduler, that signals the running tasks and waits for them.
         is_ctrl_c = isinstance(exc_val, KeyboardInterrupt)
         self.shutdown(wait=not is_ctrl_c, cancel_futures=is_ctrl_c)

@@ -1,6 +1,7 @@
 """`run_map`: one function over many inputs, as a batch whose jobs are named after their items."""
 
 import json
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError
@@ -10,10 +11,10 @@ from hashlib import sha256
 from typing import Any, Generic, Literal, Required, TypedDict, TypeVar, Unpack, overload
 
 from . import checks, observe
-from .batch import BatchError, BatchResult, Job, run_batch
+from .batch import run_batch
 from .batch.config import MAP_HANDLER
 from .batch.run import check_handler, name_of
-from .jobs import JobId
+from .jobs import BatchError, BatchResult, Job, JobId
 from .limits.cost import CostArgument
 from .policy import MAX_PAUSE, LimitOrList, Priority, Retry, check_limit_or_list
 from .stores import Location
@@ -24,6 +25,7 @@ Parsed = TypeVar("Parsed")
 
 _PLAIN = (str, int, float, bool, type(None))
 _KNOWN_BY_TEXT = ("pydantic.networks", "ipaddress")  # the modules of the URLs and addresses in a model
+_NAMED_JOB = re.compile(r"\bjob '([^']+)'")  # as a batch's errors do it
 _to_text = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -200,8 +202,7 @@ def run_map(
         StoreError: The store has refused the map, or has failed.
     """
     check_handler(fn, "fn")
-    if isinstance(items, (str, bytes)) or not isinstance(items, Iterable):
-        raise checks.wrong_type("items", "a list of inputs, such as [text] or text.splitlines()", items)
+    checks.collection("items", "a list of inputs, such as [text] or text.splitlines()", items)
     if hasattr(type(items), "columns"):
         raise checks.wrong_type("items", 'one column, such as df.text, or df.to_dict("records")', items)
     for option, function in (("id", id), ("parse", parse)):
@@ -232,8 +233,10 @@ def run_map(
                 attempt_timeout=attempt_timeout,
                 on_progress=on_progress,
             )
-    except BatchError as error:
-        if error.was_stopped or error.result.skipped:
+    except (BatchError, ValueError) as error:
+        if not isinstance(error, BatchError) or error.was_stopped or error.result.skipped:
+            if (named := _NAMED_JOB.search(str(error))) and named[1] in by_id:
+                error.add_note(f"That job is item {ids.index(named[1]):,}.")
             raise
         if not return_exceptions:
             raise _failure(name, ids, error.result) from None
@@ -245,9 +248,7 @@ def run_map(
             if parse is not None and job_id not in errors:
                 outcomes[position] = parse(outcomes[position])
         except Exception as error:
-            error.add_note(
-                f"parse raised this for the stored result of item {position:,}, whose job is {job_id}."
-            )
+            error.add_note(f"parse raised this for the stored result of item {position:,} (job {job_id}).")
             if not return_exceptions:
                 raise
             outcomes[position] = error

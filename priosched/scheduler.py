@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
-from types import TracebackType
 from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
 from . import checks, clock
@@ -156,6 +155,8 @@ class Scheduler(ThreadPoolExecutor):
             shares_rates=limit_store is not None,
             default_limit_covers_inner_keys=self.default_limit_covers_inner_keys,
             max_abandoned=checks.count("max_abandoned", max_abandoned, least=0),
+            name=thread_name_prefix or f"priosched-{next(_serials)}",
+            initializer=None if initializer is None else partial(initializer, *initargs),
         )
         changes = check_changes(
             reserve=reserve,
@@ -169,10 +170,7 @@ class Scheduler(ThreadPoolExecutor):
         )
         settings.check(changes)
         settings.update(changes)
-        name = thread_name_prefix or f"priosched-{next(_serials)}"
-        initialize = None if initializer is None else partial(initializer, *initargs)
-        new_limit_store = None if limit_store is None else _prepare_limit_store(limit_store)
-        self._pool = Pool(settings, name, initialize, new_limit_store)
+        self._pool = Pool(settings, None if limit_store is None else _prepare_limit_store(limit_store))
         process.register(self._pool)
         weakref.finalize(self, self._pool.close).atexit = False
 
@@ -406,17 +404,17 @@ class Scheduler(ThreadPoolExecutor):
     @property
     def size(self) -> int:
         """The number of tasks that are waiting, including those that are delayed or in backoff."""
-        return self._pool.count_waiting()
+        return self._pool.read(lambda core: core.ready.size)
 
     @property
     def pending(self) -> int:
         """The number of tasks that are running."""
-        return self._pool.count_running()
+        return self._pool.read(lambda core: core.slots.count_running())
 
     @property
     def _max_workers(self) -> int:  # type: ignore[override]
         """The concurrency. Some libraries read this from an executor to decide how to split their work."""
-        return self._pool.concurrency
+        return self._pool.settings.concurrency
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait until no task is waiting or running. The scheduler stays open for more tasks.
@@ -458,12 +456,7 @@ class Scheduler(ThreadPoolExecutor):
         """
         process.interrupt([self._pool])
 
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
+    def __exit__(self, exc_type: object, exc_val: BaseException | None, exc_tb: object) -> None:
         if exc_val is not None:
             process.close_after_error(self._pool, exc_val)
         if not process.is_second_ctrl_c(exc_val):

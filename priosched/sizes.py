@@ -3,6 +3,7 @@
 import re
 
 _UNITS = ("bytes", "kB", "MB", "GB", "TB")
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?")
 
 
 def _power(size: float) -> int:
@@ -25,9 +26,7 @@ def format_part(part: int, whole: int | None) -> str:
 
 def parse_size(text: str) -> int:
     """Read a size such as "500", "10 MB" or "1.5GiB"."""
-    if not (
-        match := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    ):
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
         raise ValueError("write a size such as 500k, 10MB or 1.5GiB")
     unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     return round(float(match[1]) * unit)

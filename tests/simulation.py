@@ -48,7 +48,7 @@ class Simulation:
             task = Task(int, (number,), None, None, priority, False, its_options)
             task.subscriber = subscriber = Subscriber()
             subscriber._task, subscriber._status = task, 0
-            subscriber._options = subscriber._latches = subscriber._listeners = None
+            subscriber._options = subscriber._wakers = subscriber._listeners = None
             self.subscribers.append(subscriber)
         later = iter(range(first, first + count))
         for number in itertools.islice(later, outstanding):

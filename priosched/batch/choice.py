@@ -31,9 +31,7 @@ class Chooser:
     def __init__(self, link: BatchLink, limits: LimitTable) -> None:
         self._link, self._limits = link, limits
         self._caps_of = lru_cache(1024)(self._find_caps)
-        self._largest_cap = max(
-            cap_of(each, True) for each in (limits.default_limit, *limits.limits.values())
-        )
+        self._largest_cap = max(cap_of(its, True) for its in (limits.default_limit, *limits.limits.values()))
         self._held_until: dict[Hashable, float] = {}  # the keys that wait, with the keys inside them
         self._held_for_answers: set[Hashable] = set()  # those of them that may go on when a job ends
         self.next_look_at = math.inf  # when an offer may have a job that the last one had not

@@ -25,7 +25,6 @@ from ..errors import LimitStoreFailed, StoreError
 from ..jobs import BatchProgress, BatchResult
 from ..limits.cost import Demand
 from ..redaction import logger
-from ..scheduler import Scheduler
 from ..stores.format import decode_key, encode, worker_name
 from ..stores.postgres import batches, connection, schema
 from ..stores.postgres.address import DRIVER_ERRORS, Address
@@ -65,6 +64,8 @@ class _ClusterRunner(Runner):
     def __init__(self, url: str, config: BatchConfig, reporter: ProgressReporter) -> None:
         super().__init__(config, reporter)
         self._address, self._name, self._process = Address(url), config.name, uuid.uuid4()
+        # The batch's processes stand in line for a rate as one, since any of them may run the next job.
+        self.limit_store = partial(PostgresLimitStore, self._address, f"batch {self._name!r}")
         self._thread = LoopThread(self._main)
         self._wakeup = asyncio.Event()
         self._is_closing = self._is_waking = False
@@ -79,11 +80,6 @@ class _ClusterRunner(Runner):
         self._refused_until: dict[Hashable, float] = {}
         self._pauses_read = self._slots = 0
         self._heartbeat_at = self._no_takeover_until = self._lost_at = -math.inf
-
-    def new_scheduler(self, **options: Any) -> Scheduler:
-        # The batch's processes stand in line for a rate as one, since any of them may run the next job.
-        limit_store: Any = partial(PostgresLimitStore, self._address, f"batch {self._name!r}")
-        return Scheduler(1, "batch", limit_store=limit_store, **options)
 
     def _serve(self) -> None:
         try:
@@ -125,7 +121,7 @@ class _ClusterRunner(Runner):
         for key, reaction in call.reactions:
             # After `max_pause` of refusals, the pause is endless, so all processes fail the key's jobs.
             if (seconds := math.inf if reaction.refused_for else reaction.pause) is not None:
-                is_refusal = seconds > self.config.patience.max_pause
+                is_refusal = seconds > self.config.max_pause
                 claim.pauses.append((encode(key), seconds, is_refusal, reaction.reason))
 
     def _release(self, claim: Claim) -> None:
@@ -286,14 +282,9 @@ class _ClusterRunner(Runner):
         """A new call of `run_batch` brings its own settings, and tries the paused keys again."""
         config, known = self._config_of(batch), self._batch
         if known is None or (known.number, known.revision) != (batch.number, batch.revision):
-            limits = dict.fromkeys(self.config.limits.limits) | config.limits.limits
-            self.config, self._chooser, self._pauses_read = config, Chooser(self._link, config.limits), 0
-            self.sched.configure(
-                limits=limits,
-                default_limit=config.limits.default_limit,
-                retry=config.retry,
-                **vars(config.patience),
-            )
+            limits = dict.fromkeys(self.config.limits) | config.limits  # None removes the old ones
+            self.config, self._chooser, self._pauses_read = config, Chooser(self._link, config), 0
+            self.sched.configure(**config.scheduler_settings(limits=limits))
             for key in self._refused_until:
                 self.sched.resume(key=key)
             self._refused_until, self._refusals = {}, {}
@@ -304,7 +295,7 @@ class _ClusterRunner(Runner):
         for text, paused_for, refused_for, reason in await transaction.read_pauses(self._pauses_read):
             self._refused_until[key := decode_key(text)] = now + refused_for
             if refused_for == math.inf:
-                self._refusals[key] = refusal(self.config.patience.max_pause, reason, RefusedTooLong, key)
+                self._refusals[key] = refusal(self.config.max_pause, reason, RefusedTooLong, key)
             elif refused_for > 0:
                 self._refusals[key] = refusal(refused_for, reason)
             elif paused_for > 0:
@@ -373,8 +364,7 @@ class CallerRunner(_ClusterRunner):
         """A later call's limits replace this one's, so that all processes keep to the same."""
         if batch.digest != self._digest:
             raise StoreError(f"the batch {self._name!r} was given other jobs while it ran")
-        stored = decode_config(batch.plan)
-        return replace(self.config, limits=stored.limits, patience=stored.patience)
+        return replace(self.config, **decode_config(batch.plan).scheduler_settings(retry=self.config.retry))
 
     def _on_missing_batch(self) -> None:
         raise StoreError(f"the batch {self._name!r} was deleted while it ran")
@@ -395,9 +385,8 @@ class CallerRunner(_ClusterRunner):
 
     async def _read_result(self, even_if_unfinished: bool) -> None:
         self._db.timeout += self._reported.total / _JOBS_ENTERED_PER_SECOND
-        self._result = await batches.read_result(
-            self._db, self._name, self.config.load_results, even_if_unfinished
-        )
+        load_results = self.config.load_results
+        self._result = await batches.read_result(self._db, self._name, load_results, even_if_unfinished)
         self._is_closing |= self._result is not None
 
 

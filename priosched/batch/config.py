@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from .. import checks
 from ..jobs import BatchProgress, JobId, priority_number
 from ..keys import canonical, check_storable, path_of
 from ..limits.cost import Cost, check_cost_fits
-from ..policy import Limit, Limits, LimitTable, Patience, Retry, check_changes
+from ..policy import MAX_PAUSE, Limit, Limits, LimitTable, Retry, check_changes
 from ..redaction import logger, shown
 from ..stores.format import decode, decode_key, encode
 from ..stores.rows import priority_of, rank_of
@@ -18,52 +18,34 @@ from ..stores.spool import JobSpool
 MAP_HANDLER = "run_map of "  # how the name of a map's handler begins
 
 
-@dataclass(frozen=True)
-class BatchConfig:
+@dataclass(kw_only=True)
+class BatchConfig(LimitTable):
     """The checked settings of one call of `run_batch`."""
 
-    name: str
+    name: str = ""
     concurrency: int | dict[float, int]  # a dict has a number for each tier, by its rank
     strict: bool
     retry: Retry
-    limits: LimitTable
-    patience: Patience
+    max_pause: float = MAX_PAUSE
+    max_outage: float | None = None
     attempt_timeout: float | None = None
     handler_name: str | None = None  # for a worker to compare with its own
     load_results: bool = True  # this is not stored
 
     @classmethod
-    def checked(
-        cls,
-        name: str,
-        concurrency: int | Mapping[Any, int],
-        strict: bool,
-        retry: object = 0,
-        limits: object = None,
-        default_limit: object = None,
-        attempt_timeout: float | None = None,
-        handler_name: str | None = None,
-        load_results: bool = True,
-        **patience: float | None,
-    ) -> "BatchConfig":
+    def checked(cls, name: str, concurrency: int | Mapping[Any, int], strict: bool, **settings: Any) -> Self:
+        """`settings` are those of a scheduler that a batch takes too."""
         check_name(name)
-        slots = _check_concurrency(concurrency, strict)
-        given = check_changes(retry=retry, limits=limits, default_limit=default_limit)
-        by_key = {key: limit for key, limit in given["limits"].items() if limit is not None}
-        for key in by_key:
+        slots, given = _check_concurrency(concurrency, strict), check_changes(**settings)
+        given["retry"] = given.get("retry") or Retry(0)
+        given["limits"] = {key: its for key, its in given.get("limits", {}).items() if its is not None}
+        for key in given["limits"]:
             check_storable(key)
-        table = LimitTable(limits=by_key, default_limit=given["default_limit"])
-        return cls(
-            name,
-            slots,
-            bool(strict),
-            given["retry"] or Retry(0),
-            table,
-            Patience(**check_changes(**patience)),
-            checks.time_limit("attempt_timeout", attempt_timeout),
-            handler_name,
-            bool(load_results),
-        )
+        return cls(name=name, concurrency=slots, strict=bool(strict), **given)
+
+    def scheduler_settings(self, **changes: Any) -> dict[str, Any]:
+        names = ("limits", "default_limit", "retry", "max_pause", "max_outage")
+        return {name: getattr(self, name) for name in names} | changes
 
     @property
     def is_map(self) -> bool:
@@ -91,9 +73,9 @@ class BatchConfig:
 
     def check_limits(self, jobs: JobSpool) -> None:
         """Refuse a job that its limits could never allow, and warn of each limit that applies to no job."""
-        if not self.limits.all_limits():
+        if not self.all_limits():
             return
-        unused = dict.fromkeys(self.limits.limits)
+        unused = dict.fromkeys(self.limits)
         for id, key, cost in jobs.keys_and_costs():
             for each in path_of(key):
                 unused.pop(each, None)
@@ -105,7 +87,7 @@ class BatchConfig:
 
     def check_cost(self, id: JobId, key: Hashable, cost: Cost) -> None:
         try:
-            check_cost_fits(cost, self.limits.levels(key))
+            check_cost_fits(cost, self.levels(key))
         except ValueError as error:
             raise ValueError(f"job {shown(id)}: {error}") from None
 
@@ -138,41 +120,35 @@ def _check_concurrency(concurrency: int | Mapping[Any, int], strict: bool) -> in
 def encode_config(config: BatchConfig) -> str:
     """`Retry.on` is code, so only its presence is stored."""
     slots = config.concurrency
-    return encode(
-        {
-            "concurrency": slots
-            if isinstance(slots, int)
-            else [(repr(rank), n) for rank, n in slots.items()],
-            "strict": config.strict,
-            "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
-            "statuses": sorted(config.retry.statuses),
-            "patience": asdict(config.patience),
-            "attempt_timeout": config.attempt_timeout,
-            "handler": config.handler_name,
-            "selective": config.retry.on is not None,
-            "limits": [(encode(key), [*map(asdict, limits)]) for key, limits in config.limits.limits.items()],
-            "default_limit": [*map(asdict, config.limits.default_limit)],
-        }
-    )
+    stored = {
+        "concurrency": slots if isinstance(slots, int) else [(repr(rank), n) for rank, n in slots.items()],
+        "strict": config.strict,
+        "retry": {name: getattr(config.retry, name) for name in ("retries", "base", "cap", "jitter")},
+        "statuses": sorted(config.retry.statuses),
+        "patience": {"max_pause": config.max_pause, "max_outage": config.max_outage},
+        "attempt_timeout": config.attempt_timeout,
+        "handler": config.handler_name,
+        "selective": config.retry.on is not None,
+        "limits": [(encode(key), [*map(asdict, limits)]) for key, limits in config.limits.items()],
+        "default_limit": [*map(asdict, config.default_limit)],
+    }
+    return encode(stored)
 
 
 @lru_cache(16)
 def decode_config(text: str) -> BatchConfig:
     """Format version 1 lacks the fields that are read with `get`."""
     stored = decode(text)
-    slots = stored["concurrency"]
+    slots, on = stored["concurrency"], () if stored["selective"] else None
     return BatchConfig(
-        "",
-        slots if isinstance(slots, int) else {float(rank): number for rank, number in slots},
-        stored["strict"],
-        Retry(**stored["retry"], on=() if stored["selective"] else None, statuses=stored.get("statuses", ())),
-        LimitTable(
-            limits={canonical(decode_key(key)): _decode_limits(limits) for key, limits in stored["limits"]},
-            default_limit=_decode_limits(stored["default_limit"]),
-        ),
-        Patience(**stored.get("patience", {})),
-        stored.get("attempt_timeout"),
-        stored.get("handler"),
+        concurrency=slots if isinstance(slots, int) else {float(rank): number for rank, number in slots},
+        strict=stored["strict"],
+        retry=Retry(**stored["retry"], on=on, statuses=stored.get("statuses", ())),
+        limits={canonical(decode_key(key)): _decode_limits(limits) for key, limits in stored["limits"]},
+        default_limit=_decode_limits(stored["default_limit"]),
+        attempt_timeout=stored.get("attempt_timeout"),
+        handler_name=stored.get("handler"),
+        **stored.get("patience", {}),
     )
 
 

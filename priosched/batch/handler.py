@@ -7,11 +7,9 @@ import sys
 import threading
 import time
 import traceback
-from _thread import LockType
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextvars import ContextVar
-from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
@@ -26,16 +24,8 @@ from ..pool.attempt import current_task
 from ..redaction import logger
 from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
 from ..stores.rows import Claim, Outcome, Row
-from ..throttle.history import History
-from ..throttle.retry import (
-    Action,
-    Decision,
-    LatestRequest,
-    ServiceCall,
-    has_listed_status,
-    is_final_failure,
-    is_worth_retrying,
-)
+from ..throttle.retry import Action, Decision, LatestRequest, ServiceCall, is_final_failure, is_worth_retrying
+from ..throttle.rounds import History
 from ..throttle.verdict import Kind, Verdict, judge_error, without_effect
 from .config import BatchConfig
 from .outcome import Frames, error_text, failure_of
@@ -46,15 +36,6 @@ Handler = Callable[[Job], object]
 MOST_HANGING = 100  # so many jobs that ignore their time limit are left behind, each on its thread
 
 _additions: ContextVar["Additions"] = ContextVar("additions")
-
-
-def _is_retried(error: BaseException, retry: Retry, latest_request: LatestRequest) -> bool:
-    """Whether the batch's `retry` applies to an error."""
-    if retry.on is not None:
-        return isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
-    if isinstance(error, (RetryAfter, Provisional)):  # the handler itself asks for another attempt
-        return not is_final_failure(error)
-    return not latest_request.has_failed() and is_worth_retrying(error, retry)
 
 
 class Additions:
@@ -75,8 +56,6 @@ class Additions:
         self._rows += rows
 
     def _row_of(self, job: Job) -> Row:
-        if not isinstance(job, Job):
-            raise checks.wrong_type("each of jobs", "a Job", job)
         row, parent = Row.of(job, position=0), self._parent
         if self._config.strict and row.rank < parent.rank:  # its own tier is over
             row = row._replace(rank=parent.rank, named=parent.named)
@@ -104,8 +83,7 @@ def add_jobs(jobs: Iterable[Job]) -> None:
         TypeError: One of `jobs` is not a `Job`.
         ValueError: `run_batch` would have refused one of the jobs. None of them is added.
     """
-    if not isinstance(jobs, Iterable):
-        raise checks.wrong_type("jobs", "an iterable of Jobs", jobs)
+    checks.collection("jobs", "an iterable of Jobs", jobs)
     if (additions := _additions.get(None)) is None:
         raise RuntimeError("add_jobs can be called only inside the handler of a batch")
     additions.add(jobs)
@@ -125,10 +103,9 @@ class HandlerExecutor:
     def schedule(self, claim: Claim) -> Future[Any]:
         claim.task = call = _Call(self, claim)
         key, cost, timeout = decode_key(claim.key), decode(claim.row.cost), self.runner.config.attempt_timeout
+        sched, priority = self.runner.sched, -claim.row.rank
         try:
-            return self.runner.sched.schedule(
-                call, -claim.row.rank, id=claim.id, key=key, cost=cost, attempt_timeout=timeout
-            )
+            return sched.schedule(call, priority, id=claim.id, key=key, cost=cost, attempt_timeout=timeout)
         except ValueError as error:  # `Requeue` has moved it to a key that its cost can never fit
             return failed_future(error.with_traceback(None))
 
@@ -141,9 +118,8 @@ class HandlerExecutor:
         if error is None and isinstance(future.result(), Decision):
             return self.runner.note_failure(claim, call)
         # The last attempt has failed. If it raised `Provisional`, the future has a result and no error.
-        if call.if_given_up is not None and (
-            error is None or (call.decision and call.decision.action) is Action.GIVE_UP
-        ):
+        is_given_up = error is None or (call.decision and call.decision.action) is Action.GIVE_UP
+        if is_given_up and call.if_given_up is not None:
             self.runner.note_failure(claim, call)
             self.record(claim, call.if_given_up)
         elif isinstance(error, RuntimeError) and not claim.attempts:
@@ -189,15 +165,22 @@ class HandlerExecutor:
         return timed_out._replace(value=encode(text), stops_batch=is_too_many)
 
 
-@dataclass(slots=True)
 class _Attempt:
     """What the thread that runs an attempt shares with the one that handles its time limit."""
 
-    thread: int
-    # Whichever of the two takes this lock decides the attempt's outcome. It is never released.
-    deciding: LockType
-    running: LockType  # it is held until the attempt has returned
-    coroutine: Any = None  # if the handler has returned one
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        # Whichever of the two takes this lock decides the attempt's outcome. It is never released.
+        self.deciding = threading.Lock()
+        self.running = threading.Lock()  # it is held until the attempt has returned
+        self.running.acquire()
+        self.coroutine: Any = None  # if the handler has returned one
+
+    def returns_soon(self) -> bool:
+        """If the attempt has taken the decision first, it is only recording its result, and is waited for."""
+        if has_returned := self.running.acquire(timeout=GRACE if self.deciding.acquire(False) else -1):
+            self.running.release()
+        return has_returned
 
     def frames(self) -> Frames:
         """Where the attempt is at this moment."""
@@ -205,7 +188,7 @@ class _Attempt:
         while (frame := getattr(awaited, "cr_frame", None)) is not None:
             frames.append((frame, frame.f_lineno))
             awaited = awaited.cr_await
-        innermost = sys._current_frames().get(self.thread)
+        innermost = sys._current_frames().get(self._thread)
         return frames or (list(traceback.walk_stack(innermost))[::-1] if innermost else [])
 
 
@@ -231,9 +214,8 @@ class _Call(ServiceCall):
         return task_name(self._executor.handler)
 
     def __call__(self) -> object:
-        self.if_given_up, attempt = None, _Attempt(threading.get_ident(), threading.Lock(), threading.Lock())
-        attempt.running.acquire()
-        self._attempt = attempt
+        self.if_given_up = None
+        self._attempt = attempt = _Attempt()
         if (row := self._runner.begin(self._claim)) is None:
             attempt.running.release()
             return None
@@ -243,29 +225,25 @@ class _Call(ServiceCall):
         try:
             result = self._executor.handler(row.job())
         except BaseException as error:
-            self._end(attempt, additions, None, error)
+            self._end(attempt, additions.close(), None, error)
         else:
             if isinstance(result, CoroutineType):
                 attempt.coroutine = result
-                return self._await(attempt, additions, result)
-            self._end(attempt, additions, result, None)
+                return self._await(attempt, additions)
+            self._end(attempt, additions.close(), result, None)
         return None
 
-    async def _await(
-        self, attempt: _Attempt, additions: Additions, coroutine: Coroutine[Any, Any, object]
-    ) -> None:
+    async def _await(self, attempt: _Attempt, additions: Additions) -> None:
         try:
-            result = await coroutine
+            result = await attempt.coroutine
         except BaseException as error:
-            self._end(attempt, additions, None, error)
+            self._end(attempt, additions.close(), None, error)
         else:
-            self._end(attempt, additions, result, None)
+            self._end(attempt, additions.close(), result, None)
 
-    def _end(
-        self, attempt: _Attempt, additions: Additions, result: object, error: BaseException | None
-    ) -> None:
+    def _end(self, attempt: _Attempt, added: list[Row], result: object, error: BaseException | None) -> None:
         """Record the attempt's result, or raise its error so that the scheduler decides on a retry."""
-        executor, claim, added = self._executor, self._claim, additions.close()
+        executor, claim = self._executor, self._claim
         task = current_task() if self.was_signalled else None
         if not attempt.deciding.acquire(False):
             return attempt.running.release()
@@ -309,29 +287,27 @@ class _Call(ServiceCall):
         # A TaskTimeout that the handler has raised is an ordinary error, and not this job's time limit.
         is_timeout = isinstance(error, TaskTimeout) and error is not self._raised
         self._raised = None
-        if is_timeout and not self._has_returned_after(error):
-            return None
-        retry = self._runner.config.retry
-        return (
-            retry
-            if _is_retried(error, retry, LatestRequest() if is_timeout else self._latest_request)
-            else None
-        )
+        if is_timeout:
+            self._latest_request = LatestRequest()  # its failure would not explain the time-out
+            if not self._has_returned_after(error):
+                return None
+        return super().retry_policy(self._runner.config.retry, error)
+
+    def is_retried_by_default(self, error: BaseException, retry: Retry) -> bool:
+        if isinstance(error, (RetryAfter, Provisional)):  # the handler itself asks for another attempt
+            return not is_final_failure(error)
+        return not self._latest_request.has_failed() and is_worth_retrying(error, retry)
 
     def _has_returned_after(self, timeout: BaseException) -> bool:
         """The attempt has passed its time limit. This runs on a thread of its own, and may wait for it."""
         claim, attempt = self._claim, self._attempt
         outcome = failure_of(timeout, attempt.frames() if attempt else None)
-        # If the attempt has taken the decision first, it is only recording its result, so it is waited for.
-        patience = GRACE if attempt and attempt.deciding.acquire(False) else -1
-        if attempt and attempt.running.acquire(timeout=patience):
-            attempt.running.release()
-            attempt = None
+        has_returned = attempt is None or attempt.returns_soon()
         self._runner.end_attempt(claim)
         self._runner.interrupted_ids.pop(claim.id, None)  # the signal that it may have seen was not to stop
         if claim.outcome is not None:
             return False  # it has finished in the same instant
-        self.if_given_up = (
-            outcome if attempt is None else self._executor.outcome_of_hanging(outcome, attempt.running.locked)
-        )
-        return attempt is None
+        if attempt is not None and not has_returned:
+            outcome = self._executor.outcome_of_hanging(outcome, attempt.running.locked)
+        self.if_given_up = outcome
+        return has_returned

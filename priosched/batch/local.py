@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum
 from functools import cache
 from operator import itemgetter
@@ -130,7 +131,7 @@ def open_local_batch(
     `limits` has the `limits` and the `default_limit` that the scheduler applies. They serve here only to give
     each key a large enough share of the jobs that are on the scheduler.
     """
-    config = BatchConfig.checked(name, concurrency, False, load_results=False, **limits)
+    config = replace(BatchConfig.checked(name, concurrency, False, **limits), load_results=False)
     with BatchTables(path, name) as tables:
         tables.submit_jobs(_rows(jobs), counts_crashes=False)
         yield LocalBatch(SingleRunner(tables, config, ProgressReporter(on_progress), _WINDOW))

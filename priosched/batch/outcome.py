@@ -33,10 +33,8 @@ def error_text(error: BaseException) -> str:
 
 
 def _traceback(error: BaseException, frames: Frames | None) -> str | None:
-    stack = traceback.StackSummary.extract(
-        traceback.walk_tb(error.__traceback__) if frames is None else frames
-    )
-    if not stack:
+    walk = traceback.walk_tb(error.__traceback__) if frames is None else frames
+    if not (stack := traceback.StackSummary.extract(walk)):
         return None
     # The frames that lead to the handler are the same for every job.
     calls = [n for n, each in enumerate(stack) if each.filename == f"{_OWN_CODE}batch{os.sep}handler.py"]

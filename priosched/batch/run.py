@@ -14,8 +14,9 @@ from ..events import task_name
 from ..jobs import BatchError, BatchResult, Job, JobId
 from ..policy import MAX_PAUSE, LimitOrList, Retry
 from ..redaction import redact
+from ..scheduler import Scheduler
 from ..stores import Location, checked_location, is_postgres, module_for
-from ..stores.spool import spool_jobs
+from ..stores.spool import JobSpool
 from .config import BatchConfig
 from .handler import MOST_HANGING, Handler, HandlerExecutor
 from .runner import Observe, OnProgress, ProgressReporter, Runner, recording_sigterm
@@ -36,10 +37,10 @@ def _run(runner: Runner, location: str, handler: Handler, observe: Observe = nul
     shown = "STORE" if is_postgres(location) else shlex.quote(location)  # a URL may hold a password
     command = f"priosched reset {shown} --name={shlex.quote(runner.config.name)} --failed"
     executor = HandlerExecutor(runner, handler, command)
+    settings = runner.config.scheduler_settings(limit_store=runner.limit_store)
+    sched = Scheduler(1, "batch", max_abandoned=MOST_HANGING, **settings)
     with recording_sigterm(runner):
-        runner.run(
-            runner.new_scheduler(max_abandoned=MOST_HANGING, retry=runner.config.retry), executor, observe
-        )
+        runner.run(sched, executor, observe)
     return executor.started
 
 
@@ -130,28 +131,18 @@ def run_batch(
     if on_progress is not None and not callable(on_progress):
         raise checks.not_callable("on_progress", on_progress)
     checks.function("observe", observe)
-    config = BatchConfig.checked(
-        name,
-        concurrency,
-        strict,
-        retry,
-        limits,
-        default_limit,
-        attempt_timeout,
-        name_of(handler),
-        load_results,
-        max_pause=max_pause,
-        max_outage=max_outage,
-    )
+    settings = {"limits": limits, "default_limit": default_limit, "max_pause": max_pause}
+    config = BatchConfig.checked(name, concurrency, strict, retry=retry, max_outage=max_outage, **settings)
+    config.attempt_timeout = checks.time_limit("attempt_timeout", attempt_timeout)
+    config.handler_name, config.load_results = name_of(handler), bool(load_results)
     location = checked_location("store", store)
     open_runner = module_for(location, "batch.single", "batch.cluster").open_runner
-    with spool_jobs(jobs) as spool:
+    with closing(JobSpool()) as spool:
+        spool.add(jobs)
         config.check_tiers(spool.ranks)
         config.check_limits(spool)
-        with (
-            ProgressReporter(on_progress) as reporter,
-            open_runner(location, config, spool, reporter) as runner,
-        ):
+        reporter = ProgressReporter(on_progress)
+        with reporter, open_runner(location, config, spool, reporter) as runner:
             started = _run(runner, location, handler, observe)
             stored, stop_reason = runner.read()
     result: BatchResult[Any] = replace(stored, started=started)
@@ -189,10 +180,8 @@ def run_worker(
             `Retry(on=...)`, which a worker cannot know.
     """
     check_handler(handler)
-    handler_name = None if any_handler else name_of(handler)
-    config = BatchConfig.checked(
-        name, 1 if concurrency is None else concurrency, True, handler_name=handler_name
-    )
+    config = BatchConfig.checked(name, 1 if concurrency is None else concurrency, True)
+    config.handler_name = None if any_handler else name_of(handler)
     if not is_postgres(location := checked_location("store", store)):
         raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
     new_runner = module_for(location, "", "batch.cluster").WorkerRunner

@@ -65,12 +65,12 @@ class ProgressReporter:
             self._backlog.append(progress)
             self._wakeup.set()
 
-    def report_now(self, progress: BatchProgress) -> None:
-        """Call the callback on this thread. An exception that may come from a signal handler goes through."""
+    def report_now(self, progress: BatchProgress, logged: type[BaseException] = Exception) -> None:
+        """Call the callback on this thread. By default, an exception from a signal handler goes through."""
         if self._on_progress is not None:
             try:
                 self._on_progress(progress)
-            except Exception as error:
+            except logged as error:
                 log_error("on_progress raised", error)
 
     def _deliver(self) -> None:
@@ -81,10 +81,7 @@ class ProgressReporter:
                 continue
             progress = self._backlog.popleft()
             if not (self._skips_backlog and self._backlog):
-                try:
-                    self.report_now(progress)
-                except BaseException as error:
-                    log_error("on_progress raised", error)
+                self.report_now(progress, BaseException)
 
 
 class JobExecutor(Protocol):
@@ -116,6 +113,7 @@ class Runner(ABC):
     """Runs one batch in this process. Each kind of store has a subclass, which gets the jobs from it."""
 
     retries_in_store = False  # whether a job goes back to the store for each retry
+    limit_store: Any  # what its scheduler needs in order to share its rates through the store
     sched: Scheduler
 
     def __init__(self, config: BatchConfig, reporter: ProgressReporter) -> None:
@@ -125,10 +123,6 @@ class Runner(ABC):
         self._refusals: dict[Hashable, Exception] = {}  # the keys whose jobs are to fail without an attempt
         self._fault: StoreError | None = None
         self._guard = _Guard(self._fail)
-
-    @abstractmethod
-    def new_scheduler(self, **options: Any) -> Scheduler:
-        """A scheduler that applies the batch's limits, and shares its rates through the store."""
 
     @abstractmethod
     def _serve(self) -> None:

@@ -11,7 +11,6 @@ from typing import Any, cast
 
 from ..events import Event
 from ..jobs import BatchProgress, BatchResult, JobId
-from ..scheduler import Scheduler
 from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
@@ -43,15 +42,10 @@ class SingleRunner(Runner):
     ) -> None:
         super().__init__(config, reporter)
         self.tables, self._size = tables, size
+        self.limit_store = tables.path if config.has_rates() else None
         self._window: Window | None = None
         self._counting = threading.Lock()
         self._stop_reason: str | None = None
-
-    def new_scheduler(self, **options: Any) -> Scheduler:
-        table = self.config.limits
-        store = self.tables.path if table.has_rates() else None
-        limits: dict[str, Any] = {"limits": table.limits, "default_limit": table.default_limit}
-        return Scheduler(1, "batch", limit_store=store, **limits, **vars(self.config.patience), **options)
 
     def _serve(self) -> None:
         tables = self.tables
@@ -91,9 +85,8 @@ class SingleRunner(Runner):
             began = time.monotonic()
             for outage, key in self._link.outages_to_count().items():
                 outage.note_stored(self._count_at_stake(outage, key), False)
-            has_made_room = (
-                window and not self.is_stopped and self._link.has_idle_slot() and window.make_room(self._link)
-            )
+            needs_jobs = not self.is_stopped and self._link.has_idle_slot()
+            has_made_room = needs_jobs and window and window.make_room(self._link)
             wait = 0 if has_made_room else max(_LOOK_EVERY, 10 * (time.monotonic() - began))
 
     def _count_at_stake(self, outage: Outage, key: Hashable) -> int | None:
@@ -115,7 +108,7 @@ class SingleRunner(Runner):
         def share(level: str) -> int:
             if level.endswith(","):  # it stands for all the keys inside an outer key
                 return max(4 * slots, size // 2)
-            limits = [limit for each in self.config.limits.levels(decode_key(level)) for limit in each.limits]
+            limits = [limit for each in self.config.levels(decode_key(level)) for limit in each.limits]
             bursts = [limit.burst for limit in limits if limit.rate and limit.unit is None]
             at_once = min([slots, *bursts, *(limit.concurrency or slots for limit in limits)])
             return max(4 * at_once, min(equal, size))
@@ -155,9 +148,8 @@ class SingleRunner(Runner):
             is_done = claim.outcome.state == DONE
             with self._counting:
                 old, added = self._progress, len(claim.added_numbers)
-                self._progress = BatchProgress(
-                    old.total + added, old.completed + is_done, old.failed + (not is_done)
-                )
+                completed, failed = old.completed + is_done, old.failed + (not is_done)
+                self._progress = BatchProgress(old.total + added, completed, failed)
                 self.reporter.report(self._progress)
         if self._window is not None and not self.is_stopped:
             self._window.release(claim)

@@ -95,8 +95,7 @@ class StoredBatch:
             KeyError: The batch has no job with one of these ids. Nothing is reset.
             StoreError: The batch is running.
         """
-        if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
-            raise checks.wrong_type("ids", "a list of job ids", ids)
+        checks.collection("ids", "a list of job ids", ids)
         self._admin.reset(self.name, [encode(check_id(id)) for id in ids])
 
 

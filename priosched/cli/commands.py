@@ -21,10 +21,10 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..batch import BatchStatus, batch_status, open_batch, run_worker
+from ..batch import batch_status, open_batch, run_worker
 from ..errors import StoreError
 from ..fetch.folder import store_of
-from ..jobs import JobId
+from ..jobs import BatchStatus, JobId
 from ..policy import TIER_NAMES
 from ..redaction import redact
 from .demo import demo

@@ -14,9 +14,9 @@ import click
 from click import option
 
 from .. import fetch as library
-from ..batch import BatchProgress
 from ..fetch.names import LAYOUTS
 from ..http.domains import normalize
+from ..jobs import BatchProgress
 from ..observe import Progress, trace
 from ..policy import MAX_PAUSE, Limit
 from ..scheduler import Scheduler

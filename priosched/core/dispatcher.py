@@ -26,7 +26,7 @@ from ..limits.cost import ONE, Cost, check_cost_fits, negated
 from ..limits.shared import Reply, with_rates
 from ..metrics import Metrics
 from ..policy import GRACE, Operation, Settings, hidden_key
-from ..throttle.feedback import Reaction, pause
+from ..throttle.feedback import Reaction
 from ..throttle.responses import FailedResponse
 from ..throttle.retry import (
     CUT_SHORT,
@@ -38,9 +38,9 @@ from ..throttle.retry import (
     mark_final,
     refusal,
 )
-from . import dedupe
+from .dedupe import Dedupe
 from .effects import EffectSink
-from .heap import Deadlines
+from .heap import Deadlines, discard
 from .key_queue import KeyQueue
 from .reactions import Reactions
 from .ready_queue import ReadyQueue
@@ -77,20 +77,20 @@ class Dispatcher:
         hooked_events: Container[str] = (),
         new_failure: type[Failure] = Failure,
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self._sink = sink
         self._hooked_events = hooked_events
         self._new_failure = new_failure
         self._deadlines = Deadlines()
         self.subscriptions = Subscriptions(sink, self._deadlines, hooked_events)
         self._counters = self.subscriptions.counters
-        self._dedupe = dedupe.Dedupe(settings, sink)
+        self._dedupe = Dedupe(settings, sink)
         self.ready = ReadyQueue(settings, sink)
         self.keys = self.ready.keys
         self._wakeups, self._warnings = self.ready.wakeups, self.keys.warnings
-        self.gate = StoreGate(settings, self.ready, sink) if settings.shares_rates else None
-        self.slots = Slots(settings, self.ready, self.gate, sink)
-        self.reactions = Reactions(settings, self.keys, self.slots, sink)
+        self.gate = StoreGate(self.ready) if settings.shares_rates else None
+        self.slots = Slots(self.ready, self.gate)
+        self.reactions = Reactions(self.ready, self.slots)
         self._serial = 0
         self._is_stopped = False  # whether nothing is queued or retried any more
         self._has_seen_key = self._has_seen_cost = False
@@ -107,7 +107,7 @@ class Dispatcher:
 
     def has_unused_limits(self) -> bool:
         """Whether tasks have run, and `limits` cannot have applied to any because none had a key."""
-        return bool(self._settings.limits) and not self._has_seen_key and self._counters.has_run_tasks()
+        return bool(self.settings.limits) and not self._has_seen_key and self._counters.has_run_tasks()
 
     def is_stalled(self) -> bool:
         """Whether a pause with no end holds tasks back, and no task or callback is left to resume it."""
@@ -118,7 +118,7 @@ class Dispatcher:
     def needs_room(self, task: Task, now: float) -> bool:
         """Whether a new task would wait, and not join a live one or get a kept result."""
         key = task.options and task.options.dedupe_key
-        return key is None or not (self._dedupe.live_task(key) or self._dedupe.has_result(key, now))
+        return key is None or not (key in self._dedupe.tasks or self._dedupe.has_result(key, now))
 
     def has_accepted(self, subscriber: Subscriber) -> bool:
         """Whether `add` has taken effect for this subscriber. It may have, even if it was cut short."""
@@ -153,7 +153,7 @@ class Dispatcher:
         self._counters.scheduled += 1
         task.serial = self._serial = self._serial + 1
         task.scheduled_at = task.ready_at = now
-        if task.options is None and self._settings.retry is None:
+        if task.options is None and self.settings.retry is None:
             if self._hooked_events:
                 self.subscriptions.emit("queued", task, now)
             task.queue = self.ready.keyless
@@ -164,9 +164,8 @@ class Dispatcher:
         assert subscriber is not None
         if isinstance(task.fn, ServiceCall):
             options.history = task.fn.earlier_history
-        if not (subscriber._options or "queued" in self._hooked_events) or self._subscribe(
-            task, options, now
-        ):
+        is_anonymous = not (subscriber._options or "queued" in self._hooked_events)
+        if is_anonymous or self._subscribe(task, options, now):
             self._set_key(task, options, options.key)
             self._enqueue(task, now + options.delay, now)
         if subscriber._options is not None:
@@ -184,9 +183,9 @@ class Dispatcher:
         """Open a new task's subscription. False if it has joined another task, or has its outcome already."""
         (subscriber,), subscriptions, key = task.subscribers(), self.subscriptions, options.dedupe_key
         subscriptions.open(subscriber)
-        if key is not None and (shared := self._dedupe.live_task(key)) is not None:
+        if (shared := self._dedupe.tasks.get(key)) and shared.options and shared.options.sharers:
             self._counters.deduped += 1
-            dedupe.add_subscriber(shared, subscriber)
+            shared.options.sharers.add(subscriber)
             subscriber._task, task.subscriber = shared, None
             subscriptions.emit("queued", shared, now, subscriber)
             if task.priority > shared.priority:
@@ -199,7 +198,7 @@ class Dispatcher:
             return False
         if key is not None and self._dedupe.has_result(key, now):
             self._counters.deduped += 1
-            subscriptions.settle(task, subscriber, DONE, self._dedupe.result(key), now, copy=True)
+            subscriptions.settle(task, subscriber, DONE, self._dedupe.results[key][1], now, copy=True)
             return False
         if key is not None:
             self._dedupe.share(task, [subscriber])
@@ -263,7 +262,10 @@ class Dispatcher:
             # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
             self._enqueue_again(task, max(attempt.retry_at, now), now)
         elif error is None or decision is None:
-            self._succeed(task, result, now)
+            if self._may_keep_result(task) and (not isinstance(task.fn, Operation) or task.fn.cacheable):
+                self._dedupe.results[task.ensure_options().dedupe_key] = now, result
+                self._dedupe.trim(now)
+            self._end(task, DONE, result, now)
         elif attempt is not None and attempt.signalled_at is not None and isinstance(error, CancelledError):
             self._end(task, CANCELLED, None, now)
         elif self._retry_or_end(task, error, decision, now):
@@ -363,7 +365,9 @@ class Dispatcher:
         task = subscriber._task
         if task is None or task.state in (ASSIGNED, RUNNING):
             return False
-        self.ready.set_priority(task, dedupe.set_priority(task, subscriber, priority), now)
+        if task.options and task.options.sharers:
+            priority = task.options.sharers.set_priority(subscriber, priority)
+        self.ready.set_priority(task, priority, now)
         return True
 
     def adjust_cost(self, key: Hashable, charged_at: float, change: Cost, now: float) -> None:
@@ -371,7 +375,7 @@ class Dispatcher:
         queue = self.keys.queue_of(key)
         queue.adjust(change, charged_at, now)
         if self.gate is not None:
-            self.gate.adjust(self._settings.levels(key), change, charged_at)
+            self.gate.adjust(self.settings.levels(key), change, charged_at)
             self.gate.look_again(queue)
         self.keys.reindex(queue, now)
 
@@ -401,14 +405,14 @@ class Dispatcher:
     def pause_for_service(self, key: Hashable, seconds: float, reason: str, now: float) -> None:
         queue = self.keys.queue_of(key)
         self._warnings.watch(queue, now)
-        self._hold_back(queue, pause(queue.controller, Reaction(), seconds, reason, self._settings, now), now)
+        self._hold_back(queue, Reaction(queue.controller, self.settings, now).pause_key(seconds, reason), now)
 
     def configure(self, changes: Mapping[str, Any], now: float) -> None:
         self._dedupe.trim(now)  # a longer `dedupe_ttl` must not revive what has expired
-        self._sink.drop_after_unlock(self._settings.retry)
+        self._sink.drop_after_unlock(self.settings.retry)
         if changes.get("limits") or "default_limit" in changes:
             self._put_back_asks(now)
-        self._settings.update(changes)
+        self.settings.update(changes)
         self._follow_limits(changes, now)
         self.ready.follow_reserves(now)
         self._dedupe.trim(now)
@@ -486,7 +490,7 @@ class Dispatcher:
         self.slots.recover()
         self._deadlines.rebuild([e for e in self._deadlines.entries if isinstance(e[2].subject, Task)])
         self.subscriptions.forget_all()
-        self._dedupe.unshare_all()
+        self._dedupe.tasks.clear()
         waiting = [task for task in tasks if self._recover_task(task, now)]
         for task in sorted(waiting, key=lambda task: task.serial):
             self.ready.put(task, now)
@@ -499,13 +503,13 @@ class Dispatcher:
         """Record a task's subscribers again, and say whether it is to wait."""
         subscribers = self.subscriptions.recover(task)
         options = task.ensure_options()
-        if options.subscribers is not None:
+        if options.sharers is not None:
             self._dedupe.share(task, subscribers)
         elif not subscribers:
             task.subscriber = None
         if task.state in ON_A_THREAD:
             if not subscribers:
-                options.subscribers = None
+                options.sharers = None
                 self._withdraw(task, now)
             return False
         task.state, task.entry, task.attempt, options.paid = INACTIVE, None, None, None
@@ -515,10 +519,10 @@ class Dispatcher:
 
     def objection_to(self, task: Task) -> Exception | None:
         """Why the task's limits could never let it start, if they could not."""
-        if self.gate is None and not self._settings.has_had_units and task.cost is ONE:
+        if self.gate is None and not self.settings.has_had_units and task.cost is ONE:
             return None  # a cost of 1 passes any limit that has no unit
         try:
-            check_cost_fits(task.cost, levels := self._settings.levels(task.key))
+            check_cost_fits(task.cost, levels := self.settings.levels(task.key))
             for level in with_rates(levels) if self.gate else ():
                 check_storable(level.key)
         except (TypeError, ValueError) as error:
@@ -529,7 +533,7 @@ class Dispatcher:
         options.key, options.starts = key, ()
         self._has_seen_cost |= options.cost is not ONE
         if key is None:
-            key = hidden_key(key, task.retry_under(self._settings))
+            key = hidden_key(key, task.retry_under(self.settings))
         else:
             self._has_seen_key = True
         account = task.fn.account if isinstance(task.fn, ServiceCall) else None
@@ -570,8 +574,8 @@ class Dispatcher:
         keys, is_default = changes.get("limits", {}), "default_limit" in changes
         self.keys.follow_limits(None if is_default else keys, self.slots.counted_in_caps(), now)
         # A cost of 1 passes any limit that has no unit, so most changes need no look at the waiting tasks.
-        limits = [limit for key in keys for limit in self._settings.limits_of(key)]
-        limits += self._settings.default_limit if is_default else ()
+        limits = [limit for key in keys for limit in self.settings.limits_of(key)]
+        limits += self.settings.default_limit if is_default else ()
         if any(limit.rate and (limit.unit or self._has_seen_cost or self.gate) for limit in limits):
             queues = filter(None, map(self.keys.find, keys))
             waiting = {task: None for queue in queues for task in queue.waiting_tasks()}
@@ -598,11 +602,8 @@ class Dispatcher:
         self._unassign([task for task in self.slots.assigned if queue in task.queue.path], now)
         if reaction.refused_for is not None:
             for task in list(queue.waiting_tasks()):
-                self._give_up(
-                    task,
-                    refusal(reaction.refused_for, controller.reason, RefusedTooLong, queue.public.key),
-                    now,
-                )
+                error = refusal(reaction.refused_for, controller.reason, RefusedTooLong, queue.public.key)
+                self._give_up(task, error, now)
         for subject in self._deadlines.subjects_until(controller.paused_until):
             if isinstance(subject, Subscriber) and subject._task and queue in subject._task.queue.path:
                 self._settle_if_hopeless(subject, None, now)
@@ -621,21 +622,15 @@ class Dispatcher:
         if until <= now or until < deadline.entry[0] or (controller.is_mixed and not task.attempts):
             return
         if not isinstance(error, Provisional):
-            text = (
-                f"the task has to wait for {until - now:,.1f} s ({controller.reason}), past its total_timeout"
-            )
-            cause, error = error, TaskTimeout(text)
+            wait = f"{until - now:,.1f} s ({controller.reason})"
+            cause, error = error, TaskTimeout(f"the task has to wait for {wait}, past its total_timeout")
             error.__cause__ = cause
         self._give_up(task, error, now, only=subscriber)
 
     # A task ends
 
-    def _succeed(self, task: Task, result: object, now: float) -> None:
-        key = task.options and task.options.dedupe_key
-        may_be_kept = key is not None and self._settings.dedupe_ttl > 0
-        if may_be_kept and (not isinstance(task.fn, Operation) or task.fn.cacheable):
-            self._dedupe.keep(key, result, now)
-        self._end(task, DONE, result, now, copy=may_be_kept)
+    def _may_keep_result(self, task: Task) -> bool:
+        return self.settings.dedupe_ttl > 0 and task.options is not None and task.options.sharers is not None
 
     def _give_up(self, task: Task, error: BaseException, now: float, only: Subscriber | None = None) -> None:
         if isinstance(error, FailedResponse):
@@ -647,23 +642,13 @@ class Dispatcher:
         unlogged_fn = None if "error" in self._hooked_events else task.fn  # a hook counts as reading it
         self._end(task, FAILED, self._new_failure(error, unlogged_fn), now, only)
 
-    def _end(
-        self,
-        task: Task,
-        status: int,
-        value: Any,
-        now: float,
-        only: Subscriber | None = None,
-        copy: bool = False,
-    ) -> None:
-        """Give an outcome to all of a task's subscribers, or `only` to one. The task ends with the last.
-
-        `copy` says that later callers may be given the same result.
-        """
+    def _end(self, task: Task, status: int, value: Any, now: float, only: Subscriber | None = None) -> None:
+        """Give an outcome to all of a task's subscribers, or `only` to one. The task ends with the last."""
         subscribers = task.subscribers() if only is None else [only]
-        count = len(subscribers) if only is None else task.count_subscribers()
+        count = len((task.options and task.options.sharers) or subscribers)
+        copy = count > 1 or self._may_keep_result(task)
         for subscriber in subscribers:
-            self.subscriptions.settle(task, subscriber, status, value, now, copy or count > 1)
+            self.subscriptions.settle(task, subscriber, status, value, now, copy)
         self._sink.drop_after_unlock(subscribers)
         if count == len(subscribers):
             self._withdraw(task, now)
@@ -671,9 +656,9 @@ class Dispatcher:
     def _withdraw(self, task: Task, now: float) -> None:
         """Remove a task that has no subscriber left, from whatever state. One that runs is abandoned."""
         options, state = task.options, task.state
-        if options is not None and options.subscribers is not None:
-            self._dedupe.unshare(options.dedupe_key)
-            options.subscribers = None  # another task may take the key while this one still runs
+        if options is not None and options.sharers is not None:
+            discard(self._dedupe.tasks, options.dedupe_key)
+            options.sharers = None  # another task may take the key while this one still runs
         if state in ON_A_THREAD:
             task.state = ABANDONED
             self._deadlines.cancel(task.ensure_attempt().deadline)
@@ -687,7 +672,7 @@ class Dispatcher:
         # A tombstone may keep the task alive, but must not keep the user's objects.
         self._sink.drop_after_unlock((task.fn, task.args, task.kwargs, task.context, options))
         task.fn = task.kwargs = task.context = task.options = None
-        task.args = ()
+        task.args = task.positions = ()
 
     def _signal(self, task: Task, now: float) -> None:
         """Ask a task that is on a thread to stop."""

@@ -110,10 +110,8 @@ class KeyTree:
         if (entries := queue.queued.entries) and not queue.is_bypassed:
             rank, serial, task = entries[0]
             # A limiter that applies only to the key's own tasks is passed here, before the comparison.
-            if (
-                queue.covers_inner
-                or (wake_at := limiter.ready_at(task.cost, is_urgent(task.priority))) <= now
-            ):
+            wake_at = now if queue.covers_inner else limiter.ready_at(task.cost, is_urgent(task.priority))
+            if wake_at <= now:
                 best, wake_at = task, math.inf
                 turn = serial if self.turns is None else self.turns.place(queue.queued, task.priority)
                 position = (rank, turn)
@@ -172,10 +170,8 @@ class KeyTree:
         return any(limiter.rates and first and first.priority > task.priority for limiter, first in firsts)
 
     def _firsts_in_line(self, queue: KeyQueue) -> list[tuple[Limiter, Any]]:
-        return [
-            (each.limiter, each.best if each.covers_inner else each.queued.entries[0][2])
-            for each in queue.limiting
-        ]
+        keys = queue.limiting
+        return [(key.limiter, key.best if key.covers_inner else key.queued.entries[0][2]) for key in keys]
 
     def forecast(self, tasks: Iterable[Demand], horizon: float, now: float) -> list[Hold | None]:
         """For each task: the outermost key that would hold it back for over `horizon`.
@@ -195,18 +191,14 @@ class KeyTree:
                 is_limiting = each is queue or each.covers_inner
                 if is_limiting and each.limiter.rates:
                     at = max(at, each.limiter.ready_after(cost, is_urgent(priority), spent[each.key], now))
-                is_full = controller.is_full_after(earlier) or (
-                    is_limiting and each.limiter.running >= each.limiter.caps[is_urgent(priority)]
-                )
+                is_at_cap = is_limiting and each.limiter.running >= each.limiter.caps[is_urgent(priority)]
+                is_full = is_at_cap or controller.is_full_after(earlier)
                 each.next_job = task if at > now + horizon or is_full else None
                 if each.next_job is not None:
                     self.note_wait(each, at, now)
                     # Permits that are only set aside may come back at any moment.
-                    hold = Hold(
-                        each.public.key,
-                        0 if each.limiter.starting else at - now,
-                        controller.waits_for_an_answer(),
-                    )
+                    seconds = 0 if each.limiter.starting else at - now
+                    hold = Hold(each.public.key, seconds, controller.waits_for_an_answer())
             for each in queue.path if hold is None else ():
                 starts[each.key] += 1
                 if each.limiter.rates:
@@ -252,13 +244,10 @@ class KeyTree:
         """`all` has the pause of the whole scheduler."""
         pending = Counter(queue for task in running for queue in task.queue.path)
         waits = {queue: wait_of(queue, now) for queue in self.all_queues() if not queue.is_hidden}
-        of_all = wait_of(all, now)
-        metrics = {
-            queue.key: key_metrics(
-                queue, [*map(waits.__getitem__, queue.path), of_all], pending[queue], self._settings, now
-            )
-            for queue in waits
-        }
+        of_all, metrics = wait_of(all, now), {}
+        for queue in waits:
+            on_its_way = [*(waits[each] for each in queue.path), of_all]
+            metrics[queue.key] = key_metrics(queue, on_its_way, pending[queue], self._settings, now)
         is_of_interest = self.keyless.limiter.rates or metrics[None].describe() != "ready"
         if not (is_of_interest and (self.keyless.size or self.keyless.inner)):
             del metrics[None]

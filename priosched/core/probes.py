@@ -34,10 +34,8 @@ class Probes:
             return first
         tasks = [first]
         if controller.samples_wanted():
-            allowed = (
-                task for task in self._candidates(queue) if not urgent_only or is_urgent(task.priority)
-            )
-            tasks[:0] = [task for task in allowed if self._keys.start_time(task) <= now]
+            ready = (task for task in self._candidates(queue) if self._keys.start_time(task) <= now)
+            tasks[:0] = [task for task in ready if not urgent_only or is_urgent(task.priority)]
         if stop is None or stop.probe is not None:
             return min((task for task in tasks if task.priority >= first.priority), key=_failures)
         held_until = min(outage.holds_last_retries_until if outage else now, controller.next_start_by)

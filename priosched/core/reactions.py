@@ -8,14 +8,12 @@ from collections.abc import Hashable
 from functools import partial
 from itertools import chain, islice
 
-from ..policy import Settings
-from ..throttle.feedback import Reaction, Source, follow_quota, on_failure, pause
+from ..throttle.feedback import Reaction, Source
 from ..throttle.outage import MOST_AT_STAKE, Outage
 from ..throttle.retry import Blame, Decision, FailedAttempt, ServiceCall, decide
 from ..throttle.verdict import Kind
-from .effects import EffectSink
 from .key_queue import KeyQueue
-from .key_tree import KeyTree
+from .ready_queue import ReadyQueue
 from .siblings import make_way
 from .slots import Slots
 from .task import Task
@@ -39,8 +37,8 @@ def _number_of(task: Task) -> int:
 class Reactions:
     """Passes the outcomes of attempts to the controllers of their keys."""
 
-    def __init__(self, settings: Settings, keys: KeyTree, slots: Slots, sink: EffectSink) -> None:
-        self._settings, self._keys, self._slots, self._sink = settings, keys, slots, sink
+    def __init__(self, ready: ReadyQueue, slots: Slots) -> None:
+        self._settings, self._keys, self._slots, self._sink = ready.settings, ready.keys, slots, ready.sink
         self.uncounted: dict[Outage, Hashable] = {}
         self._has_warned_of_no_key = False
 
@@ -56,9 +54,8 @@ class Reactions:
             reactions = self._tell_of_failure(task, failed, now)
         announced = task.fn.announcement if isinstance(task.fn, ServiceCall) else None
         if announced is not None or task.queue.controller.quota is not None:
-            controller = task.queue.controller
-            reaction = follow_quota(controller, task.started_at, announced, verdict, self._settings, now)
-            reactions.append((task.queue, reaction))
+            reaction = Reaction(task.queue.controller, self._settings, now)
+            reactions.append((task.queue, reaction.follow_quota(task.started_at, announced, verdict)))
         for queue, reaction in reactions:
             if reaction.warning is not None:
                 text = reaction.warning.format(waiting=f"{queue.size:,}")
@@ -98,8 +95,8 @@ class Reactions:
                     queue.controller.discount(start)
             path = [(queue, start) for queue, start in path if queue is named]
             if named is not None and not path:
-                seconds, reason = failed.verdict.seconds or 0, failed.verdict.reason
-                return [(named, pause(named.controller, Reaction(), seconds, reason, self._settings, now))]
+                reaction = Reaction(named.controller, self._settings, now)
+                return [(named, reaction.pause_key(failed.verdict.seconds or 0, failed.verdict.reason))]
         source = Source(_number_of(task), False, task.priority, task.history)
         reactions, is_explained = [], False
         # That a service sheds load with a 503 is true of all its keys, whichever has found it out.
@@ -112,9 +109,8 @@ class Reactions:
                 continue
             stop = controller.stop
             is_explained |= controller.expects_failure(start) or failed.verdict.is_quota_used_up
-            count = partial(self._count_at_stake, queue)
-            reaction = on_failure(controller, start, failed, source, self._settings, count, now)
-            reactions.append((queue, reaction))
+            reactions.append((queue, reaction := Reaction(controller, self._settings, now)))
+            reaction.on_failure(start, failed, source, partial(self._count_at_stake, queue))
             is_holding = failed.is_throttled or controller.stop is not None
             if controller.is_mixed and is_holding and not self._has_warned_of_no_key:
                 self._has_warned_of_no_key = True
@@ -129,10 +125,8 @@ class Reactions:
             self.uncounted[outage] = queue.public.key
         running = [task for task in self._slots.tasks if queue in task.queue.path]
         # An outage may begin while the backlog is still being scheduled.
-        if (
-            outage.at_stake < MOST_AT_STAKE
-            and (unfinished := queue.size + len(running)) > outage.counted_among
-        ):
+        unfinished = queue.size + len(running)
+        if outage.at_stake < MOST_AT_STAKE and unfinished > outage.counted_among:
             tasks = chain(running, queue.waiting_tasks())
             at_stake = (task for task in tasks if outage.is_at_stake(task.history))
             outage.at_stake, outage.counted_among = len(list(islice(at_stake, MOST_AT_STAKE))), unfinished

@@ -28,7 +28,7 @@ class ReadyQueue:
     """Holds every waiting task, and gives out the most urgent one that its keys' limits allow."""
 
     def __init__(self, settings: Settings, sink: EffectSink) -> None:
-        self._settings = settings
+        self.settings, self.sink = settings, sink
         self.wakeups = Deadlines()
         self.keys = KeyTree(settings, sink, self.wakeups)
         self.keyless = self.keys.keyless
@@ -53,7 +53,7 @@ class ReadyQueue:
             task.state = DELAYED
             queue.delayed[task] = None
         else:
-            rank = self._aged_rank(task) if self._settings.aging else -task.priority
+            rank = self._aged_rank(task) if self.settings.aging else -task.priority
             queue.queued.push(rank, task.serial, task)
             task.state = QUEUED
         if was is INACTIVE:
@@ -78,12 +78,12 @@ class ReadyQueue:
 
         A task that may use a reserve must not be behind one that has to leave that reserve alone.
         """
-        rank = self._settings.aging * task.scheduled_at - task.priority
+        rank = self.settings.aging * task.scheduled_at - task.priority
         return rank - _AHEAD_OF_ANY_AGE if self._has_reserves and is_urgent(task.priority) else rank
 
     def follow_reserves(self, now: float) -> None:
         """With aging, rank the urgent tasks again if the first reserve has been set or the last removed."""
-        settings = self._settings
+        settings = self.settings
         if settings.aging and settings.has_reserves() != self._has_reserves:
             self._has_reserves = not self._has_reserves
             for task in self.tasks():

@@ -66,8 +66,6 @@ def make_way(refused: Any, priority: float, has_stopped: bool, now: float) -> No
             # A rate that is no faster than the one that was refused would prove nothing.
             if not is_for_backlog or rate > _CLEARLY_FASTER * stop.pace.rate:
                 begins_at = max(now, min(controller.paused_until, now + _MOMENT))
-                outer.right_of_way, stop.least_rate = (
-                    RightOfWay(refused, priority, is_for_backlog, begins_at),
-                    rate,
-                )
+                outer.right_of_way = RightOfWay(refused, priority, is_for_backlog, begins_at)
+                stop.least_rate = rate
             return

@@ -11,8 +11,7 @@ from collections.abc import Container
 from typing import Any
 
 from ..events import task_name
-from ..policy import Settings, is_urgent
-from .effects import EffectSink
+from ..policy import is_urgent
 from .ready_queue import ReadyQueue
 from .store_gate import StoreGate
 from .task import ABANDONED, ASSIGNED, DELAYED, INACTIVE, ON_A_THREAD, QUEUED, RUNNING, Subscriber, Task
@@ -34,13 +33,8 @@ class NestedWait:
 class Slots:
     """Gives free slots to the most urgent tasks that may start, and takes them back."""
 
-    def __init__(
-        self, settings: Settings, ready: ReadyQueue, gate: StoreGate | None, sink: EffectSink
-    ) -> None:
-        self._settings = settings
-        self._ready = ready
-        self._gate = gate
-        self._sink = sink
+    def __init__(self, ready: ReadyQueue, gate: StoreGate | None) -> None:
+        self._settings, self._sink, self._ready, self._gate = ready.settings, ready.sink, ready, gate
         self.next_loan_at = math.inf  # when the limits of an awaited task will let it borrow a slot
         self.tasks: dict[Task, None] = {}  # every task that is ASSIGNED or on a thread
         self.assigned: deque[Task] = deque()  # the ASSIGNED ones, in the order in which threads take them
@@ -311,9 +305,7 @@ def _find_deadlocks(waits: list[NestedWait], evicted: Container[Task]) -> list[N
     No task can wait for a callback, so callbacks cannot be part of a cycle.
     """
     stuck = {wait.waiter: wait for wait in reversed(waits) if wait.waiter and not wait.is_deadlocked}
-    places_held = Counter(
-        queue for waiter in stuck if waiter not in evicted for queue in waiter.queue.limiting
-    )
+    places_held = Counter(queue for task in stuck if task not in evicted for queue in task.queue.limiting)
 
     def can_end(task: Task | None) -> bool:
         if task is not None and task.state in (DELAYED, QUEUED):

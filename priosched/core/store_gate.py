@@ -13,8 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from ..limits.cost import Cost, negated
 from ..limits.limiter import LONG_AGO, SharedLimiter, time_to_look_again
 from ..limits.shared import MOST_LATENESS, Adjustment, Refusal, Reply, Request, Spend, with_rates
-from ..policy import Level, Settings, is_urgent
-from .effects import EffectSink
+from ..policy import Level, is_urgent
 from .key_queue import KeyQueue
 from .ready_queue import ReadyQueue
 from .task import DELAYED, Payment, Task
@@ -45,8 +44,8 @@ class _Ask:
 class StoreGate:
     """Collects what the store is to be asked, and acts on its replies."""
 
-    def __init__(self, settings: Settings, ready: ReadyQueue, sink: EffectSink) -> None:
-        self._settings, self._ready, self._sink = settings, ready, sink
+    def __init__(self, ready: ReadyQueue) -> None:
+        self._settings, self._ready, self._sink = ready.settings, ready, ready.sink
         self._asks: dict[_Ask, None] = {}  # in the order in which their tasks were chosen
         self.kept_slots = 0
         self._adjustments: list[Adjustment] = []

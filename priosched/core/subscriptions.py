@@ -8,7 +8,6 @@ from typing import Any
 from ..events import Event
 from ..metrics import KeyMetrics, Metrics, Recorder
 from ..policy import Operation
-from . import dedupe
 from .effects import EffectSink
 from .heap import Deadlines, discard
 from .task import DONE, FAILED, OPEN, Subscriber, Task
@@ -44,20 +43,8 @@ class Counters:
     def snapshot(self, size: int, pending: int, keys: Mapping[Hashable, KeyMetrics]) -> Metrics:
         _, completed, failed, cancelled = self.outcomes
         queue_time, run_time, total_time = map(Recorder.snapshot, self._recorders)
-        return Metrics(
-            size=size,
-            pending=pending,
-            scheduled=self.scheduled,
-            completed=completed,
-            failed=failed,
-            cancelled=cancelled,
-            retried=self.retried,
-            deduped=self.deduped,
-            queue_time=queue_time,
-            run_time=run_time,
-            total_time=total_time,
-            keys=MappingProxyType(keys),
-        )
+        counts = self.scheduled, completed, failed, cancelled, self.retried, self.deduped
+        return Metrics(size, pending, *counts, queue_time, run_time, total_time, MappingProxyType(keys))
 
 
 class Subscriptions:
@@ -68,17 +55,14 @@ class Subscriptions:
         self._deadlines = deadlines
         self.counters = Counters()
         self._hooked_events = hooked_events
-        self._by_id: dict[Hashable, Subscriber] = {}
-
-    def find(self, id: Hashable) -> Subscriber | None:
-        return self._by_id.get(id)
+        self.by_id: dict[Hashable, Subscriber] = {}
 
     def open(self, subscriber: Subscriber) -> None:
         """Record a subscriber's id, and start its `total_timeout`."""
         options = subscriber._options
         if options is not None:
             if options.id is not None:
-                self._by_id[options.id] = subscriber
+                self.by_id[options.id] = subscriber
             if options.total_timeout is not None:
                 at = options.scheduled_at + options.total_timeout
                 options.deadline = self._deadlines.add(subscriber, at)
@@ -99,19 +83,19 @@ class Subscriptions:
         else:
             subscriber._value = value
             subscriber._status = status
-            if subscriber._latches or subscriber._listeners:
+            if subscriber._wakers or subscriber._listeners:
                 self._announce(subscriber)
         subscriber._task = None
         if task.subscriber is subscriber:
             task.subscriber = None
-        else:
-            dedupe.remove_subscriber(task, subscriber)
+        elif task.options and task.options.sharers:
+            task.options.sharers.remove(subscriber)
         options = subscriber._options
         if options is None:
             scheduled_at = task.scheduled_at
         else:
             scheduled_at, subscriber._options = options.scheduled_at, None
-            discard(self._by_id, options.id)
+            discard(self.by_id, options.id)
             self._deadlines.cancel(options.deadline)
             self._sink.drop_after_unlock(options)
         counters = self.counters
@@ -121,7 +105,7 @@ class Subscriptions:
             counters.flush()
 
     def _announce(self, subscriber: Subscriber) -> None:
-        if subscriber._latches:
+        if subscriber._wakers:
             self._sink.to_wake.append(subscriber)
         if subscriber._listeners:
             self._sink.effects().settled.append(subscriber)
@@ -144,26 +128,13 @@ class Subscriptions:
         if options.outbox is None:
             # A deque is large, so only a task that may have very many subscribers gets one.
             options.outbox = deque() if options.dedupe_key is not None else []
-        options.outbox.append(
-            Event(
-                name,
-                id,
-                task.fn,
-                options.key,
-                task.priority,
-                task.attempts,
-                now,
-                error,
-                delay,
-                task.serial,
-                worker,
-            )
-        )
+        of_task = task.fn, options.key, task.priority, task.attempts
+        options.outbox.append(Event(name, id, *of_task, now, error, delay, task.serial, worker))
         self._sink.effects().outboxes.append(options.outbox)
 
     def forget_all(self) -> None:
         """Begin a recovery: `recover` is to be called next for every task."""
-        self._by_id.clear()
+        self.by_id.clear()
         self.counters.scheduled = sum(self.counters.outcomes)
 
     def recover(self, task: Task) -> list[Subscriber]:

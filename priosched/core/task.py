@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from ..events import Event
 from ..limits.cost import ONE, Cost
 from ..policy import Retry, Settings
-from ..throttle.history import NO_HISTORY, History
-from ..throttle.rounds import Start
+from ..throttle.rounds import NO_HISTORY, History, Start
 from .heap import Deadline, Heap, HeapItem
 from .key_queue import KeyQueue
 
@@ -36,16 +35,6 @@ class State(Enum):
 INACTIVE, DELAYED, QUEUED, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
 ON_A_THREAD = (RUNNING, TIMED_OUT, ABANDONED)
 
-# Every legal change of state. The model test checks each change against this table.
-TRANSITIONS = {
-    INACTIVE: {DELAYED, QUEUED, ASSIGNED},  # it is added, or is to run again
-    DELAYED: {QUEUED, ASSIGNED, INACTIVE},
-    QUEUED: {DELAYED, ASSIGNED, INACTIVE},
-    ASSIGNED: {RUNNING, INACTIVE},
-    RUNNING: {TIMED_OUT, ABANDONED, INACTIVE},
-    TIMED_OUT: {ABANDONED, INACTIVE},
-    ABANDONED: {INACTIVE},
-}
 
 # A subscriber's status. Only OPEN is false.
 OPEN, DONE, FAILED, CANCELLED = range(4)
@@ -61,7 +50,7 @@ class Failure:
 
 
 @dataclass(slots=True, eq=False)
-class SubscriberOptions:
+class SubscriberOptions(HeapItem):
     """What one call of `schedule` asked for, and shares with no other caller of the same task."""
 
     id: Hashable
@@ -74,13 +63,37 @@ class SubscriberOptions:
 class Subscriber:
     """The core's part of a future. Its fields have underscores, since users set their own on futures."""
 
-    __slots__ = ("_latches", "_listeners", "_options", "_status", "_task", "_value")
+    __slots__ = ("_listeners", "_options", "_status", "_task", "_value", "_wakers")
     _status: int  # it is written after `_value`, and read without the lock
     _value: Any  # the result, or a Failure
     _task: "Task | None"  # None once the outcome is decided
     _options: SubscriberOptions | None
-    _latches: Any  # None, or a list of the latches that are to be opened when it settles
+    _wakers: Any  # None, or a list of the functions that wake whoever waits for it
     _listeners: Any  # None until it is given a callback, or is passed to `wait()`
+
+
+class Sharers(dict[Subscriber, Any]):
+    """The subscribers of a task that has a `dedupe_key`, in their order of arrival, each with its options."""
+
+    __slots__ = ("_priorities",)
+
+    def __init__(self, subscribers: list[Subscriber]) -> None:
+        self._priorities = Heap()
+        for subscriber in subscribers:
+            self.add(subscriber)
+
+    def add(self, subscriber: Subscriber) -> None:
+        self[subscriber] = subscriber._options
+        self._priorities.push(-self[subscriber].priority, 0, self[subscriber])
+
+    def remove(self, subscriber: Subscriber) -> None:
+        self._priorities.remove(self.pop(subscriber))
+
+    def set_priority(self, subscriber: Subscriber, priority: float) -> float:
+        """Change one subscriber's priority, and return the highest of them all."""
+        self[subscriber].priority = priority
+        self._priorities.place((-priority, 0), self[subscriber])
+        return -self._priorities.entries[0][0]
 
 
 class Payment(NamedTuple):
@@ -105,11 +118,8 @@ class TaskOptions:
     history: History = NO_HISTORY
     starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
     paid: Payment | None = None
-    positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
     outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
-    # A task with a dedupe_key has these in place of `Task.subscriber`. See `dedupe.py`.
-    subscribers: dict[Subscriber, HeapItem | None] | None = None
-    priorities: Heap | None = None
+    sharers: Sharers | None = None  # a task with a dedupe_key has these in place of `Task.subscriber`
 
 
 @dataclass(slots=True, eq=False)
@@ -139,6 +149,7 @@ class Task(HeapItem):
     subscriber: Subscriber | None = None
     attempts: int = 0
     attempt: AttemptState | None = None
+    positions: Sequence[tuple[Any, int | None]] = ()  # of its files: see `pool/arguments.py`
     state: State = INACTIVE
     # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
     serial: int = field(init=False)  # the order of arrival
@@ -185,9 +196,4 @@ class Task(HeapItem):
     def subscribers(self) -> list[Subscriber]:
         if self.subscriber is not None:
             return [self.subscriber]
-        return list(self.options.subscribers or ()) if self.options else []
-
-    def count_subscribers(self) -> int:
-        if self.subscriber is not None:
-            return 1
-        return len(self.options.subscribers or ()) if self.options else 0
+        return list(self.options.sharers or ()) if self.options else []

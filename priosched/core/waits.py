@@ -135,10 +135,8 @@ class WaitWarnings:
     def note_trouble(self, queue: KeyQueue, has_failed: bool, now: float) -> None:
         """A long pause or an outage is reported at once, while the task that has found it still runs."""
         self.watch(queue, now)
-        controller = queue.controller
-        is_long = controller.paused_until >= now + LONG_HOLD or (
-            controller.outage and controller.outage.is_down
-        )
+        outage = queue.controller.outage
+        is_long = queue.controller.paused_until >= now + LONG_HOLD or (outage and outage.is_down)
         if is_long and (has_failed or queue.size) and now >= self._watched[queue.public].quiet_until:
             self._warn_if_long(queue.public, _own_wait(queue, now), has_failed, now)
 

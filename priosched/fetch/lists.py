@@ -127,10 +127,9 @@ def _without_comment(url: str) -> str:
 def _has_second_cell(line: str) -> bool:
     """Whether more follows what is clearly a whole URL."""
     url, _, rest = line.partition(" ")
-    follows_a_space = (
-        bool(rest) and _is_url(url) and (_is_url(rest) or DATA_NAME.search(url.partition("?")[0]))
-    )
-    return bool(follows_a_space) or "\t" in line or '","' in line
+    if rest and _is_url(url) and (_is_url(rest) or DATA_NAME.search(url.partition("?")[0])):
+        return True
+    return "\t" in line or '","' in line
 
 
 def _ends_in_a_cell(line: str) -> bool:
@@ -151,11 +150,8 @@ def _plain_rows(lines: Lines, url_column: str) -> Rows:
     if sum(not _is_url(url) and bool(re.search(r'[\s,;|]"?https?://', url, re.I)) for url in urls) > half:
         raise unreadable(min(sample), _URL_IS_NOT_FIRST)
     all_have_spaces = len(urls) > 1 and all(_is_url(url) and " " in url for url in urls)
-    if (
-        sum(map(_has_second_cell, urls)) > half
-        or all_have_spaces
-        or (urls and all(map(_ends_in_a_cell, urls)))
-    ):
+    all_end_in_cells = urls and all(map(_ends_in_a_cell, urls))
+    if all_have_spaces or all_end_in_cells or sum(map(_has_second_cell, urls)) > half:
         raise unreadable(min(sample), _MORE_THAN_A_URL)
     for number, url in chain(sample.items(), numbered):
         if _has_second_cell(url):

@@ -226,16 +226,11 @@ class Call(ServiceCall):
         if isinstance(error, AttemptTimeout) and self._transfer is not None:
             # It may still run, and must send nothing once this is decided.
             self._transfer.abort_handle.abort()
-        return (
-            retry if retry.retries and self._may_send_again(error) and self._selects(retry, error) else None
-        )
+        return super().retry_policy(retry, error) if retry.retries and self._may_send_again(error) else None
 
-    def _selects(self, retry: Retry, error: BaseException) -> bool:
-        """Whether the error is of a kind that is retried."""
+    def is_retried_by_default(self, error: BaseException, retry: Retry) -> bool:
         if isinstance(error, RetryAfter) or has_listed_status(error, retry):
             return True
-        if retry.on is not None:
-            return retry.selects(error)
         if self._transfer is not None and self._transfer.is_in_auth:
             return is_worth_retrying(error, retry)
         if isinstance(error, HTTPError):  # it is ours, or a hook's, which may be about a request of its own
@@ -246,9 +241,8 @@ class Call(ServiceCall):
         transfer, request = self._transfer, self._hop.request
         if transfer is None or not transfer.may_have_been_sent:
             return True
-        is_refused = transfer.response is not None and was_refused(
-            transfer.response.status_code, self._verdict
-        )
+        response = transfer.response
+        is_refused = response is not None and was_refused(response.status_code, self._verdict)
         return (is_refused or _is_hooks_retry_after(error) or is_idempotent(request)) and self._hop.can_rewind
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:

@@ -47,9 +47,7 @@ def without_signature(url: str) -> str:
         return url
     parameters = [(each.partition("=")[0].lower(), each) for each in query.split("&")]
     names = {name for name, _ in parameters}
-    ignored = {
-        name for required, optional in _SIGNATURES if required <= names for name in required | optional
-    }
+    ignored = set().union(*(required | optional for required, optional in _SIGNATURES if required <= names))
     rest = [each for name, each in parameters if name not in ignored]
     return f"{base}?{'&'.join(rest)}" if rest else base
 

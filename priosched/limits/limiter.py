@@ -83,9 +83,8 @@ class Rate:
         needed = set_aside + min(amount, self.burst)
         if needed > self.burst:
             return math.inf  # it depends on when the other amount is spent
-        return max(
-            self.full_at - (self.burst - needed) * self.interval, self._fits_window_at(set_aside + amount)
-        )
+        in_bucket_at = self.full_at - (self.burst - needed) * self.interval
+        return max(in_bucket_at, self._fits_window_at(set_aside + amount))
 
     def ready_after(self, amount: float, earlier: float, now: float) -> float:
         """When `amount` may be spent, if `earlier` is spent first and as soon as it can be."""
@@ -112,10 +111,8 @@ class Rate:
         self.full_at = max(self.full_at, bucket_time) + amount * self.interval
         self._in_window += amount
         slices = self.slices
-        if slices and (
-            window_time <= slices[-1][0]
-            or (len(slices) > 1 and window_time - slices[-2][0] <= self.per / _SLICES)
-        ):
+        fits_last_slice = len(slices) > 1 and window_time - slices[-2][0] <= self.per / _SLICES
+        if fits_last_slice or (slices and window_time <= slices[-1][0]):
             slices[-1] = [max(slices[-1][0], window_time), slices[-1][1] + amount]
         else:
             slices.append([window_time, amount])
@@ -207,9 +204,8 @@ class Limiter:
         Rates with a unit count only if the key has no others. It is None if the key has no rate.
         """
         rates = [rate for rate in self.rates if rate.unit is None] or self.rates
-        return min(
-            (max(0, rate.available(now) - self._set_aside.get(rate.unit, 0)) for rate in rates), default=None
-        )
+        free = (max(0, rate.available(now) - self._set_aside.get(rate.unit, 0)) for rate in rates)
+        return min(free, default=None)
 
     def ready_at(self, cost: Cost, is_urgent: bool) -> float:
         """When a task may start. This is infinity if the passing of time alone will not allow it."""

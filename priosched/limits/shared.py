@@ -51,10 +51,8 @@ class Request(NamedTuple):
 
     def record_keys(self) -> list[str]:
         """The keys whose records are needed."""
-        keys = {
-            level.key for each in (self.spends, self.adjustments) for item in each for level in item.levels
-        }
-        return list(map(_key_text, keys))
+        items: list[Spend | Adjustment] = [*self.spends, *self.adjustments]
+        return list(map(_key_text, {level.key for item in items for level in item.levels}))
 
 
 class Refusal(NamedTuple):
@@ -194,13 +192,12 @@ class Ledger:
                 return refusal
         for level in spend.levels:
             record = self._record(level.key)
-            at, name = max(
-                (self._turn_at(record, *each, spend, since), each[0]) for each in record.rates(level).items()
-            )
+            rates = record.rates(level)
+            at, name = max((self._turn_at(record, name, rates[name], spend, since), name) for name in rates)
             if at > now:
                 due_at = min(at, now + _LONGEST_WAIT)
                 since = now if level.key in self._served else since
-                leaves_reserve = _leaves_reserve(spend, rate := record.rates(level)[name])
+                leaves_reserve = _leaves_reserve(spend, rate := rates[name])
                 record.line[self._asker] = _Note(name, since, due_at, leaves_reserve)
                 self._refusals[level.key] = Refusal(level.key, due_at, at, rate.limit, leaves_reserve)
                 return self._refusals[level.key]

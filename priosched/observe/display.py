@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Hashable
 from importlib import import_module
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..events import Event
+from ..jobs import BatchProgress
 from ..metrics import KEY_STATES, KeyMetrics, Metrics, format_duration
 from ..redaction import redact
 from ..scheduler import Scheduler
@@ -67,17 +68,6 @@ class _Transfers:
         return text, [(each.name, each.saved, each.size) for each in large[:_MOST_DOWNLOADS]]
 
 
-class Counts(Protocol):
-    """The counts that `Progress` reads from a batch. `BatchProgress` has them."""
-
-    @property
-    def total(self) -> int: ...
-    @property
-    def completed(self) -> int: ...
-    @property
-    def failed(self) -> int: ...
-
-
 class Progress:
     """A context manager that shows the progress of a scheduler or of a batch.
 
@@ -98,16 +88,16 @@ class Progress:
     ) -> None:
         self._sched, self._total = sched, total
         self._console = console or Console(stderr=True)
-        self._counts: Counts | None = None
+        self._counts: BatchProgress | None = None
         self._before: Metrics | None = None
         self._history: deque[tuple[float, int]] = deque()
         self._stop = threading.Event()
 
-    def __call__(self, counts: Counts) -> None:
+    def __call__(self, counts: BatchProgress) -> None:
         """Update the display with a batch's counts. This lets the object serve as `on_progress`.
 
         Args:
-            counts: The latest `total`, `completed` and `failed` counts, such as a `BatchProgress`.
+            counts: The batch's latest counts.
         """
         if self._counts is None:
             # Measure the rate from these first counts, so that jobs from earlier calls do not inflate it.
@@ -119,7 +109,7 @@ class Progress:
         """Whether the display updates in place, as it does on a terminal or in a notebook."""
         return self._console.is_jupyter or (self._console.is_terminal and not self._console.is_dumb_terminal)
 
-    def watch_batch(self, sched: Scheduler, counts: Counts) -> None:
+    def watch_batch(self, sched: Scheduler, counts: BatchProgress) -> None:
         """A batch that has this object as `on_progress` calls this before its first job.
 
         Args:
@@ -197,9 +187,10 @@ class Progress:
         history.append((now, settled))
         # Average the rate over the last few seconds. If fewer than 10 tasks finished in that time, keep
         # older samples too, for up to 10 minutes.
-        while len(history) > 2 and now - history[1][0] > (
-            _RATE_SPAN if settled - history[1][1] >= 10 else 600
-        ):
+        while len(history) > 2:
+            then, settled_then = history[1]
+            if now - then <= (_RATE_SPAN if settled - settled_then >= 10 else 600):
+                break
             history.popleft()
         rate = (settled - history[0][1]) / max(now - history[0][0], 1e-3)
         figures = f"{done:,}/{total:,} done, {failed:,} failed, {rate:,.{int(rate < 100)}f}/s"
@@ -218,11 +209,8 @@ def _time_left(remaining: int, rate: float, metrics: Metrics | None, keys: list[
         known, to_start = metrics.size + metrics.pending, remaining - metrics.pending
         shares = ((each, (each.size + each.pending) / known if known else 1 / len(keys)) for each in keys)
         least = max(each.least_time_for(share * to_start) for each, share in shares)
-    has_no_end = any(
-        each.state == "down" or (each.state == "paused" and not each.resumes_in) for each in keys
-    )
-    if has_no_end:
-        return ""
+    if any(each.state == "down" or (each.state == "paused" and not each.resumes_in) for each in keys):
+        return ""  # nobody knows when that ends
     estimate = remaining / rate if rate > 0 else 0
     if least >= max(estimate, 1):
         return f", at least {format_duration(least)} left"

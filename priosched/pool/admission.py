@@ -7,7 +7,6 @@ from ..core.dispatcher import Dispatcher
 from ..core.heap import Heap, HeapItem
 from ..core.task import Task
 from ..errors import QueueFull, SchedulerClosed
-from ..policy import Settings
 from ..redaction import shown
 from . import parking
 from .monitor import REENTERED, Monitor
@@ -66,13 +65,9 @@ class BlockedProducer(HeapItem):
 class Admission:
     """Stands between `schedule` and the dispatcher."""
 
-    def __init__(
-        self, monitor: Monitor, lifecycle: Lifecycle, dispatcher: Dispatcher, settings: Settings
-    ) -> None:
-        self._monitor = monitor
-        self._lifecycle = lifecycle
-        self._dispatcher = dispatcher
-        self._settings = settings
+    def __init__(self, monitor: Monitor, lifecycle: Lifecycle, dispatcher: Dispatcher) -> None:
+        self._monitor, self._lifecycle, self._dispatcher = monitor, lifecycle, dispatcher
+        self._settings = dispatcher.settings
         self.blocked = Heap()  # the most urgent first
         self._arrivals = 0
 
@@ -130,15 +125,13 @@ class Admission:
         return self._settings.max_size is not None and self._dispatcher.ready.size >= self._settings.max_size
 
     def _refusal(self, task: Task, is_blocked: bool) -> Exception | None:
-        phase = self._lifecycle.phase
+        phase, monitor = self._lifecycle.phase, self._monitor
         if self._lifecycle.broken_by is not None:
             return broken_pool(self._lifecycle.broken_by)
-        if phase is not OPEN and (
-            phase is not Phase.DRAINING or is_blocked or not acting_thread(self._monitor)
-        ):
+        if not (phase is OPEN or (phase is Phase.DRAINING and not is_blocked and acting_thread(monitor))):
             return SchedulerClosed("cannot schedule new futures after shutdown")
         id = task.options and task.options.id
-        if id is not None and self._dispatcher.subscriptions.find(id) is not None:
+        if id is not None and self._dispatcher.subscriptions.by_id.get(id) is not None:
             return ValueError(f"id {shown(id)} belongs to a task that has not settled")
         return self._dispatcher.objection_to(task)
 

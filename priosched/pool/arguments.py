@@ -3,9 +3,9 @@
 import inspect
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,32 +13,33 @@ from ..core.task import Task
 from ..throttle.responses import has_uploaded
 
 # Arguments, each with where it was, or with None if it cannot be put back.
-Positions = list[tuple[Any, int | None]]
+Positions = Sequence[tuple[Any, int | None]]
 
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")  # other iterators are often cursors or pools to share
+_FILE_WRAPPERS = ("_TemporaryFileWrapper", "FileStorage")  # tempfile's and Flask's, which forward all calls
+_PLAIN = frozenset(map(id, (str, bytes, int, float, tuple, list, dict)))  # by id, as a type may have no hash
 _ENDLESS = ("count", "cycle", "repeat")
 _MOST_MEMBERS = 100  # of one list or dict, that are looked at
 
 
-@lru_cache(256)
 def _can_be_used_up(kind: Any) -> bool:
     if kind.__module__ in _ITERATOR_MODULES:
         return (hasattr(kind, "__next__") or hasattr(kind, "__anext__")) and kind.__name__ not in _ENDLESS
-    return issubclass(kind, io.IOBase) or kind.__name__ == "_TemporaryFileWrapper"
+    return (hasattr(kind, "readable") and hasattr(kind, "seek")) or kind.__name__ in _FILE_WRAPPERS
 
 
 def _consumables(values: Iterable[Any]) -> list[Any]:
-    found = []
-    for each in values:
-        kind: Any = type(each)
-        if type(kind).__hash__ is not None and _can_be_used_up(kind):
-            found.append(each)
-    return found
+    return [each for each in values if id(type(each)) not in _PLAIN and _can_be_used_up(type(each))]
 
 
 def _arguments(task: Task) -> tuple[Any, ...]:
     given = task.args if task.kwargs is None else (*task.args, *task.kwargs.values())
     return (*given, *task.fn.args, *task.fn.keywords.values()) if type(task.fn) is partial else given
+
+
+def consumables_of(task: Task) -> list[Any]:
+    """The arguments that are files, streams or iterators. This calls none of their methods."""
+    return _consumables(_arguments(task))
 
 
 def _has_more(stream: Any) -> bool:
@@ -55,8 +56,8 @@ def _is_input(stream: Any) -> bool:
 
 def note_positions(task: Task) -> Positions:
     """Before the first attempt, find the arguments that it may use up."""
-    positions: Positions = []
-    for each in _consumables(_arguments(task)):
+    positions = []
+    for each in consumables_of(task):
         try:
             if _is_input(each):
                 positions.append((each, each.tell() if each.seekable() else None))
@@ -74,31 +75,17 @@ def rewind(positions: Positions) -> None:
 
 def why_used_up(task: Task, error: BaseException) -> str | None:
     """After an attempt: why another would not get what this one got, if it would not."""
-    noted = task.options.positions if task.options else None
-    if noted is None and any(map(_has_been_read, _consumables(_arguments(task)))):
-        return (
-            "an argument may be used up. A file is put back only for a task that has retry= or another option"
-        )
-    for each, position in noted or ():
+    for each, position in task.positions or note_positions(task):  # it may have timed out before it began
         if position is None or each.closed:
             return (
                 f"its argument of type {type(each).__name__} may be used up, and cannot be put back. "
                 "Make that argument inside the function"
             )
     if has_uploaded(error):
-        put_back = {id(each) for each, _ in noted or ()}
-        if any(
-            id(each) not in put_back and _is_exhausted(each) for each in _consumables(_within_reach(task))
-        ):
+        put_back, reachable = {id(each) for each, _ in task.positions}, _consumables(_within_reach(task))
+        if any(id(each) not in put_back and _is_exhausted(each) for each in reachable):
             return "it has sent a file or a generator that is now used up. Open that inside the function"
     return None
-
-
-def _has_been_read(value: Any) -> bool:
-    try:
-        return bool(value.readable() and value.tell())
-    except Exception:
-        return True
 
 
 def _is_exhausted(value: Any) -> bool:

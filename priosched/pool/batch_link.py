@@ -28,10 +28,7 @@ class BatchLink:
 
     def forecast(self, tasks: list[Demand], horizon: float = 0) -> list[Hold | None]:
         """For each task: what would keep it from starting within `horizon` seconds, if anything."""
-        holds: list[Hold | None] = self._monitor.transact(
-            partial(self._dispatcher.keys.forecast, tasks), horizon
-        )
-        return holds
+        return list(self._monitor.transact(partial(self._dispatcher.keys.forecast, tasks), horizon))
 
     def samples_wanted(self, key: Hashable) -> int:
         """How many of a key's next jobs are to be picked at random."""

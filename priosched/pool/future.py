@@ -1,6 +1,6 @@
 """A Future that builds its means of waiting only when somebody waits.
 
-The core writes `_status`, and then reads `_latches` and `_listeners`. A waiter adds itself to one of those,
+The core writes `_status`, and then reads `_wakers` and `_listeners`. A waiter adds itself to one of those,
 and then reads `_status`. So at least one of the two sees what the other has done, and they need no lock.
 
 This is the one file that knows the insides of `concurrent.futures`. Its `wait()` and `as_completed()` take
@@ -26,11 +26,11 @@ Field = TypeVar("Field")
 _STATES = (_base.PENDING, _base.FINISHED, _base.FINISHED, _base.CANCELLED_AND_NOTIFIED)
 _WAITER_METHODS = ("", "add_result", "add_exception", "add_cancelled")
 
-# A future creates `_latches` and `_listeners` on first need, and several threads may do so at once. While
+# A future creates `_wakers` and `_listeners` on first need, and several threads may do so at once. While
 # `_create` runs, these tables map the future to the one value that all of them are to use, which `setdefault`
 # picks atomically. The future's `__dict__` cannot serve: Python 3.11 crashes if two threads create it at
 # once.
-_chosen: dict[str, dict[object, Any]] = {"_latches": {}, "_listeners": {}}
+_chosen: dict[str, dict[object, Any]] = {"_wakers": {}, "_listeners": {}}
 
 
 class Owner(Protocol):
@@ -105,7 +105,7 @@ class TaskFuture(Subscriber, Future[T]):
     """The future that `schedule` returns."""
 
     __slots__ = ("_scheduler",)
-    _latches: list[parking.Latch] | None
+    _wakers: list[Callable[[], object]] | None
     _listeners: _Listeners | None
 
     def __init__(self, scheduler: Owner, task: Task, options: SubscriberOptions | None) -> None:
@@ -113,7 +113,7 @@ class TaskFuture(Subscriber, Future[T]):
         self._task = task
         self._options = options
         self._status = OPEN
-        self._latches = self._listeners = None
+        self._wakers = self._listeners = None
         task.subscriber = self
 
     def cancel(self) -> bool:
@@ -201,7 +201,8 @@ class TaskFuture(Subscriber, Future[T]):
             for _ in range(parking.POLLS):  # a quick task ends within these tens of microseconds
                 if self._status:
                     return
-        latches = self._add_latch(latch := parking.new_latch())
+        latch = parking.new_latch()
+        wakers = self._add_waker(latch.release)
         try:
             if self._status:
                 return
@@ -211,22 +212,25 @@ class TaskFuture(Subscriber, Future[T]):
             else:
                 parking.wait_on(latch, timeout)
         finally:
-            latches.remove(latch)
+            wakers.remove(latch.release)
         if not self._status:
             raise TimeoutError
 
-    def _add_latch(self, latch: parking.Latch) -> list[parking.Latch]:
-        """Have a latch opened at the outcome. The caller must then look whether that has come already."""
-        latches = self._create("_latches", []) if self._latches is None else self._latches
-        latches.append(latch)
-        return latches
+    def _add_waker(self, wake: Callable[[], object]) -> list[Callable[[], object]]:
+        """Have a function called at the outcome. The caller must then look whether that has come already."""
+        wakers = self._create("_wakers", []) if self._wakers is None else self._wakers
+        wakers.append(wake)
+        return wakers
 
     # The pool calls these.
 
     def _wake(self) -> None:
         """Wake the threads that are blocked in `result()`. This never blocks, and may be repeated."""
-        for latch in self._latches.copy() if self._latches else ():
-            parking.open_latch(latch)
+        for wake in self._wakers.copy() if self._wakers else ():
+            try:  # noqa: SIM105 (`suppress` would add a tenth to the time of a round trip)
+                wake()
+            except RuntimeError:
+                pass  # it has opened its latch before
 
     def _notify_waiters(self) -> None:
         """Tell the calls of `wait()` and `as_completed()`. This runs no user code, and may be repeated."""
@@ -257,8 +261,8 @@ class TaskFuture(Subscriber, Future[T]):
     def _cancel_in_child(self) -> object:
         """In a forked child, become cancelled with nobody waiting. Returns the parent's waiters."""
         self._publish(CANCELLED, None)
-        waiters = [self._latches, self._listeners, *(table.pop(self, None) for table in _chosen.values())]
-        self._latches = self._listeners = None
+        waiters = [self._wakers, self._listeners, *(table.pop(self, None) for table in _chosen.values())]
+        self._wakers = self._listeners = None
         return waiters
 
     # `concurrent.futures` and asyncio read these.
@@ -294,12 +298,13 @@ def wait_until_settled(future: Future[Any]) -> None:
     future._wait(None)
 
 
-def watch(future: Future[Any], latch: parking.Latch) -> None:
-    """Have a latch opened when the future settles, or at once if it has. That may happen more than once.
+def watch(future: Future[Any], wake: Callable[[], object]) -> None:
+    """Have a function called when the future settles, or at once if it has. That may happen more than once.
 
-    A done callback could do this too, but would cost the worker another turn at the scheduler's lock.
+    It may run under the scheduler's lock, so it must not block. A done callback could do the same, but would
+    cost the worker another turn at that lock.
     """
     assert isinstance(future, TaskFuture)
-    future._add_latch(latch)
+    future._add_waker(wake)
     if future._status:
-        latch.release()
+        future._wake()

@@ -19,7 +19,6 @@ from ..core.store_gate import StoreGate
 from ..core.task import Task
 from ..errors import DeadlockError
 from ..limits.shared import LimitStore
-from ..policy import Settings
 from .admission import Lifecycle, Phase
 from .attempt import assess_timeout, needs_user_code
 from .monitor import AfterUnlock, Monitor
@@ -42,17 +41,10 @@ class Helpers:
     """
 
     def __init__(
-        self,
-        monitor: Monitor,
-        lifecycle: Lifecycle,
-        dispatcher: Dispatcher,
-        settings: Settings,
-        hooks: Hooks,
-        name: str,
-        limit_store: LimitStore | None,
+        self, monitor: Monitor, lifecycle: Lifecycle, core: Dispatcher, hooks: Hooks, store: LimitStore | None
     ) -> None:
-        self.monitor, self.lifecycle, self.dispatcher, self.name = monitor, lifecycle, dispatcher, name
-        self._settings, self._hooks = settings, hooks
+        self.monitor, self.lifecycle, self.dispatcher = monitor, lifecycle, core
+        self._settings, self._hooks, self.name = core.settings, hooks, core.settings.name
         self.starter = Starter(monitor)
         self.timer: _Timer | None = None
         self.wakes_at = math.inf  # when the timer is to run its next transaction
@@ -60,11 +52,11 @@ class Helpers:
         self.timer_jobs: deque[AfterUnlock] = deque()  # those for which no callback thread could be started
         self.was_timer_refused = False
         # It is a field, so that a forked child keeps it alive and does not close the parent's connection.
-        self.limit_store = limit_store
+        self.limit_store = store
         self.store_thread: _StoreThread | None = None
         self.store_wakeup = monitor.new_wait_queue()
-        self._urgent = _CallbackQueue(self, f"{name}_urgent", math.inf, _URGENT_KEEP_ALIVE)
-        self._callbacks = _CallbackQueue(self, f"{name}_callbacks", 1, math.inf)
+        self._urgent = _CallbackQueue(self, f"{self.name}_urgent", math.inf, _URGENT_KEEP_ALIVE)
+        self._callbacks = _CallbackQueue(self, f"{self.name}_callbacks", 1, math.inf)
         self._handoffs = 0  # effects that a thread has taken, and will pass on after waking their waiters
 
     def start(self) -> None:
@@ -217,11 +209,8 @@ class _StoreThread(SchedulerThread):
                 helpers.store_wakeup.sleep(self._time_to_sleep)
 
     def _time_to_sleep(self) -> float:
-        return (
-            0
-            if self._helpers.lifecycle.phase is Phase.FINISHED
-            else self._gate.request_due_at() - clock.now()
-        )
+        is_finished = self._helpers.lifecycle.phase is Phase.FINISHED
+        return 0 if is_finished else self._gate.request_due_at() - clock.now()
 
     def forget(self, refusal: RuntimeError | None, now: float) -> None:
         self._helpers.store_thread = None

@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -52,7 +53,7 @@ def map_as_completed(
     pool: Pool, submit: Submit[T], items: Iterable[Item], buffersize: int | None
 ) -> Generator[tuple[Item, Future[T]], None, None]:
     if buffersize is None:
-        buffersize = max(_LEAST_BUFFER, _BUFFER_PER_SLOT * pool.concurrency)
+        buffersize = max(_LEAST_BUFFER, _BUFFER_PER_SLOT * pool.settings.concurrency)
     return _Window(pool, submit, iter(items), checks.count("buffersize", buffersize)).outcomes()
 
 
@@ -116,30 +117,18 @@ class _Window(Generic[Item, T]):
             return
         self._open[number] = item, future
         self._open_futures.add(future)
-        watch(future, _Announcement(self._settled, number))
+        watch(future, partial(self._settled.put, number))
         self._is_input_slow = monotonic() - began > _SLOW_READ
 
     def _wait_briefly(self) -> int:
         """Return the number of a settled item, or -1. The wait is brief, so that Ctrl-C always works."""
         if self._settled.empty() and self._pool.is_own_thread():
             # A task that iterates may hold the only slot, and can lend it only by waiting for one call.
-            is_stuck = self._open_futures.isdisjoint(self._pool.running_futures())
-            if is_stuck and self._settled.empty():
+            running = self._pool.read(lambda core: core.slots.running_subscribers())
+            if self._open_futures.isdisjoint(running) and self._settled.empty():
                 _, oldest = next(iter(self._open.values()))
                 wait_until_settled(oldest)
         try:
             return self._settled.get(True, parking.SLICE)
         except Empty:
             return -1
-
-
-class _Announcement:
-    """A latch that puts an item's number into a queue. The future itself would make a reference cycle."""
-
-    __slots__ = ("_number", "_queue")
-
-    def __init__(self, queue: SimpleQueue[int], number: int) -> None:
-        self._queue, self._number = queue, number
-
-    def release(self) -> None:
-        self._queue.put(self._number)

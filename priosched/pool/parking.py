@@ -9,19 +9,13 @@ import sys
 import threading
 import time
 from _thread import LockType
-from typing import Protocol
+from contextlib import suppress
 
 SLICE = 0.1  # seconds
 # How often to look at something that is about to happen, before going to sleep. That takes some tens of
 # microseconds, which is less than a sleep. With a GIL it would only hold up the thread that is to make it
 # happen.
 POLLS = 0 if getattr(sys, "_is_gil_enabled", lambda: True)() else 600
-
-
-class Latch(Protocol):
-    """What `open_latch` can open. `release` must not block, and may be called more than once."""
-
-    def release(self) -> object: ...
 
 
 def on_main_thread() -> bool:
@@ -40,12 +34,10 @@ def new_latch() -> LockType:
     return latch
 
 
-def open_latch(latch: Latch) -> None:
+def open_latch(latch: LockType) -> None:
     """Wake the thread that waits on a latch. It does no harm to call this twice."""
-    try:  # noqa: SIM105 (`suppress` would add a tenth to the time of a round trip)
+    with suppress(RuntimeError):
         latch.release()
-    except RuntimeError:
-        pass
 
 
 def wait_on(latch: LockType, timeout: float | None = None) -> bool:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import clock
 from ..core.dispatcher import Dispatcher
 from ..core.effects import Effects, EffectSink
-from ..core.task import Subscriber
 from ..errors import DeadlockError
 from ..limits.shared import LimitStore
 from ..metrics import Metrics
@@ -26,34 +25,25 @@ from .slot import Holder
 from .thread import acting_thread, own_thread
 from .workers import WorkerPool
 
+T = TypeVar("T")
+
 
 class Pool:
     """The implementation behind `Scheduler`. Its threads keep it alive after the `Scheduler` is dropped."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        name: str,
-        initializer: Callable[[], object] | None,
-        new_limit_store: Callable[[], LimitStore] | None,
-    ) -> None:
-        self._settings = settings
-        self._name = name
-        self._initializer = initializer
-        self._new_limit_store = new_limit_store
-        self._hooks = Hooks()
+    def __init__(self, settings: Settings, new_limit_store: Callable[[], LimitStore] | None) -> None:
+        self.settings, self._new_limit_store, self._hooks = settings, new_limit_store, Hooks()
         self._start_empty()
 
     def _start_empty(self) -> None:
-        settings, hooks = self._settings, self._hooks
         self.monitor = monitor = Monitor(self)
         self._lifecycle = lifecycle = Lifecycle()
-        self._sink = sink = EffectSink()
-        self._dispatcher = dispatcher = Dispatcher(settings, sink, hooks.by_event, LoggedFailure)
-        self._admission = Admission(monitor, lifecycle, dispatcher, settings)
+        self._sink = EffectSink()
+        self._dispatcher = Dispatcher(self.settings, self._sink, self._hooks.by_event, LoggedFailure)
+        self._admission = Admission(monitor, lifecycle, self._dispatcher)
         limit_store = self._new_limit_store and self._new_limit_store()
-        self._helpers = Helpers(monitor, lifecycle, dispatcher, settings, hooks, self._name, limit_store)
-        self._workers = WorkerPool(self._helpers, sink, settings, self._initializer)
+        self._helpers = Helpers(monitor, lifecycle, self._dispatcher, self._hooks, limit_store)
+        self._workers = WorkerPool(self._helpers, self._sink)
         self.add = self._admission.add  # `Scheduler` calls this for each task, so it is spared a further call
 
     def after_fork(self) -> object:
@@ -165,32 +155,16 @@ class Pool:
     # Questions
 
     @property
-    def concurrency(self) -> int:
-        return self._settings.concurrency
-
-    @property
     def is_finished(self) -> bool:
         return self._lifecycle.phase is Phase.FINISHED
 
-    def count_waiting(self) -> int:
-        return self.monitor.read_locked(lambda: self._dispatcher.ready.size)
-
-    def count_running(self) -> int:
-        return self.monitor.read_locked(self._dispatcher.slots.count_running)
-
-    def running_futures(self) -> list[Subscriber]:
-        return self.monitor.read_locked(self._dispatcher.slots.running_subscribers)
+    def read(self, question: Callable[[Dispatcher], T]) -> T:
+        """Ask the core something, under the lock."""
+        return self.monitor.read_locked(lambda: question(self._dispatcher))
 
     def begin_batch(self) -> BatchLink:
-        self._settings.is_batch = True
+        self.settings.is_batch = True
         return BatchLink(self.monitor, self._lifecycle, self._dispatcher)
-
-    def count_unfinished(self) -> int:
-        """How many tasks a shutdown would wait for."""
-        return self.monitor.read_locked(self._dispatcher.count_unfinished)
-
-    def has_indefinite_pause(self) -> bool:
-        return self.monitor.read_locked(self._dispatcher.ready.has_indefinite_pause)
 
     def is_own_thread(self) -> bool:
         return own_thread(self.monitor) is not None
@@ -208,7 +182,7 @@ class Pool:
             if isinstance(id_or_future, Future):
                 is_own = isinstance(id_or_future, TaskFuture) and id_or_future._scheduler is self
                 return is_own and change(id_or_future, to, now)
-            subscriber = self._dispatcher.subscriptions.find(id_or_future)
+            subscriber = self._dispatcher.subscriptions.by_id.get(id_or_future)
             return subscriber is not None and change(subscriber, to, now)
 
         return bool(self.monitor.transact_or_defer(find_and_change))
@@ -231,7 +205,7 @@ class Pool:
             if "concurrency" in changes:
                 self._workers.work_available.wake_all()  # some may now be surplus
 
-        self._settings.check(changes)
+        self.settings.check(changes)
         self.monitor.transact_or_defer(configure)
 
     def set_hook(self, event: str, token: object, hook: Hook | None) -> None:
@@ -280,7 +254,7 @@ class Pool:
 
     def give_back_slots(self, is_last_thread: bool = False) -> None:
         """Before a shutdown waits for the `slot` blocks, end those that might keep it waiting for ever."""
-        for each in self.monitor.read_locked(lambda: [task.fn for task in self._dispatcher.slots.tasks]):
+        for each in self.read(lambda core: [task.fn for task in core.slots.tasks]):
             if isinstance(each, Holder) and each.may_never_end(is_last_thread):
                 each.leave()
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from ..core.dispatcher import Dispatcher
 from ..redaction import log_error
 from .admission import PausedTaskPolicy
 from .log import unread_failures
@@ -101,7 +102,7 @@ def close_after_error(pool: Pool, error: BaseException) -> None:
         pool.close(_policy_after(error))
         # Python shows the error only when the block has been left, which may take hours.
         is_failure = _policy_after(error) is PausedTaskPolicy.CANCEL and not isinstance(error, GeneratorExit)
-        if is_failure and (count := pool.count_unfinished()):
+        if is_failure and (count := pool.read(Dispatcher.count_unfinished)):
             tasks = "1 task is" if count == 1 else f"{count:,} tasks are"
             message = f"an exception is leaving a scheduler's with block, but first {tasks} still to run"
             log_error(message, error)
@@ -130,7 +131,7 @@ def _drain_briefly(pool: Pool, error: BaseException | None, other_threads_run: b
     pool.give_back_slots(is_last_thread=not other_threads_run)
     if other_threads_run:
         # Another thread may still call `resume`, so paused tasks are left to the second call of `_at_exit`.
-        return pool.join(0.1) or pool.has_indefinite_pause()
+        return pool.join(0.1) or pool.read(lambda core: core.ready.has_indefinite_pause())
     pool.set_paused_task_policy(_policy_after(error))
     return pool.join(0.1)
 
@@ -175,7 +176,7 @@ def _at_exit(is_last: bool) -> None:
     other_threads_run = any(not thread.daemon and thread is not main for thread in threading.enumerate())
     if is_last and other_threads_run:  # only Ctrl-C ends Python's own wait for them
         error = KeyboardInterrupt()
-        if any(pool.count_unfinished() for pool in _live_pools()):
+        if any(pool.read(Dispatcher.count_unfinished) for pool in _live_pools()):
             exit_as_if_raised(error)
     try:
         if not _exit_has_run:

@@ -78,7 +78,7 @@ def hold_slot(
     thread = calling_thread()
     holder, future = Holder(sys._getframe(2), thread.task if thread else None), None
     try:
-        watch(future := schedule(holder), holder.has_news)
+        watch(future := schedule(holder), holder.has_news.release)
         # A task lends its own slot to the block. So does an outer block, but only if it might wait for ever.
         needs_loan = own_thread(monitor) is not None or (seconds is None and not future.running())
         lender = acting_thread(monitor) if needs_loan else None
@@ -115,7 +115,7 @@ def _run_block(
     finally:
         with suppress(ValueError):  # a generator around the block has moved to another context
             innermost_slot.reset(token)
-        watch(future, has_ended := parking.new_latch())
+        watch(future, (has_ended := parking.new_latch()).release)
         holder.leave()
         # This wait is bounded, since a finalizer may be running it on a thread that the holder needs.
         if not monitor.is_held_here() and parking.wait_on(has_ended, GRACE) and not future.cancelled():

@@ -3,7 +3,7 @@
 import math
 import sys
 from _thread import LockType
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from enum import Enum, auto
@@ -15,7 +15,7 @@ from ..core.effects import EffectSink
 from ..core.slots import NestedWait
 from ..core.task import ABANDONED, RUNNING, Task
 from ..errors import DeadlockError, well_formed
-from ..policy import Operation, Settings
+from ..policy import Operation
 from ..redaction import log_error, logger
 from ..throttle.responses import NO_RESPONSES, FailedResponse, has_uploaded, is_response
 from ..throttle.retry import FailedAttempt, is_final, is_unheeded_refusal
@@ -75,11 +75,9 @@ class WorkerPool:
     kinds.
     """
 
-    def __init__(
-        self, helpers: Helpers, sink: EffectSink, settings: Settings, initializer: Callable[[], object] | None
-    ) -> None:
+    def __init__(self, helpers: Helpers, sink: EffectSink) -> None:
         self.monitor, self.lifecycle, self.dispatcher = helpers.monitor, helpers.lifecycle, helpers.dispatcher
-        self._helpers, self.sink, self.settings, self.initializer = helpers, sink, settings, initializer
+        self._helpers, self.sink, self.settings = helpers, sink, helpers.dispatcher.settings
         self.work_available = self.monitor.new_wait_queue()
         self.workers: dict[Worker, None] = {}
         self.available = 0  # how many of them are AVAILABLE
@@ -179,9 +177,9 @@ class Worker(SchedulerThread):
     def _initialize(self) -> Context | None:
         """Run the `initializer`, and return the context variables that it has set."""
         pool = self._pool
-        if pool.initializer is not None:
+        if pool.settings.initializer is not None:
             try:
-                pool.initializer()
+                pool.settings.initializer()
             except BaseException as error:
                 log_error("the initializer raised", error)
                 pool.monitor.transact(pool.break_down, error)

@@ -13,6 +13,8 @@ from .rows import priority_of
 PAGE_ROWS, PAGE_BYTES = 2000, 8_000_000  # a page of outcomes ends at either
 
 _BATCH = "SELECT number FROM batches WHERE name = $1"
+_NAMES = "SELECT number, name FROM batches ORDER BY number"
+_ERRORS = f"SELECT batch, id, value FROM {{jobs}} WHERE state >= {FAILED} ORDER BY rank, position"
 _COUNT_TIERS = f"""SELECT batch, rank, count(CASE WHEN state = {DONE} THEN 1 END),
     count(CASE WHEN state >= {FAILED} THEN 1 END), count(*) FROM {{jobs}} GROUP BY 1, 2 ORDER BY 1, 2"""
 
@@ -87,13 +89,7 @@ class Admin(ABC):
         return running
 
     def status(self) -> list[BatchStatus]:
-        names, tiers, errors = self.read(
-            Statement("SELECT number, name FROM batches ORDER BY number"),
-            Statement(_COUNT_TIERS),
-            Statement(
-                f"SELECT batch, id, value FROM {{jobs}} WHERE state >= {FAILED} ORDER BY rank, position"
-            ),
-        )
+        names, tiers, errors = self.read(*map(Statement, (_NAMES, _COUNT_TIERS, _ERRORS)))
         running = self.running()
         batches = {n: BatchStatus(decode(name), [], {}, running.get(decode(name), [])) for n, name in names}
         for batch, rank, done, failed, total in tiers:

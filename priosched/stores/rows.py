@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from .. import checks
 from ..errors import StoreError
 from ..jobs import BatchResult, Job, JobId, priority_number
 from ..limits.cost import Demand, as_argument, check_cost
@@ -27,6 +28,8 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, position: int) -> "Row":
+        if not isinstance(job, Job):
+            raise checks.wrong_type("each of jobs", "a Job", job)
         try:
             data = "null" if job.data is None else encode_data(job.data)
         except (TypeError, ValueError, RecursionError) as error:

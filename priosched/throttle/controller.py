@@ -18,11 +18,10 @@ import math
 from copy import copy
 
 from ..limits.limiter import LONG_AGO
-from .history import NO_HISTORY, History
+from .headers import Quota
 from .outage import Outage
 from .pace import CALLS_IN_A_CYCLE, FEW_CALLS, Pace
-from .quota import Quota
-from .rounds import Evidence, Round, Start, Stop
+from .rounds import NO_HISTORY, Evidence, History, Round, Start, Stop
 from .verdict import Kind
 from .window import Window
 

@@ -3,7 +3,7 @@
 import math
 
 from ..policy import Retry, Settings
-from .history import History
+from .rounds import History
 from .verdict import Verdict
 
 BACKLOG = 50  # with fewer tasks at stake, failing quickly usually serves the caller better than waiting

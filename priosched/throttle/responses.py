@@ -13,9 +13,7 @@ READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT_METHODS = READ_METHODS | {"PUT", "DELETE"}
 _RESPONSE_CLASS = re.compile(r"(requests|httpx\d*)(\.\w+)*\.Response")
 # A body of these types is made from values, and not read from a file.
-_REPEATABLE_BODY = re.compile(
-    r"application/([\w.-]+\+)?json|application/x-www-form-urlencoded", re.IGNORECASE
-)
+_REPEATABLE_BODY = re.compile(r"application/(([\w.-]+\+)?json|x-www-form-urlencoded)", re.IGNORECASE)
 _MOST_CLASSES = 1000
 
 # The classes that `is_response` has said no to, by their ids. Looking here first is quicker than any call.

@@ -20,8 +20,8 @@ from ..errors import RetryAfter
 from ..policy import Operation, Retry
 from .controller import Controller
 from .headers import Announcement
-from .history import NO_HISTORY, History
 from .outage import BACKLOG
+from .rounds import NO_HISTORY, History
 from .verdict import UNKNOWN, Kind, Verdict, answer_in, causes, judge, judge_error, without_effect
 
 MOST_REFUSALS = 10  # how often a throttled task runs again, unless there is reason to wait for longer
@@ -67,10 +67,8 @@ class FailedAttempt(NamedTuple):
 
     def is_suspect(self, history: History, key: Controller) -> bool:
         """Whether the task has been blamed for such a failure before, and others have succeeded since."""
-        has_failed = (
-            history.refusals > 0 if self.is_throttled else history.failures > 0 or history.excused >= _OFTEN
-        )
-        return has_failed and key.has_passed_by(history) and not self.is_demanded
+        has_failed = history.refusals if self.is_throttled else history.failures or history.excused >= _OFTEN
+        return bool(has_failed) and key.has_passed_by(history) and not self.is_demanded
 
 
 CUT_SHORT = FailedAttempt(UNKNOWN)  # for an attempt that was signalled to stop
@@ -108,11 +106,22 @@ class ServiceCall(Operation):
     was_signalled = False  # whether any of its attempts has been asked to stop
 
     def retry_policy(self, retry: Retry | None, error: BaseException) -> Retry | None:
-        return retry if has_listed_status(error, retry) else super().retry_policy(retry, error)
+        if retry is None:
+            return super().retry_policy(retry, error)
+        if retry.on is None:
+            return retry if self.is_retried_by_default(error, retry) else None
+        is_selected = isinstance(error, RetryAfter) or has_listed_status(error, retry) or retry.selects(error)
+        return retry if is_selected else None
+
+    def is_retried_by_default(self, error: BaseException, retry: Retry) -> bool:
+        """Whether an error is retried under a policy that has no `on`."""
+        return isinstance(error, Exception)
 
     def verdict_on(self, error: BaseException, policy: Retry | None) -> Verdict | None:
-        """`policy` is what `retry_policy` has returned."""
-        return verdict_for_callable(error, policy)
+        """An SDK's error acts on the key only if the `policy` that has been chosen for it has retries."""
+        verdict = judge_error(error, policy.statuses if policy else (), time.time())
+        has_effect = isinstance(error, RetryAfter) or (policy and policy.retries)
+        return verdict if has_effect else without_effect(verdict)
 
     def is_retry_free(self) -> bool:
         """Whether the attempt that has failed got further than any before it, so that it spends no retry."""
@@ -120,14 +129,6 @@ class ServiceCall(Operation):
 
     def on_giving_up(self) -> None:
         """The task has no retry left, so it is probably about to end. Not every ending calls this."""
-
-
-def verdict_for_callable(error: BaseException, policy: Retry | None) -> Verdict | None:
-    """An SDK's error acts on the key only if the task has retries, and its policy selects the error."""
-    verdict = judge_error(error, policy.statuses if policy else (), time.time())
-    return (
-        verdict if isinstance(error, RetryAfter) or (policy and policy.retries) else without_effect(verdict)
-    )
 
 
 def is_unheeded_refusal(error: BaseException) -> bool:
@@ -138,11 +139,10 @@ def is_unheeded_refusal(error: BaseException) -> bool:
     return False
 
 
-def has_listed_status(error: BaseException, retry: Retry | None) -> bool:
+def has_listed_status(error: BaseException, retry: Retry) -> bool:
     """Whether `Retry.statuses` selects an error, whatever `Retry.on` says."""
-    if retry is None or not retry.statuses:
-        return False
-    return (answer := answer_in(error)) is not None and answer.status in retry.statuses
+    answer = answer_in(error) if retry.statuses else None
+    return answer is not None and answer.status in retry.statuses
 
 
 def is_worth_retrying(error: BaseException, retry: Retry) -> bool:
@@ -153,11 +153,9 @@ def is_worth_retrying(error: BaseException, retry: Retry) -> bool:
     if is_final_failure(error):
         return False
     answer = answer_in(error)
-    if answer is not None and 400 <= answer.status < 500:
-        return (
-            answer.status in _RETRIED_CLIENT_ERRORS or judge(answer, retry.statuses, time.time()) is not None
-        )
-    return isinstance(error, Exception)
+    if answer is None or not 400 <= answer.status < 500 or answer.status in _RETRIED_CLIENT_ERRORS:
+        return isinstance(error, Exception)
+    return judge(answer, retry.statuses, time.time()) is not None
 
 
 def decide(

@@ -1,4 +1,4 @@
-"""What a controller records of its key's attempts: each start and failure, the current round, and a stop."""
+"""What is recorded of attempts: a task's history, and a key's starts, failures, current round and stop."""
 
 import math
 from collections import deque
@@ -12,6 +12,23 @@ from .window import Window
 
 _MANY_SOURCES = 3
 _RECENT_STARTS = 100
+
+
+class History(NamedTuple):
+    """How a task's earlier attempts have failed."""
+
+    failures: int = 0  # those that have spent a retry
+    refusals: int = 0  # those that were throttled
+    excused: int = 0  # the others, which a key's load or an outage has explained
+    blamed_at: float = math.inf  # when it first failed in a way that may have been its own fault
+    is_on_last_retry: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.failures + self.refusals + self.excused
+
+
+NO_HISTORY = History()
 
 
 class Start:
@@ -77,9 +94,7 @@ class Round:
     def has_failed(self, failures: int, of_starts: int) -> bool:
         """Whether so many of some run of consecutive starts have failed."""
         numbers = sorted(self._failed)
-        return any(
-            last - first < of_starts for first, last in zip(numbers, numbers[failures - 1 :], strict=False)
-        )
+        return any(last - numbers[n] < of_starts for n, last in enumerate(numbers[failures - 1 :]))
 
     def confirms(self, verdict: Verdict) -> bool:
         """Whether failures like this one are about the key, and not about a run of broken tasks."""

@@ -95,10 +95,8 @@ def _answer_of(error: BaseException) -> Answer | None:
     status = next((each for each in _values(error, status_fields) if isinstance(each, int)), 0)
     if not 100 <= status < 600:
         return None
-    pairs = next(
-        (each.items() for each in _values(error, tables.HEADER_FIELDS) if hasattr(each, "items")), ()
-    )
-    headers = {str(name).lower(): str(value).strip() for name, value in pairs}
+    given: Any = next((each for each in _values(error, tables.HEADER_FIELDS) if hasattr(each, "items")), {})
+    headers = {str(name).lower(): str(value).strip() for name, value in given.items()}
     code = next((each for each in _values(error, tables.CODE_FIELDS) if isinstance(each, str)), "")
     answer = Answer(int(status), headers, code, _loaded_body(error))
     if status == 200:
@@ -172,17 +170,10 @@ def judge(answer: Answer, also_retried: Container[int], wall_time: float) -> Ver
     ):
         seconds = _wait_in(text) if seconds is None else seconds
         reset_in = quota.reset_in if quota is not None and is_used_up and seconds is None else None
-        is_account_limited = code in tables.DEFAULT_WAITS or (
-            status == 403 and code in tables.THROTTLING_CODES
-        )
-        return Verdict(
-            Kind.THROTTLED,
-            # A wait of 0 is taken for no advice, or a refused task would be sent again and again at once.
-            seconds or reset_in or tables.DEFAULT_WAITS.get(code),
-            is_quota_used_up=is_used_up or is_account_limited,
-            is_until_reset=bool(reset_in),
-            reason=reason,
-        )
+        # A wait of 0 is taken for no advice, or a refused task would be sent again and again at once.
+        seconds = seconds or reset_in or tables.DEFAULT_WAITS.get(code)
+        is_used_up |= code in tables.DEFAULT_WAITS or (status == 403 and code in tables.THROTTLING_CODES)
+        return Verdict(Kind.THROTTLED, seconds, is_used_up, is_until_reset=bool(reset_in), reason=reason)
     if status in tables.UNAVAILABLE_STATUSES:
         return Verdict(
             Kind.UNAVAILABLE,

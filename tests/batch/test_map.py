@@ -190,7 +190,7 @@ def test_nan_may_be_an_item_and_a_result(on_both):
 
 @pytest.mark.parametrize("items", [[0], [0, 1, 2]])
 def test_a_result_that_cannot_be_stored_stops_the_map(on_both, items):
-    with pytest.raises(BatchError, match="not JSON"):
+    with pytest.raises(BatchError, match=r"not JSON.*\nThat job is item 0\."):
         on_both(bytes, items, concurrency=1, return_exceptions=True)
 
 
@@ -229,8 +229,11 @@ def test_key_cost_and_priority_may_be_functions_of_the_item(on_both):
 
 def test_the_limit_applies_to_the_key_which_is_the_name(on_file):
     assert on_file(lambda _: current_task().key, [1]) == ["test"]
-    with pytest.raises(ValueError, match="can never fit"):
-        on_file(never, [2], limit=Limit(rate=1), cost=2)
+
+
+def test_an_error_about_a_cost_names_the_item(on_file):
+    with pytest.raises(ValueError, match=r"can never fit.*\nThat job is item 1\."):
+        on_file(never, [1, 2], limit=Limit(rate=1), cost=abs)
 
 
 @pytest.mark.parametrize("items", ["text", b"text", 5])

@@ -11,7 +11,7 @@ from priosched import Limit, Requeue, Retry, RetryAfter
 from priosched.core.dispatcher import Dispatcher
 from priosched.core.effects import EffectSink
 from priosched.core.slots import NestedWait
-from priosched.core.task import OPEN, TRANSITIONS, Subscriber, SubscriberOptions, Task, TaskOptions
+from priosched.core.task import OPEN, State, Subscriber, SubscriberOptions, Task, TaskOptions
 from priosched.events import EVENTS
 from priosched.limits.cost import ONE
 from priosched.policy import Settings
@@ -21,10 +21,21 @@ from .model import Job, Model, Person, Wait, most, path
 
 OUTCOMES = (None, "done", "error", "cancelled")
 KEYS = (None, None, "a", "b", 3, ("a", "x"), ("a", "y"), ("a", "x", 1), ("b", "x"))
+INACTIVE, DELAYED, QUEUED, ASSIGNED, RUNNING, TIMED_OUT, ABANDONED = State
+# Every legal change of state. The model test checks each change against this table.
+TRANSITIONS = {
+    INACTIVE: {DELAYED, QUEUED, ASSIGNED},  # it is added, or is to run again
+    DELAYED: {QUEUED, ASSIGNED, INACTIVE},
+    QUEUED: {DELAYED, ASSIGNED, INACTIVE},
+    ASSIGNED: {RUNNING, INACTIVE},
+    RUNNING: {TIMED_OUT, ABANDONED, INACTIVE},
+    TIMED_OUT: {ABANDONED, INACTIVE},
+    ABANDONED: {INACTIVE},
+}
 
 
 class CheckedSubscriber(Subscriber):
-    _latches = _listeners = None
+    _wakers = _listeners = None
 
     def __init__(self, task, options):
         self._task, self._options, self._status = task, options, OPEN
@@ -166,7 +177,7 @@ class Run:
 
     def do_pass_time(self, seconds=None):
         late = self.model.pass_time(self.rng.choice([0.25, 0.25, 1, 2]) if seconds is None else seconds)
-        theirs = {task: error for task, error in self.core.expire(self.now) if task.count_subscribers()}
+        theirs = {task: error for task, error in self.core.expire(self.now) if task.subscribers()}
         assert set(theirs) == {self.tasks[job] for job in late}
         self.unresolved += [(job, theirs[self.tasks[job]]) for job in late]
 
@@ -294,7 +305,7 @@ class Run:
         assert core.next_wakeup(self.now) > self.now
         for person, subscriber in self.subscribers.items():
             assert OUTCOMES[subscriber._status] == person.outcome
-            assert (core.subscriptions.find(person.id) is subscriber) == (
+            assert (core.subscriptions.by_id.get(person.id) is subscriber) == (
                 person.id is not None and person.outcome is None
             )
         effects, self.sink.pending = self.sink.pending, None
@@ -397,7 +408,7 @@ def check_is_empty(run):
     assert all(subscriber._status for subscriber in run.subscribers.values())
     assert metrics.scheduled == metrics.completed + metrics.failed + metrics.cancelled == len(run.subscribers)
     assert not metrics.keys
-    assert not any((core.subscriptions._by_id, core._dedupe._tasks, core._dedupe._results, core.slots.tasks))
+    assert not any((core.subscriptions.by_id, core._dedupe.tasks, core._dedupe.results, core.slots.tasks))
     assert not any((core._deadlines.entries, core.keys.ready.entries, core.ready.tasks(removed_too=True)))
 
 

@@ -79,4 +79,4 @@ def test_chaos(serve, ca, seed):
         for url, n in attempts.items()
         if urlsplit(url).path not in cancelled | timed_out
     )
-    assert not http._pool._dispatcher._dedupe._tasks
+    assert not http._pool._dispatcher._dedupe.tasks

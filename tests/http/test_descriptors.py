@@ -75,7 +75,7 @@ def test_fetch_starts_no_download_that_would_spend_its_time_waiting_for_descript
     def observe(http):
         yield
         budget.measure()  # the stores are open by now
-        say(budget.capacity // PER_DOWNLOAD - http._pool.concurrency)
+        say(budget.capacity // PER_DOWNLOAD - http._pool.settings.concurrency)
     fetch([sys.argv[2]], sys.argv[1], concurrency=200, limits={limits}, observe=observe)
     """
     (room_for_more,) = run_script(FEW_DESCRIPTORS + script, tmp_path, server.url())

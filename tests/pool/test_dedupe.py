@@ -49,7 +49,7 @@ def test_a_time_to_live_keeps_successes_only(make):
     assert [sched.schedule(flaky, dedupe_key=1).result() for _ in range(3)] == ["ok"] * 3
     assert len(flaky.times) == 2
     sched.configure(dedupe_ttl=0.01)
-    until(lambda: not sched._pool._dispatcher._dedupe._results)
+    until(lambda: not sched._pool._dispatcher._dedupe.results)
     assert sched.schedule(int, dedupe_key=1).result() == 0
 
 

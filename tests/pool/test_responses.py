@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import requests
 
-from priosched import Provisional, Retry, RetryAfter, TaskTimeout, current_task
+from priosched import Provisional, Requeue, Retry, RetryAfter, TaskTimeout, current_task
 
 from ..support import PATIENCE, fail
 from ..throttle.test_real_services import Cap
@@ -202,9 +202,9 @@ def test_a_task_that_has_closed_its_file_is_not_retried(sched):
     assert (type(error), "BytesIO" in error.__notes__[0]) == (OSError, True)
 
 
-def test_a_plain_task_that_has_read_its_file_does_not_get_it_empty_after_retry_after(make):
-    future = make(1).submit(read_and_fail_once, io.BytesIO(b"abc"), partial(RetryAfter, 0))
-    assert "retry=" in future.exception(PATIENCE).__notes__[0]
+@pytest.mark.parametrize("error", [partial(RetryAfter, 0), partial(Requeue, "other")])
+def test_a_task_with_no_options_gets_its_file_put_back_too(make, error):
+    assert make(1).submit(read_and_fail_once, io.BytesIO(b"abc"), error).result(PATIENCE) == b"abc"
 
 
 def test_a_task_that_has_timed_out_does_not_get_its_generator_again(sched):

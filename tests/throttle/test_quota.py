@@ -1,7 +1,6 @@
 import math
 
-from priosched.throttle.headers import Announcement, announcement
-from priosched.throttle.quota import Quota
+from priosched.throttle.headers import Announcement, Quota, announcement
 
 
 def test_requests_in_flight_count_against_what_remains():

@@ -35,9 +35,8 @@ class Admin(admin.Admin):
                 answers = []
                 for sql, args, most_bytes in statements:
                     sql = sql.format(jobs="jobs", details=details, has_id="md5(id) = md5($2)")
-                    answers.append(
-                        await db.fetch(_UP_TO_SIZE % (sql, most_bytes) if most_bytes else sql, *args)
-                    )
+                    sql = _UP_TO_SIZE % (sql, most_bytes) if most_bytes else sql
+                    answers.append(await db.fetch(sql, *args))
                 return answers
 
         return run_connected(Address(self.location), read)

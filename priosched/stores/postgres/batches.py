@@ -188,10 +188,8 @@ async def add_jobs(db: Connection, batch: BatchRow, rows: Sequence[Row]) -> None
 
 def digest(jobs: JobSpool) -> str:
     """A hash that is the same for the same jobs in any order."""
-    hashes = (
-        int.from_bytes(hashlib.sha256(repr((*row[:4], row[6])).encode()).digest()) for row in jobs.rows()
-    )
-    return f"{sum(hashes):x}"
+    hashes = (hashlib.sha256(repr((*row[:4], row[6])).encode()).digest() for row in jobs.rows())
+    return f"{sum(map(int.from_bytes, hashes)):x}"
 
 
 async def submit_jobs(

@@ -93,9 +93,8 @@ class ClaimTransaction:
             if claim.outcome is None:
                 if claim.new_key is not None:
                     await upsert_keys(db, batch, [claim.new_key])
-                await db.queue.retry(
-                    claim.queue_row, claim.delay, claim.new_key and batch.entrypoint(claim.new_key)
-                )
+                new_entrypoint = claim.new_key and batch.entrypoint(claim.new_key)
+                await db.queue.retry(claim.queue_row, claim.delay, new_entrypoint)
                 continue
             ended.append(claim.queue_row)
             if claim.outcome.added:
@@ -202,7 +201,7 @@ class ClaimTransaction:
             WHERE number = ANY($1) AND number = job AND run = $3 AND rank = coalesce($4, rank)
             RETURNING number, id, data, key, rank, named, position, cost, attempts, failures, retry_afters,
                 excused, blamed_at - $6 AS blamed_at, CASE WHEN started > $2 THEN started END AS start_number,
-                (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crash_count""",
+                (SELECT strikes FROM jobs AS old WHERE old.number = jobs.number) AS crashes""",
             *([job_number(row) for row in rows], batch.starts, batch.run, batch.rank, list(keys)),
             self.clock_offset,
         )
@@ -210,9 +209,7 @@ class ClaimTransaction:
         jobs = {job["number"]: job for job in found}
         # A job is missing if it is no longer in the batch's open tier.
         await self._complete([row for row in rows if job_number(row) not in jobs])
-        return [
-            _claim_of(row, job, keys[row.entrypoint]) for row in rows if (job := jobs.get(job_number(row)))
-        ]
+        return [_claim_of(row, job, keys) for row in rows if (job := jobs.get(job_number(row)))]
 
     async def note_start_alone(self, claim: ClusterClaim) -> bool:
         """Raise the crash count of a job that is about to run alone. False if it has been taken over."""
@@ -221,12 +218,12 @@ class ClaimTransaction:
         return bool(await self.db.fetchval(sql, claim.number, claim.queue_row.id, self.process))
 
 
-def _claim_of(row: QueueRow, job: Any, key: str) -> ClusterClaim:
-    counts = (job["failures"], job["retry_afters"], job["excused"], job["blamed_at"])
-    claim = ClusterClaim(
-        job[0], Row(*job[1:8]), key, job["attempts"], counts, queue_row=row, crash_count=job["crash_count"]
-    )
-    claim.start_number = job["start_number"]
+def _claim_of(row: QueueRow, job: Any, keys: Mapping[str, str]) -> ClusterClaim:
+    """`keys` has the key of each entrypoint."""
+    key, crashes = keys[row.entrypoint], job["crashes"]
+    claim = ClusterClaim(job["number"], Row(*job[1:8]), key, queue_row=row, crash_count=crashes)
+    claim.history = job["failures"], job["retry_afters"], job["excused"], job["blamed_at"]
+    claim.earlier_attempts, claim.start_number = job["attempts"], job["start_number"]
     if claim.crash_count >= CRASHES_TO_FAIL:
         claim.outcome, claim.earlier_attempts = CRASHED, claim.earlier_attempts + claim.crash_count
     return claim

@@ -79,7 +79,7 @@ ALTER TABLE spending REPLICA IDENTITY FULL;
 ALTER TABLE batches ADD pauses bigint NOT NULL DEFAULT 0;  -- counts the pauses that processes have written
 ALTER TABLE jobs DROP tier,
     ADD excused int NOT NULL DEFAULT 0,                    -- failures that have spent no retry
-    ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/history.py
+    ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/rounds.py
     ADD has_failed bool NOT NULL DEFAULT false;            -- in an earlier call
 CREATE INDEX ON jobs (batch, run, ({INDEXED_KEY}));
 ALTER TABLE keys DROP cap, DROP picked, DROP token_at, ALTER head_priority TYPE bigint,
@@ -103,9 +103,8 @@ _COUNT_OLDER_PROCESSES = {
 
 async def version(db: Connection) -> int:
     """The format version, or 0 if the schema is missing or empty. One that is not ours is refused."""
-    tables = {
-        name for (name,) in await db.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'")
-    }
+    sql = "SELECT tablename FROM pg_tables WHERE schemaname = 'priosched'"
+    tables = {name for (name,) in await db.fetch(sql)}
     if tables and not tables >= {"format", "batches"}:
         raise StoreError(f"{db.address}: the schema priosched holds other tables, and is not a store")
     found: int = await db.fetchval("SELECT version FROM format") if tables else 0
@@ -120,9 +119,8 @@ async def install(db: Connection) -> None:
         if (found := await version(db)) == VERSION:
             return
         if not found:
-            await db.queue.install(
-                create_schema=await db.fetchval("SELECT to_regnamespace('priosched') ISNULL")
-            )
+            needs_schema = await db.fetchval("SELECT to_regnamespace('priosched') ISNULL")
+            await db.queue.install(create_schema=needs_schema)
         elif await db.fetchval(_COUNT_OLDER_PROCESSES[found]):
             raise older_process_error(str(db.address))
         else:  # a migration may rewrite the row of every job

@@ -31,11 +31,9 @@ def submit(
     Returns the numbers of the batch and of this call, as `batch` and `run`. The jobs that are left on `board`
     count as having crashed.
     """
-    db.execute(
-        "INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1",
-        [encode(name)],
-    )
-    batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", [encode(name)]).fetchone()
+    text = [encode(name)]
+    db.execute("INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1", text)
+    batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", text).fetchone()
     this_call = {"batch": batch, "run": run}
     if board is not None and (left := board.read())[:2] == (batch, run - 1):  # an older one was counted
         _count_crash(db, left[3])
@@ -80,10 +78,8 @@ def add(db: sqlite3.Connection, this_call: Mapping[str, int], rows: Sequence[Row
     """
     numbers = []
     for row in rows:
-        values = {**this_call, **row._asdict()}
-        known = db.execute(
-            f"SELECT number, run, {_STATE} FROM jobs WHERE batch = :batch AND id = :id", values
-        ).fetchone()
+        sql = f"SELECT number, run, {_STATE} FROM jobs WHERE batch = ? AND id = ?"
+        known = db.execute(sql, [this_call["batch"], row.id]).fetchone()
         if known is None:
             (number,) = db.execute("SELECT max(number) + 1 FROM jobs").fetchone()
         elif known[1] != this_call["run"] and known[2] in (PENDING, FAILED):
