@@ -1,5 +1,6 @@
 """`priosched fetch`: downloads a list of URLs to files."""
 
+import gc
 import os
 import re
 import sys
@@ -128,6 +129,7 @@ def fetch(source: BinaryIO, out: str, timeline: str | None, **options: Any) -> N
     Run it again to resume. It exits with 0 if every file is there, 1 if not, and 2 for a bad list or option.
     """
     began = time.monotonic()
+    gc.set_threshold(20_000)  # by default, Python would go through a long list's rows again and again
     of_list = {name: options.pop(name) for name in ("url_column", "path_column", "encoding")}
     latest, display = BatchProgress(0, 0, 0), None
 
