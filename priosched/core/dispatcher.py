@@ -168,7 +168,7 @@ class Dispatcher:
         if is_anonymous or self._subscribe(task, options, now):
             self._set_key(task, options, options.key)
             self._enqueue(task, now + options.delay, now)
-        if subscriber._options is not None:
+        if subscriber._options is not None and subscriber._options.deadline is not None:
             self._settle_if_hopeless(subscriber, None, now)
 
     def reject(self, task: Task, error: BaseException, now: float) -> None:

@@ -54,8 +54,9 @@ def _clear_tls_errors() -> None:
 class AbortHandle:
     """Lets another thread abort one attempt. The attempt uses it as a context manager, on its own thread.
 
-    Only `shutdown` on the raw descriptor wakes a thread in every phase. It is done on a duplicate, which
-    cannot be closed and reused meanwhile, and which leaves the TLS layer alone.
+    Only `shutdown` on the raw descriptor wakes a thread in every phase. It leaves the TLS layer alone.
+    The descriptor must not be closed and reused meanwhile, so the handle has a file on the socket. While the
+    connection is being made it has a duplicate instead, because TLS then replaces the socket object.
     """
 
     def __init__(self) -> None:
@@ -65,7 +66,8 @@ class AbortHandle:
         self.sent = False  # whether a request may have left on one of our connections
         self.owner: object = None  # if this is set, only attempts with the same owner share connections
         self._connection: object = None
-        self._descriptor = -1
+        self.descriptors = 0  # how many its socket takes just now
+        self._file: Any = None  # or the duplicate
 
     def __enter__(self) -> None:
         self._token = _current_handle.set(self)
@@ -76,17 +78,12 @@ class AbortHandle:
         if self.aborted or exc_info[0] is not None:
             _clear_tls_errors()
 
-    @property
-    def has_socket(self) -> bool:
-        """Whether the attempt has a socket open, and so the duplicate of it too."""
-        return self._connection is not None
-
     def abort(self) -> None:
         with self.lock:
             self.aborted = True
             if self._connection is not None:
                 with suppress(OSError):
-                    sock = socket.socket(fileno=self._descriptor)
+                    sock = socket.socket(fileno=self._file.fileno())
                     try:
                         sock.shutdown(socket.SHUT_RDWR)
                     finally:
@@ -96,12 +93,13 @@ class AbortHandle:
         if self.aborted:
             raise CancelledError
 
-    def attach(self, connection: Any, descriptor: int, sending: bool = False) -> None:
+    def attach(self, connection: Any, sock: socket.socket, sending: bool = False) -> None:
         self.detach(self._connection)
         with self.lock:
             if self.aborted:
                 raise ConnectionAbortedError("the request was aborted")
-            self._descriptor, self._connection, connection.handle = socket.dup(descriptor), connection, self
+            self._file, self.descriptors = (sock.makefile("rb", 0), 1) if sending else (sock.dup(), 2)
+            self._connection, connection.handle = connection, self
             self.sent |= sending
 
     def detach(self, connection: object) -> bool:
@@ -109,8 +107,8 @@ class AbortHandle:
         with self.lock:
             if connection is None or connection is not self._connection:
                 return False
-            self._connection = None
-            socket.close(self._descriptor)
+            self._connection, self.descriptors = None, 0
+            self._file.close()
             return self.aborted
 
 
@@ -196,7 +194,7 @@ class _Connection(HTTPConnection):
         handle.connected = True
         if hasattr(self, "_socks_options"):
             sock = super()._new_conn()
-            handle.attach(self, sock.fileno())
+            handle.attach(self, sock)
             return sock
         try:
             sock = self._connect(handle)
@@ -224,7 +222,7 @@ class _Connection(HTTPConnection):
                     sock.setsockopt(*option)
                 sock.setblocking(False)
                 code = errno.ECONNABORTED if handle.aborted else sock.connect_ex(address)
-                handle.attach(self, sock.fileno())
+                handle.attach(self, sock)
                 if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
                     if not wait_for_write(sock, timeout):
                         raise TimeoutError("timed out")
@@ -245,7 +243,7 @@ class _Connection(HTTPConnection):
         if handle is not None:
             if self.sock is None:
                 self.connect()
-            handle.attach(self, self.sock.fileno(), sending=True)
+            handle.attach(self, self.sock, sending=True)
         super().request(*args, **kwargs)
         declared = (kwargs.get("headers") or {}).get("Content-Length")
         self._body_overran = declared is not None and declared != str(self._body_bytes)

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
-PER_REQUEST = 2  # the socket, and the duplicate of it that an abort uses
+PER_REQUEST = 2  # the socket, and while it connects the duplicate of it that an abort uses
 PER_DOWNLOAD = 3  # the same, and the file
 IDLE_SECONDS = 30.0
 MOST_IDLE = 4096

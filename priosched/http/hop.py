@@ -153,9 +153,7 @@ def prepare(session: Session, method: str, url: Any, keywords: Any) -> Hop:
     request = PreparedRequest()
     request.prepare_method(method)
     request.prepare_url(url, merge_setting(params or {}, session.params) if session.params else params)
-    merged = dict(session.headers.items())
-    if headers:
-        merged = merge_setting(headers, merged, CaseInsensitiveDict)
+    merged = merge_setting(headers, session.headers, CaseInsensitiveDict) if headers else session.headers
     request.prepare_headers({name: value for name, value in merged.items() if value is not None})
     given = []
     if cookies:

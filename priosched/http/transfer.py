@@ -79,7 +79,7 @@ class Transfer:
 
     def _count_open(self) -> int:
         """How many descriptors this attempt has open. A user's own adapter is assumed to have one socket."""
-        sockets = PER_REQUEST if self.abort_handle.has_socket else int(self._uses_other_adapter)
+        sockets = self.abort_handle.descriptors or int(self._uses_other_adapter)
         return sockets + (self._download is not None and self._download.has_open_file)
 
     def _authorized(self) -> PreparedRequest:

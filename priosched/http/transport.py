@@ -1,6 +1,7 @@
 """The adapter: a pool for each host and a TLS context for each identity, which a forked child renews."""
 
 import os
+import re
 import ssl
 import threading
 import weakref
@@ -8,7 +9,6 @@ from collections.abc import Hashable
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
-from urllib.parse import urlsplit
 
 from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
@@ -21,6 +21,7 @@ from . import connections
 from .descriptors import budget
 from .domains import MOST_HOSTS
 
+_ORDINARY_URL = re.compile(r"\w+://[^/?#]*(/(?!/)[^#\s]*)(?<!\?)")  # its group is the path with the query
 _transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 
 
@@ -82,7 +83,7 @@ class Transport(HTTPAdapter):
         url = request.url or ""
         proxy = select_proxy(url, proxies) if proxies else None
         owner = connections.current_owner()
-        key = (urlsplit(url)[:2], proxy, verify, cert and _identity(cert), id(owner))
+        key = (*url.split("/", 3)[:3], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
             if (pool := self._pools.get(key)) is None:
                 if len(self._pools) > MOST_HOSTS:
@@ -116,9 +117,8 @@ class Transport(HTTPAdapter):
 
     def request_url(self, request: PreparedRequest, proxies: Any) -> str:
         """With no proxy and an ordinary path, the base class would only take longer to say the same."""
-        if proxies or (path := request.path_url).startswith("//"):
-            return super().request_url(request, proxies)
-        return path
+        match = None if proxies else _ORDINARY_URL.fullmatch(request.url or "")
+        return match[1] if match else super().request_url(request, proxies)
 
     def build_response(self, req: PreparedRequest, resp: Any) -> Response:
         if "set-cookie" in resp.headers or "set-cookie2" in resp.headers:

@@ -106,8 +106,7 @@ def run_hooks_and_callbacks(effects: Effects, hooks: Hooks) -> None:
 
 def perform(effects: Effects, hooks: Hooks, waiters_too: bool = True) -> None:
     wake(effects, waiters_too)
-    if runs_user_code(effects):
-        for handle in effects.signalled:
-            handle._run_callbacks()
-        copy_results(effects)
-        run_hooks_and_callbacks(effects, hooks)
+    for handle in effects.signalled:
+        handle._run_callbacks()
+    copy_results(effects)
+    run_hooks_and_callbacks(effects, hooks)

@@ -82,7 +82,7 @@ class Pool:
         sink = self._sink
         job = None if sink.pending is None else self._job_for(sink.pending)
         # Wake the threads that wait in `join`, `shutdown` or `result`.
-        if lifecycle.phase is not OPEN or self.monitor.predicates:
+        if (lifecycle.phase is not OPEN or self.monitor.predicates) and not dispatcher.ready.size:
             job = self._check_if_idle(job)
         if to_wake := sink.to_wake:
             for future in to_wake:

@@ -160,7 +160,7 @@ class Worker(SchedulerThread):
                 report: Transaction = report_result
                 try:
                     outcome = execute(task, base_context)
-                    if id(type(outcome)) not in NO_RESPONSES and is_response(outcome):
+                    if id(type(outcome)) not in NO_RESPONSES:
                         self._check_response(task, outcome)
                 except BaseException as error:
                     report, outcome = self._report_error, self._decide_retry(task, error)
@@ -199,7 +199,7 @@ class Worker(SchedulerThread):
 
     def _check_response(self, task: Task, response: Any) -> None:
         """Raise if the task has returned a response that is worth another attempt."""
-        if isinstance(task.fn, Operation) or is_final(response):
+        if isinstance(task.fn, Operation) or not is_response(response) or is_final(response):
             return
         retry = task.retry_under(self._pool.settings)
         failed = FailedResponse(response, retry.statuses if retry else ())

@@ -142,7 +142,7 @@ def test_an_aborted_tls_write_leaves_no_error_for_the_threads_next_read(serve, c
         with connect() as doomed, connect() as next_one:
             handle = AbortHandle()
             with pytest.raises(OSError), handle:
-                handle.attach(SimpleNamespace(), doomed.fileno())
+                handle.attach(SimpleNamespace(), doomed, sending=True)
                 handle.abort()
                 doomed.send(b"x")
             next_one.send(b"GET /?wait=0.005 HTTP/1.1\r\n\r\n")
