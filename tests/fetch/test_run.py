@@ -15,6 +15,7 @@ from priosched.fetch import Item, ListError, fetch, read_list
 from ..server import content
 from ..support import PATIENCE, until
 from ..test_packaging import SETUP
+from ..throttle.test_real_services import QUICK, Downtime
 
 
 def files(out):
@@ -216,6 +217,13 @@ def test_a_list_waits_out_an_outage(serve, tmp_path, make, caplog):
     until(lambda: "is down" in caplog.text)  # by then, it has lasted for longer than any backoff
     failures = len(server.log)
     assert running.result(2 * PATIENCE).errors == {}
+
+
+def test_the_urls_that_are_still_in_the_store_count_towards_the_wait(serve, tmp_path, monkeypatch):
+    """With only the scheduled ones at stake, a host that has never succeeded would not be waited for."""
+    monkeypatch.setattr("priosched.batch.local._WINDOW", 10)
+    server = serve(rule=Downtime(1.2, after=0, status=503))
+    assert fetch([server.url(f"/{n}") for n in range(70)], tmp_path, per_host=2, retry=QUICK).errors == {}
 
 
 PAGE = {"text": "\ufeff\n<!-- hi --><!DOCTYPE html><title>Sign in</title>", "h": "Content-Type:text/html"}
