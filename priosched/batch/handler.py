@@ -101,7 +101,7 @@ class HandlerExecutor:
         self._first_failure = threading.Lock()  # whoever takes it logs that failure, and keeps it
 
     def schedule(self, claim: Claim) -> Future[Any]:
-        claim.task = call = _Call(self, claim)
+        claim.task = call = _JobCall(self, claim)
         key, cost, timeout = decode_key(claim.key), decode(claim.row.cost), self.runner.config.attempt_timeout
         sched, priority = self.runner.sched, -claim.row.rank
         try:
@@ -111,14 +111,14 @@ class HandlerExecutor:
 
     def finish(self, claim: Claim, future: Future[Any]) -> None:
         """An attempt records its own result. Whether a failure is the job's last is known only here."""
-        call, error = claim.task or _Call(self, claim), future.exception()
+        call, error = claim.task or _JobCall(self, claim), future.exception()
         if claim.outcome is not None:
             return
         # On PostgreSQL, an attempt that is to be retried ends its task with a `Decision` as the result.
         if error is None and isinstance(future.result(), Decision):
             return self.runner.note_failure(claim, call)
         # The last attempt has failed. If it raised `Provisional`, the future has a result and no error.
-        is_given_up = error is None or (call.decision and call.decision.action) is Action.GIVE_UP
+        is_given_up = error is None or (call.decision is not None and call.decision.action is Action.GIVE_UP)
         if is_given_up and call.if_given_up is not None:
             self.runner.note_failure(claim, call)
             self.record(claim, call.if_given_up)
@@ -165,7 +165,7 @@ class HandlerExecutor:
         return timed_out._replace(value=encode(text), stops_batch=is_too_many)
 
 
-class _Attempt:
+class _HandlerRun:
     """What the thread that runs an attempt shares with the one that handles its time limit."""
 
     def __init__(self) -> None:
@@ -192,7 +192,7 @@ class _Attempt:
         return frames or (list(traceback.walk_stack(innermost))[::-1] if innermost else [])
 
 
-class _Call(ServiceCall):
+class _JobCall(ServiceCall):
     """One claim as a task. It passes its result to the runner before it gives up its slot."""
 
     is_resumable = True
@@ -206,7 +206,7 @@ class _Call(ServiceCall):
             self.earlier_history = History(*claim.history, is_on_last_retry)
         self.if_given_up: Outcome | None = None  # the outcome, if the attempt that has failed is the last
         self._latest_request = LatestRequest()
-        self._attempt: _Attempt | None = None
+        self._attempt: _HandlerRun | None = None
         self._raised: BaseException | None = None  # by the handler, until its retry has been decided
 
     @property
@@ -215,7 +215,7 @@ class _Call(ServiceCall):
 
     def __call__(self) -> object:
         self.if_given_up = None
-        self._attempt = attempt = _Attempt()
+        self._attempt = attempt = _HandlerRun()
         if (row := self._runner.begin(self._claim)) is None:
             attempt.running.release()
             return None
@@ -233,7 +233,7 @@ class _Call(ServiceCall):
             self._end(attempt, additions.close(), result, None)
         return None
 
-    async def _await(self, attempt: _Attempt, additions: Additions) -> None:
+    async def _await(self, attempt: _HandlerRun, additions: Additions) -> None:
         try:
             result = await attempt.coroutine
         except BaseException as error:
@@ -241,7 +241,9 @@ class _Call(ServiceCall):
         else:
             self._end(attempt, additions.close(), result, None)
 
-    def _end(self, attempt: _Attempt, added: list[Row], result: object, error: BaseException | None) -> None:
+    def _end(
+        self, attempt: _HandlerRun, added: list[Row], result: object, error: BaseException | None
+    ) -> None:
         """Record the attempt's result, or raise its error so that the scheduler decides on a retry."""
         executor, claim = self._executor, self._claim
         task = current_task() if self.was_signalled else None

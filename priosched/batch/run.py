@@ -184,6 +184,6 @@ def run_worker(
     config.handler_name = None if any_handler else name_of(handler)
     if not is_postgres(location := checked_location("store", store)):
         raise ValueError("a worker's store must be a postgresql:// URL: a file serves one process")
-    new_runner = module_for(location, "", "batch.cluster").WorkerRunner
+    new_runner = module_for(location, "batch.single", "batch.cluster").WorkerRunner
     with closing(new_runner(location, config, concurrency, stop or threading.Event())) as runner:
         _run(runner, location, handler)

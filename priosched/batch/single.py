@@ -58,9 +58,9 @@ class SingleRunner(Runner):
             return self._serve_tier(None)
         rank = tables.open_rank(-math.inf)
         while rank is not None and not self.is_stopped:
-            self._serve_tier(served := rank)
-            if (rank := tables.open_rank(served)) == served:  # one of its jobs has failed
-                break
+            self._serve_tier(rank)
+            following = tables.open_rank(rank)
+            rank = None if following == rank else following  # a tier stays open if one of its jobs has failed
 
     def _serve_tier(self, rank: float | None) -> None:
         """Run the jobs of one tier, or with None those of all tiers."""

@@ -164,8 +164,10 @@ class Dispatcher:
         assert subscriber is not None
         if isinstance(task.fn, ServiceCall):
             options.history = task.fn.earlier_history
-        is_anonymous = not (subscriber._options or "queued" in self._hooked_events)
-        if is_anonymous or self._subscribe(task, options, now):
+        is_to_run = True
+        if subscriber._options or "queued" in self._hooked_events:
+            is_to_run = self._subscribe(task, options, now)
+        if is_to_run:
             self._set_key(task, options, options.key)
             self._enqueue(task, now + options.delay, now)
         if subscriber._options is not None and subscriber._options.deadline is not None:
@@ -261,7 +263,7 @@ class Dispatcher:
             assert attempt is not None
             # If the retry has not been decided yet, the task sleeps until `resolve_timeout` is called.
             self._enqueue_again(task, max(attempt.retry_at, now), now)
-        elif error is None or decision is None:
+        elif error is None or decision is None:  # it has neither, so it has succeeded
             if self._may_keep_result(task) and (not isinstance(task.fn, Operation) or task.fn.cacheable):
                 self._dedupe.results[task.ensure_options().dedupe_key] = now, result
                 self._dedupe.trim(now)
@@ -280,7 +282,7 @@ class Dispatcher:
         self.keys.reindex(queue, now)
 
     def _retry_or_end(self, task: Task, error: BaseException, decision: Decision, now: float) -> bool:
-        """Count a retry, or else end the task and return False."""
+        """Count a retry here. Or end the task and return False, even if its owner is going to retry it."""
         is_resumable = isinstance(task.fn, Operation) and task.fn.is_resumable
         is_unfinished = decision.action is Action.MOVE or (decision.action is Action.RETRY and is_resumable)
         if self._is_stopped and is_unfinished:
@@ -672,7 +674,7 @@ class Dispatcher:
         # A tombstone may keep the task alive, but must not keep the user's objects.
         self._sink.drop_after_unlock((task.fn, task.args, task.kwargs, task.context, options))
         task.fn = task.kwargs = task.context = task.options = None
-        task.args = task.positions = ()
+        task.args = ()
 
     def _signal(self, task: Task, now: float) -> None:
         """Ask a task that is on a thread to stop."""

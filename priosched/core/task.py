@@ -50,7 +50,7 @@ class Failure:
 
 
 @dataclass(slots=True, eq=False)
-class SubscriberOptions(HeapItem):
+class SubscriberOptions:
     """What one call of `schedule` asked for, and shares with no other caller of the same task."""
 
     id: Hashable
@@ -72,8 +72,8 @@ class Subscriber:
     _listeners: Any  # None until it is given a callback, or is passed to `wait()`
 
 
-class Sharers(dict[Subscriber, Any]):
-    """The subscribers of a task that has a `dedupe_key`, in their order of arrival, each with its options."""
+class Sharers(dict[Subscriber, HeapItem]):
+    """The subscribers of a task that has a `dedupe_key`, each with its item in a heap of their priorities."""
 
     __slots__ = ("_priorities",)
 
@@ -83,15 +83,16 @@ class Sharers(dict[Subscriber, Any]):
             self.add(subscriber)
 
     def add(self, subscriber: Subscriber) -> None:
-        self[subscriber] = subscriber._options
-        self._priorities.push(-self[subscriber].priority, 0, self[subscriber])
+        assert subscriber._options is not None
+        self._priorities.push(-subscriber._options.priority, 0, self.setdefault(subscriber, HeapItem()))
 
     def remove(self, subscriber: Subscriber) -> None:
         self._priorities.remove(self.pop(subscriber))
 
     def set_priority(self, subscriber: Subscriber, priority: float) -> float:
         """Change one subscriber's priority, and return the highest of them all."""
-        self[subscriber].priority = priority
+        assert subscriber._options is not None
+        subscriber._options.priority = priority
         self._priorities.place((-priority, 0), self[subscriber])
         return -self._priorities.entries[0][0]
 
@@ -118,6 +119,7 @@ class TaskOptions:
     history: History = NO_HISTORY
     starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
     paid: Payment | None = None
+    positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
     outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
     sharers: Sharers | None = None  # a task with a dedupe_key has these in place of `Task.subscriber`
 
@@ -149,7 +151,6 @@ class Task(HeapItem):
     subscriber: Subscriber | None = None
     attempts: int = 0
     attempt: AttemptState | None = None
-    positions: Sequence[tuple[Any, int | None]] = ()  # of its files: see `pool/arguments.py`
     state: State = INACTIVE
     # These are set when the dispatcher accepts the task, and `started_at` when a thread takes it.
     serial: int = field(init=False)  # the order of arrival

@@ -1,7 +1,8 @@
 """One request as a task, through all its redirects and retries.
 
 Each attempt sends one hop. Whenever the request has to wait, for another host's limits or for a retry, the
-attempt raises, and the scheduler does the waiting without holding a worker.
+attempt raises, and the scheduler does the waiting without holding a worker. It raises `Requeue` whenever the
+next attempt is no retry: for a redirect, a new signed link, another key or account, or a restarted download.
 """
 
 import re

@@ -83,7 +83,7 @@ class Transport(HTTPAdapter):
         url = request.url or ""
         proxy = select_proxy(url, proxies) if proxies else None
         owner = connections.current_owner()
-        key = (*url.split("/", 3)[:3], proxy, verify, cert and _identity(cert), id(owner))
+        key = (*re.split("[/?#]", url, maxsplit=3)[:3], proxy, verify, cert and _identity(cert), id(owner))
         with self._lock:
             if (pool := self._pools.get(key)) is None:
                 if len(self._pools) > MOST_HOSTS:

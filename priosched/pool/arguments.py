@@ -1,35 +1,52 @@
-"""Keeping a retry from getting a file or a generator that an earlier attempt has used up."""
+"""Keeping a retry from getting a file or a generator that an earlier attempt has used up.
+
+Several tasks may share one file, and take turns at it under a lock of their own. Moving that file, or even
+asking where it is, would make them read the wrong bytes. So a file is left alone while another task has it.
+The arguments of a task with no options are not touched before it runs, as in a `ThreadPoolExecutor`.
+"""
 
 import inspect
 import io
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import partial
+import threading
+from _thread import LockType
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
-from ..core.task import Task
+from ..core.task import Subscriber, Task
 from ..throttle.responses import has_uploaded
 
 # Arguments, each with where it was, or with None if it cannot be put back.
-Positions = Sequence[tuple[Any, int | None]]
+Positions = list[tuple[Any, int | None]]
 
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")  # other iterators are often cursors or pools to share
-_FILE_WRAPPERS = ("_TemporaryFileWrapper", "FileStorage")  # tempfile's and Flask's, which forward all calls
-_PLAIN = frozenset(map(id, (str, bytes, int, float, tuple, list, dict)))  # by id, as a type may have no hash
+# These forward all calls to a file. The second is what Flask makes of an upload.
+_FILE_WRAPPERS = (("tempfile", "_TemporaryFileWrapper"), ("werkzeug", "FileStorage"))
 _ENDLESS = ("count", "cycle", "repeat")
 _MOST_MEMBERS = 100  # of one list or dict, that are looked at
 
+# For each file, a lock and the futures of the tasks that have been started with it.
+_users: WeakKeyDictionary[Any, tuple[LockType, WeakSet[Subscriber]]] = WeakKeyDictionary()
 
+
+@lru_cache(256)
 def _can_be_used_up(kind: Any) -> bool:
     if kind.__module__ in _ITERATOR_MODULES:
         return (hasattr(kind, "__next__") or hasattr(kind, "__anext__")) and kind.__name__ not in _ENDLESS
-    return (hasattr(kind, "readable") and hasattr(kind, "seek")) or kind.__name__ in _FILE_WRAPPERS
+    return issubclass(kind, io.IOBase) or (kind.__module__.partition(".")[0], kind.__name__) in _FILE_WRAPPERS
 
 
 def _consumables(values: Iterable[Any]) -> list[Any]:
-    return [each for each in values if id(type(each)) not in _PLAIN and _can_be_used_up(type(each))]
+    found = []
+    for each in values:
+        kind: Any = type(each)
+        if type(kind).__hash__ is not None and _can_be_used_up(kind):
+            found.append(each)
+    return found
 
 
 def _arguments(task: Task) -> tuple[Any, ...]:
@@ -37,15 +54,26 @@ def _arguments(task: Task) -> tuple[Any, ...]:
     return (*given, *task.fn.args, *task.fn.keywords.values()) if type(task.fn) is partial else given
 
 
-def consumables_of(task: Task) -> list[Any]:
-    """The arguments that are files, streams or iterators. This calls none of their methods."""
-    return _consumables(_arguments(task))
+@contextmanager
+def _using(stream: Any, task: Task) -> Iterator[bool]:
+    """Say whether no other task has begun with this file and not ended. None begins inside the block."""
+    lock, futures = _users.setdefault(stream, (threading.Lock(), WeakSet()))
+    with lock:
+        futures -= [each for each in futures if each._task in (None, task)]
+        is_alone = not futures
+        futures.update(task.subscribers())
+        yield is_alone
+
+
+def _position(stream: Any) -> int:
+    """A buffered file's `tell` takes no lock, and can corrupt another thread's read. Its `seek` is safe."""
+    return int(stream.seek(0, os.SEEK_CUR) if hasattr(stream, "raw") else stream.tell())
 
 
 def _has_more(stream: Any) -> bool:
     """Whether a seekable stream has something left to read. Other threads may be using it."""
     size = len(stream.getvalue()) if hasattr(stream, "getvalue") else os.fstat(stream.fileno()).st_size
-    return bool(size > stream.tell())
+    return bool(size > _position(stream))
 
 
 def _is_input(stream: Any) -> bool:
@@ -56,43 +84,58 @@ def _is_input(stream: Any) -> bool:
 
 def note_positions(task: Task) -> Positions:
     """Before the first attempt, find the arguments that it may use up."""
-    positions = []
-    for each in consumables_of(task):
+    positions: Positions = []
+    for each in _consumables(_arguments(task)):
         try:
-            if _is_input(each):
-                positions.append((each, each.tell() if each.seekable() else None))
+            if each.readable() and not each.seekable():
+                positions.append((each, None))
+                continue
+            with _using(each, task) as is_alone:
+                if is_alone and _is_input(each):
+                    positions.append((each, _position(each)))
         except Exception:  # it is a generator, or a stream that does not know where it is
             positions.append((each, None))
     return positions
 
 
-def rewind(positions: Positions) -> None:
+def rewind(task: Task, positions: Positions) -> None:
     for stream, position in positions:
         if position is not None:
-            with suppress(ValueError):  # it has been closed, and reading it will say so
-                stream.seek(position)
+            with _using(stream, task) as is_alone, suppress(ValueError):  # reading a closed one will say so
+                if is_alone:
+                    stream.seek(position)
 
 
 def why_used_up(task: Task, error: BaseException) -> str | None:
     """After an attempt: why another would not get what this one got, if it would not."""
-    for each, position in task.positions or note_positions(task):  # it may have timed out before it began
+    noted = task.options.positions if task.options else None
+    if noted is None and any(map(_has_been_read, _consumables(_arguments(task)))):
+        return "an argument may be used up. A file is put back only for a task with an option, like retry="
+    for each, position in noted or ():
         if position is None or each.closed:
             return (
                 f"its argument of type {type(each).__name__} may be used up, and cannot be put back. "
                 "Make that argument inside the function"
             )
     if has_uploaded(error):
-        put_back, reachable = {id(each) for each, _ in task.positions}, _consumables(_within_reach(task))
+        put_back, reachable = {id(each) for each, _ in noted or ()}, _consumables(_within_reach(task))
         if any(id(each) not in put_back and _is_exhausted(each) for each in reachable):
             return "it has sent a file or a generator that is now used up. Open that inside the function"
     return None
+
+
+def _has_been_read(value: Any) -> bool:
+    try:
+        return bool(value.readable() and _position(value))
+    except Exception:
+        return True
 
 
 def _is_exhausted(value: Any) -> bool:
     with suppress(Exception):
         if inspect.isgenerator(value):
             return inspect.getgeneratorstate(value) == inspect.GEN_CLOSED
-        return bool(value.readable() and value.tell() and not _has_more(value))
+        return bool(value.readable() and _position(value) and not _has_more(value))
     return False
 
 

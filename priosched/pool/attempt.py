@@ -4,7 +4,6 @@ from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import Context
-from functools import partial
 from types import CoroutineType
 from typing import Any
 
@@ -138,10 +137,11 @@ def execute(task: Task, base: Context | None) -> Any:
     """Call the task's function in its submitter's context, laid over `base`, and return its result."""
     if task.state is ABANDONED:  # a `sent` hook, or another thread, has cancelled it just now
         return None
-    if task.attempts > 1:
-        arguments.rewind(task.positions)
-    elif task.args or task.kwargs or type(task.fn) is partial:
-        task.positions = arguments.note_positions(task)
+    if (options := task.options) is not None:
+        if options.positions is None:
+            options.positions = arguments.note_positions(task)
+        elif options.positions:
+            arguments.rewind(task, options.positions)
     if base is None:
         context = Context() if task.context is None else task.context.copy()
     else:
@@ -183,8 +183,8 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
 def needs_user_code(task: Task, settings: Settings) -> bool:
     """Whether `assess` would call user code for this task."""
     retry = task.retry_under(settings)
-    has_predicate = retry is not None and retry.has_predicate
-    return has_predicate or isinstance(task.fn, Operation) or bool(arguments.consumables_of(task))
+    has_files = task.options is not None and task.options.positions != []
+    return isinstance(task.fn, Operation) or has_files or (retry is not None and retry.has_predicate)
 
 
 def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool = True) -> FailedAttempt:

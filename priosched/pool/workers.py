@@ -86,9 +86,9 @@ class WorkerPool:
         self._logged: dict[str, object] = {}
         self._started = 0
 
-    def warn_once(self, text: str | None) -> None:
+    def warn_once(self, text: str) -> None:
         """Unlike the other methods, this is called outside the lock."""
-        if text is not None and self._logged.setdefault(text, mine := object()) is mine:
+        if self._logged.setdefault(text, mine := object()) is mine:
             logger.warning(text)
 
     def ensure_threads(self, assigned: int, now: float) -> None:
@@ -163,7 +163,7 @@ class Worker(SchedulerThread):
                     if id(type(outcome)) not in NO_RESPONSES:
                         self._check_response(task, outcome)
                 except BaseException as error:
-                    report, outcome = self._report_error, self._decide_retry(task, error)
+                    report, outcome = self._report_error, self._assess(task, error)
                 if self.monitor is None:
                     return  # the task has forked, and this is the child
                 task = transact(report, outcome)
@@ -205,19 +205,21 @@ class Worker(SchedulerThread):
         failed = FailedResponse(response, retry.statuses if retry else ())
         if failed.verdict is None or failed.verdict.kind is Kind.PERMANENT:
             return
-        if retry is None:
-            self._pool.warn_once(_NO_RETRY if failed.verdict.kind is Kind.THROTTLED else None)
-        elif retry.retries and retry.on is None:
-            self._pool.warn_once(_UPLOAD_NOT_RETRIED if has_uploaded(failed) else None)
+        if retry is None and failed.verdict.kind is Kind.THROTTLED:
+            self._pool.warn_once(_NO_RETRY)
+        elif retry is not None and retry.retries and retry.on is None:
+            if has_uploaded(failed):
+                self._pool.warn_once(_UPLOAD_NOT_RETRIED)
             try:
                 raise failed
             finally:
                 del failed  # its traceback refers to this frame
 
-    def _decide_retry(self, task: Task, error: BaseException) -> Any:
+    def _assess(self, task: Task, error: BaseException) -> Any:
         error, settings = well_formed(error), self._pool.settings
-        if task.retry_under(settings) is None and not isinstance(task.fn, Operation):
-            self._pool.warn_once(_NO_RETRY if is_unheeded_refusal(error) else None)
+        has_no_policy = task.retry_under(settings) is None and not isinstance(task.fn, Operation)
+        if has_no_policy and is_unheeded_refusal(error):
+            self._pool.warn_once(_NO_RETRY)
         # If the attempt has timed out, `Helpers` has its retry decided instead.
         return _Failed(error, assess(task, error, settings, may_retry=task.state is RUNNING))
 

@@ -233,7 +233,7 @@ class Controller:
         elif evidence.is_suspect and not (is_at_limit and self.has_recovered and not evidence.is_persistent):
             # This task's failures say nothing about the key, but many such tasks must not keep others out.
             self.pace.refund(start.weight, start.was_paced)
-            self._ask_for_sample(start.is_trial or evidence.follows_failure)
+            self.ask_for_sample(start.is_trial or evidence.follows_failure)
         else:
             self._count_against_key(round, start, evidence, may_be_load, now)
         is_shed = may_be_load and not evidence.is_throttled and not evidence.is_persistent
@@ -267,9 +267,9 @@ class Controller:
             if is_too_fast:
                 self.pace.push()
         may_be_broken = evidence.is_suspect or not (evidence.is_throttled or start.is_sample)
-        self._ask_for_sample(may_be_broken and (may_be_load or round.has_failed(*_WORTH_A_SAMPLE)))
+        self.ask_for_sample(may_be_broken and (may_be_load or round.has_failed(*_WORTH_A_SAMPLE)))
 
-    def _ask_for_sample(self, is_needed: bool) -> None:
+    def ask_for_sample(self, is_needed: bool) -> None:
         self._samples = min(self._samples + is_needed, _MOST_SAMPLES)
 
     def _believes(self, round: Round, start: Start, evidence: Evidence, is_expected: bool) -> bool:

@@ -85,9 +85,10 @@ class Reaction:
 
         if failed.is_throttled:
             # The refusal must be about the key, or one task that is always refused could fail all the others.
-            is_out_of_quota = seconds > 0 and verdict.is_quota_used_up and not controller.in_flight
-            if is_out_of_quota or (is_probe and start.is_sample):
+            if is_probe and start.is_sample:
                 self._give_up_after_max_pause(outage)
+            elif verdict.is_quota_used_up and 0 < seconds <= self._settings.max_pause:
+                self._on_used_up_quota(outage, source)
         elif controller.stop is not None or outage.is_over:
             recount(outage)
             self._wait_or_give_up(outage, start, evidence, is_probe)
@@ -120,6 +121,16 @@ class Reaction:
             self.warning = f"asks for {wait}; {{waiting}} waiting tasks fail"
         controller.refused_until = max(controller.refused_until, now + seconds)
         return self
+
+    def _on_used_up_quota(self, outage: Outage, source: Source) -> None:
+        if len(outage.out_of_quota) < 2:
+            outage.out_of_quota.add(source.number)
+        if len(outage.out_of_quota) == 1:  # that task may be at fault itself, so another is tried next
+            self._controller.ask_for_sample(source.history.refusals > 0)
+            if self._now - outage.waits_from >= self._settings.max_pause:
+                self.blame = Blame.HOPELESS
+        elif not self._controller.in_flight:
+            self._give_up_after_max_pause(outage)
 
     def _give_up_after_max_pause(self, outage: Outage) -> None:
         controller, waited = self._controller, self._now - outage.waits_from

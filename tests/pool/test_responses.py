@@ -3,13 +3,15 @@
 import gzip
 import io
 import os
+import random
 import tempfile
+import threading
 from functools import partial
 
 import pytest
 import requests
 
-from priosched import Provisional, Requeue, Retry, RetryAfter, TaskTimeout, current_task
+from priosched import Provisional, Retry, RetryAfter, TaskTimeout, current_task
 
 from ..support import PATIENCE, fail
 from ..throttle.test_real_services import Cap
@@ -202,9 +204,52 @@ def test_a_task_that_has_closed_its_file_is_not_retried(sched):
     assert (type(error), "BytesIO" in error.__notes__[0]) == (OSError, True)
 
 
-@pytest.mark.parametrize("error", [partial(RetryAfter, 0), partial(Requeue, "other")])
-def test_a_task_with_no_options_gets_its_file_put_back_too(make, error):
-    assert make(1).submit(read_and_fail_once, io.BytesIO(b"abc"), error).result(PATIENCE) == b"abc"
+def test_a_plain_task_that_has_read_its_file_does_not_get_it_empty_after_retry_after(make):
+    future = make(1).submit(read_and_fail_once, io.BytesIO(b"abc"), partial(RetryAfter, 0))
+    assert "retry=" in future.exception(PATIENCE).__notes__[0]
+
+
+def test_a_retry_does_not_move_a_file_that_another_task_is_reading(sched, gate):
+    def fail_once_when_the_other_has_moved_it(file):
+        if current_task().attempt == 1:
+            has_begun.set()
+            gate.reached()
+            raise OSError
+
+    def read_a_part(file):
+        file.seek(4)
+        gate()
+        return file.read()
+
+    file, has_begun = io.BytesIO(b"abcdef"), threading.Event()
+    retried = sched.submit(fail_once_when_the_other_has_moved_it, file)
+    has_begun.wait(PATIENCE)
+    part = sched.submit(read_a_part, file)
+    retried.result(PATIENCE)
+    gate.open()
+    assert part.result(PATIENCE) == b"ef"
+
+
+@pytest.mark.parametrize("mode", ["rb", "r"])
+@pytest.mark.parametrize("retry", [None, 3])
+def test_tasks_that_take_turns_at_one_file_read_the_right_bytes(make, tmp_path, mode, retry):
+    def read(file, number):
+        with lock:
+            file.seek(number * 16)
+            return int(file.read(16))
+
+    (tmp_path / "file").write_text("".join(f"{number:016}" for number in range(1500)))
+    lock, numbers = threading.Lock(), random.Random(0).choices(range(1500), k=10_000)
+    with (tmp_path / "file").open(mode) as file:
+        assert list(make(8, retry=retry).map(partial(read, file), numbers)) == numbers
+
+
+def test_a_file_is_put_back_for_each_of_the_tasks_that_have_it_in_turn(sched):
+    file = io.BytesIO(b"abc")
+    first = sched.submit(read_and_fail_once, file)
+    first.result(PATIENCE)
+    file.seek(1)
+    assert sched.submit(read_and_fail_once, file).result(PATIENCE) == b"bc"
 
 
 def test_a_task_that_has_timed_out_does_not_get_its_generator_again(sched):

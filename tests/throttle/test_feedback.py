@@ -15,6 +15,7 @@ from priosched.throttle.verdict import Kind, Verdict
 def fails_the_waiting_tasks(is_quota_used_up, is_inner):
     controller = Controller()
     start, controller.outage = controller.start(1, 100), Outage(0)
+    controller.outage.out_of_quota.add(2)  # another task
     failed = FailedAttempt(Verdict(Kind.THROTTLED, 2, is_quota_used_up), Retry())
     reaction = Reaction(controller, Settings(1, max_pause=60), 100)
     reaction.on_failure(start, failed, Source(1, is_inner, 0, NO_HISTORY), lambda outage: None)

@@ -119,6 +119,25 @@ def test_long_waits_end_at_the_first_refusal_after_max_pause(wait, states_reset)
     assert 7200 <= done.now < 7200 + wait + 60
 
 
+USED_UP = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "900"})
+
+
+@pytest.mark.parametrize("priority", [0, 10])
+def test_one_task_that_is_always_told_of_a_used_up_quota_fails_alone(priority):
+    done = Simulation(lambda now, number: (0.02, None if number else USED_UP), workers=1)
+    assert done.add(1, priority=priority).add(200).run().lost == {0}
+
+
+def test_such_a_task_holds_up_its_equals_for_only_two_resets():
+    done = Simulation(lambda now, number: (0.02, None if number else USED_UP), workers=1).add(200).run()
+    assert min(done.ended_at.values()) < 2000
+
+
+def test_a_reset_beyond_max_pause_keeps_later_tasks_from_being_sent():
+    done = Simulation(lambda *_: (0.02, USED_UP), workers=2, max_pause=0).add(2).run()
+    assert len(done.add(5).run().log) == 2
+
+
 def test_time_in_which_nothing_was_tried_does_not_count_towards_max_pause():
     done = Simulation(down(up(), end=7310, how=429, wait=1)).add(200).run(until=3)
     done.core.pause("k", 7300, done.now)
