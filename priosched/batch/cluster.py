@@ -34,7 +34,7 @@ from ..stores.postgres.connection import Connection, LoopThread, lock_number
 from ..stores.postgres.limits import PostgresLimitStore
 from ..stores.rows import Claim
 from ..stores.spool import JobSpool
-from ..throttle.outage import MOST_AT_STAKE
+from ..throttle.records import MOST_AT_STAKE
 from ..throttle.retry import Action, RefusedTooLong, ServiceCall, refusal
 from .choice import Chooser
 from .config import BatchConfig, decode_config, encode_config

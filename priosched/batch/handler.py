@@ -24,8 +24,8 @@ from ..pool.attempt import current_task
 from ..redaction import logger
 from ..stores.format import DONE, NEEDS_RESET, decode, decode_key, encode, encode_result
 from ..stores.rows import Claim, Outcome, Row
+from ..throttle.records import History
 from ..throttle.retry import Action, Decision, LatestRequest, ServiceCall, is_final_failure, is_worth_retrying
-from ..throttle.rounds import History
 from ..throttle.verdict import Kind, Verdict, judge_error, without_effect
 from .config import BatchConfig
 from .outcome import Frames, error_text, failure_of

@@ -19,10 +19,9 @@ from .config import BatchConfig
 from .runner import OnProgress, ProgressReporter, failed_future
 from .single import SingleRunner
 
-__all__ = ["LocalBatch", "LocalWork", "OnProgress", "Review", "open_local_batch"]
-
 Jobs = Iterable[tuple[str, float, Hashable]]  # each job's id, priority and key; no id may come twice
 
+__all__ = ["LocalBatch", "LocalWork", "OnProgress", "Review", "open_local_batch"]
 _WINDOW = 3000  # roughly how many jobs are handed to the scheduler at a time
 
 

@@ -15,7 +15,7 @@ from ..stores.format import DONE, decode_key, encode
 from ..stores.rows import Claim, Outcome, Row
 from ..stores.spool import JobSpool
 from ..stores.sqlite.tables import BatchTables
-from ..throttle.outage import MOST_AT_STAKE, Outage
+from ..throttle.records import MOST_AT_STAKE, Outage
 from .config import BatchConfig
 from .runner import ProgressReporter, Runner
 from .window import Window

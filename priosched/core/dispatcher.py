@@ -38,7 +38,6 @@ from ..throttle.retry import (
     mark_final,
     refusal,
 )
-from .dedupe import Dedupe
 from .effects import EffectSink
 from .heap import Deadlines, discard
 from .key_queue import KeyQueue
@@ -46,7 +45,7 @@ from .reactions import Reactions
 from .ready_queue import ReadyQueue
 from .slots import Slots
 from .store_gate import StoreGate
-from .subscriptions import Subscriptions
+from .subscriptions import Dedupe, Subscriptions
 from .task import (
     ABANDONED,
     ASSIGNED,

@@ -9,8 +9,8 @@ from ..keys import NO_KEY
 from ..limits.cost import Cost, Demand
 from ..limits.limiter import LONG_AGO, Limiter
 from ..throttle.controller import Controller
+from ..throttle.records import Start
 from ..throttle.retry import Account
-from ..throttle.rounds import Start
 from .heap import Deadline, Heap, HeapItem, TaskHeap
 from .siblings import RightOfWay
 

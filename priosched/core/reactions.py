@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 
 from ..throttle.feedback import Reaction, Source
-from ..throttle.outage import MOST_AT_STAKE, Outage
+from ..throttle.records import MOST_AT_STAKE, Outage
 from ..throttle.retry import Blame, Decision, FailedAttempt, ServiceCall, decide
 from ..throttle.verdict import Kind
 from .key_queue import KeyQueue

@@ -9,7 +9,7 @@ import math
 from itertools import islice, pairwise
 from typing import Any
 
-from ..throttle.outage import BACKLOG
+from ..throttle.records import BACKLOG
 
 # These are seconds.
 _MOMENT = 2.0

@@ -1,19 +1,24 @@
-"""The callers' side of the core: their ids, time limits and outcomes, the counts, and the hooks' events."""
+"""The callers' side of the core: their ids, time limits and outcomes, and the tasks and results they share.
 
-from collections import deque
+It also keeps the counts for `metrics()`, and makes the hooks' events.
+"""
+
+import math
+from collections import OrderedDict, deque
 from collections.abc import Container, Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from ..events import Event
 from ..metrics import KeyMetrics, Metrics, Recorder
-from ..policy import Operation
+from ..policy import Operation, Settings
 from .effects import EffectSink
 from .heap import Deadlines, discard
-from .task import DONE, FAILED, OPEN, Subscriber, Task
+from .task import DONE, FAILED, OPEN, Sharers, Subscriber, Task
 
 _BATCH = 1024  # how many durations are collected before they are sorted into a histogram
 _EVENT_OF_STATUS = ("", "done", "error", "cancelled")
+MOST_RESULTS = 1024
 
 
 class Counters:
@@ -150,3 +155,36 @@ class Subscriptions:
                 subscriber._task = None
                 self._announce(subscriber)
         return still_open
+
+
+class Dedupe:
+    """Has the live tasks and the kept results that a new caller can share, by their `dedupe_key`."""
+
+    def __init__(self, settings: Settings, sink: EffectSink) -> None:
+        self._settings = settings
+        self._sink = sink
+        self.tasks: dict[Hashable, Task] = {}  # while they have a subscriber
+        self.results: OrderedDict[Hashable, tuple[float, object]] = OrderedDict()  # with when each was kept
+        self.next_expiry = math.inf
+
+    def share(self, task: Task, subscribers: list[Subscriber]) -> None:
+        """Let later callers join this task."""
+        options = task.ensure_options()
+        options.sharers, task.subscriber = Sharers(subscribers), None
+        if subscribers:
+            self.tasks[options.dedupe_key] = task
+
+    def has_result(self, key: Hashable, now: float) -> bool:
+        self.trim(now)
+        return key in self.results
+
+    def trim(self, now: float) -> None:
+        """Drop the oldest results while they have expired, or are too many."""
+        while self.results:
+            kept_at, _ = next(iter(self.results.values()))
+            self.next_expiry = kept_at + self._settings.dedupe_ttl
+            if self.next_expiry > now and len(self.results) <= MOST_RESULTS:
+                return
+            self._sink.drop_after_unlock(self.results.popitem(last=False))
+        self.results.clear()  # which frees the table's memory
+        self.next_expiry = math.inf

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..events import Event
 from ..limits.cost import ONE, Cost
 from ..policy import Retry, Settings
-from ..throttle.rounds import NO_HISTORY, History, Start
+from ..throttle.records import NO_HISTORY, History, Start
 from .heap import Deadline, Heap, HeapItem
 from .key_queue import KeyQueue
 

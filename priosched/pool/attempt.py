@@ -17,7 +17,7 @@ from ..throttle.responses import FailedResponse
 from ..throttle.retry import FailedAttempt, ServiceCall, ServiceRefusal
 from ..throttle.verdict import TIMED_OUT_HERE, UNKNOWN
 from . import arguments, parking
-from .log import call_and_log
+from .perform import call_and_log
 from .thread import calling_thread
 
 _DEFAULT_RULES = ServiceCall()  # for a task that has none of its own

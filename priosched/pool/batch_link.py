@@ -6,7 +6,7 @@ from functools import partial
 from ..core.dispatcher import Dispatcher
 from ..core.key_tree import Hold
 from ..limits.cost import Demand
-from ..throttle.outage import Outage
+from ..throttle.records import Outage
 from .admission import OPEN, Lifecycle
 from .monitor import Monitor
 

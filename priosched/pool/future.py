@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from ..core.task import ASSIGNED, CANCELLED, DONE, FAILED, OPEN, RUNNING, Subscriber, SubscriberOptions, Task
 from . import parking
-from .log import call_and_log
 from .monitor import Monitor
+from .perform import call_and_log
 from .thread import acting_thread
 
 T = TypeVar("T")

@@ -1,19 +1,57 @@
-"""Carrying out the core's effects once the lock is released, which includes calling the user's hooks.
+"""Carrying out the core's effects once the lock is released, and logging the errors that no caller sees.
 
 `perform` takes the steps in order of urgency. Each of them may be repeated after Ctrl-C has cut it short.
 """
 
+import weakref
 from collections.abc import Callable, MutableSequence
 from typing import Any
 
 from ..core.effects import Effects
-from ..core.task import DONE, FAILED
-from ..events import Event
-from ..redaction import logger
+from ..core.task import DONE, FAILED, Failure
+from ..events import Event, task_name
+from ..redaction import log_error, logger
 from . import parking
-from .log import LoggedFailure, call_and_log, raise_if_from_signal
+from .parking import on_main_thread
 
+_unread: "weakref.WeakValueDictionary[int, LoggedFailure]" = weakref.WeakValueDictionary()
 Hook = Callable[[Event], object]
+
+
+def raise_if_from_signal(error: BaseException) -> None:
+    """Raise an error again if it may have come from a signal handler instead of the running code."""
+    if on_main_thread() and isinstance(error, (KeyboardInterrupt, SystemExit)):
+        raise error
+
+
+def call_and_log(what: str, callback: Callable[..., object], *args: object) -> None:
+    """Run a user's callback, and log what it raises."""
+    try:
+        callback(*args)
+    except BaseException as error:
+        raise_if_from_signal(error)
+        log_error(f"{what} raised", error)
+
+
+class LoggedFailure(Failure):
+    """A failure that is logged if it is still unread when it is freed, or when the program ends."""
+
+    def __init__(self, error: BaseException, unlogged_fn: object) -> None:
+        super().__init__(error, unlogged_fn)
+        if unlogged_fn is not None:
+            _unread[id(self)] = self
+
+    def log(self) -> None:
+        task, self.unlogged_fn = self.unlogged_fn, None
+        if task is not None:
+            log_error(f"{task_name(task)} failed, and nobody read the error", self.error)
+
+    __del__ = log
+    unlogged_fn: object = None  # for a `__del__` after Ctrl-C in `__init__`
+
+
+def unread_failures() -> list[LoggedFailure]:
+    return [failure for ref in _unread.valuerefs() if (failure := ref()) is not None]
 
 
 class Hooks:

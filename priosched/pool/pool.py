@@ -18,9 +18,8 @@ from .admission import KEEP, OPEN, Admission, Lifecycle, PausedTaskPolicy, Phase
 from .batch_link import BatchLink
 from .future import TaskFuture
 from .helpers import Helpers
-from .log import LoggedFailure
 from .monitor import REENTERED, AfterUnlock, Monitor
-from .perform import Hook, Hooks, notify_waiters, perform, runs_user_code
+from .perform import Hook, Hooks, LoggedFailure, notify_waiters, perform, runs_user_code
 from .slot import Holder
 from .thread import acting_thread, own_thread
 from .workers import WorkerPool

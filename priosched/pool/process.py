@@ -18,7 +18,7 @@ from functools import partial
 from ..core.dispatcher import Dispatcher
 from ..redaction import log_error
 from .admission import PausedTaskPolicy
-from .log import unread_failures
+from .perform import unread_failures
 from .pool import Pool
 from .thread import calling_thread
 

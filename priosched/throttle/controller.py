@@ -3,8 +3,8 @@
 1. One failure may be chance, or the fault of its task. Failures are believed when they are dense, when the
    key was close to a limit that it knows, or when the service states a wait.
 2. The key then stops. It sends one probe at a time, at growing intervals, until one does not fail.
-3. It goes on a little below the rate that the service has accepted (`pace.py`). If the rate had not held the
-   failed call back, it also keeps to the number of calls that the service took at once (`window.py`).
+3. It goes on a little below the rate that the service has accepted (`Pace`). If the rate had not held the
+   failed call back, it also keeps to the number of calls that the service took at once (`Window`).
 4. Only a refusal is certainly about the key. Any other failure may come from a run of broken tasks, so it is
    followed by a *sample*, which is a task picked at random. Nothing is learned unless samples fail too, or
    tasks that have failed go on to succeed.
@@ -19,11 +19,9 @@ from copy import copy
 
 from ..limits.limiter import LONG_AGO
 from .headers import Quota
-from .outage import Outage
-from .pace import CALLS_IN_A_CYCLE, FEW_CALLS, Pace
-from .rounds import NO_HISTORY, Evidence, History, Round, Start, Stop
+from .learned import CALLS_IN_A_CYCLE, FEW_CALLS, Pace, Window
+from .records import NO_HISTORY, Evidence, History, Outage, Round, Start, Stop
 from .verdict import Kind
-from .window import Window
 
 # Each of these is a number of failures, in a number of consecutive starts.
 _DENSE = (5, 7)

@@ -8,9 +8,8 @@ from ..limits.limiter import LONG_AGO
 from ..policy import Retry, Settings
 from .controller import LONGEST_MIXED_HOLD, Controller
 from .headers import Announcement, Quota
-from .outage import Outage
+from .records import Evidence, History, Outage, Start
 from .retry import Blame, FailedAttempt
-from .rounds import Evidence, History, Start
 from .verdict import Kind, Verdict
 
 _SHORT_WAIT = 5.0  # seconds; a longer one may be about one task alone

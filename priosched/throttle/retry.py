@@ -20,8 +20,7 @@ from ..errors import RetryAfter
 from ..policy import Operation, Retry
 from .controller import Controller
 from .headers import Announcement
-from .outage import BACKLOG
-from .rounds import NO_HISTORY, History
+from .records import BACKLOG, NO_HISTORY, History
 from .verdict import UNKNOWN, Kind, Verdict, answer_in, causes, judge, judge_error, without_effect
 
 MOST_REFUSALS = 10  # how often a throttled task runs again, unless there is reason to wait for longer

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from priosched import BatchError, Job, Retry, add_jobs, run_batch
-from priosched.throttle.outage import Outage
+from priosched.throttle.records import Outage
 
 from ..postgres import query
 from ..support import PATIENCE, Child, until

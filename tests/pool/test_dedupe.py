@@ -2,7 +2,7 @@ import itertools
 import threading
 
 from priosched import Operation, TaskTimeout, current_task
-from priosched.core.dedupe import MOST_RESULTS
+from priosched.core.subscriptions import MOST_RESULTS
 
 from ..support import PATIENCE, Flaky, in_thread, until
 

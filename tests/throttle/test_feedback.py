@@ -6,9 +6,8 @@ from priosched import Retry
 from priosched.policy import Settings
 from priosched.throttle.controller import Controller
 from priosched.throttle.feedback import Reaction, Source
-from priosched.throttle.outage import Outage
+from priosched.throttle.records import NO_HISTORY, Outage
 from priosched.throttle.retry import FailedAttempt
-from priosched.throttle.rounds import NO_HISTORY
 from priosched.throttle.verdict import Kind, Verdict
 
 

@@ -7,6 +7,7 @@ runs inside a transaction, and every setting, lock and temporary table ends with
 
 import asyncio
 import hashlib
+import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future, wait
@@ -164,8 +165,7 @@ class LoopThread(Generic[T]):
         """Start the coroutine, and wait for it. After an exception such as Ctrl-C's, it goes on."""
         threading.Thread(target=self._serve, name="batch-store", daemon=True).start()
         self._is_started = True
-        while not self.wait(_SLICE):
-            pass
+        self.wait()
         return self._outcome.result()
 
     def _serve(self) -> None:
@@ -181,8 +181,10 @@ class LoopThread(Generic[T]):
         else:
             self._outcome.set_result(result)
 
-    def wait(self, seconds: float) -> bool:
-        return not wait([self._outcome], seconds).not_done
+    def wait(self, seconds: float = math.inf) -> None:
+        """Wait for the coroutine to end, for up to about so long."""
+        while seconds > 0 and wait([self._outcome], _SLICE).not_done:
+            seconds -= _SLICE
 
     def call(self, function: Callable[..., object], *args: object) -> None:
         """Have the loop call a function, unless the coroutine has ended."""
@@ -194,8 +196,7 @@ class LoopThread(Generic[T]):
         if not self._is_started:
             return self._loop.close()
         self.call(self._loop.call_soon, lambda: self._task and self._task.cancel())
-        while not self.wait(_SLICE):
-            pass
+        self.wait()
 
 
 def run_connected(address: Address, action: Callable[[Connection], Awaitable[T]]) -> T:

@@ -79,7 +79,7 @@ ALTER TABLE spending REPLICA IDENTITY FULL;
 ALTER TABLE batches ADD pauses bigint NOT NULL DEFAULT 0;  -- counts the pauses that processes have written
 ALTER TABLE jobs DROP tier,
     ADD excused int NOT NULL DEFAULT 0,                    -- failures that have spent no retry
-    ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/rounds.py
+    ADD blamed_at float8 NOT NULL DEFAULT 'infinity',      -- see throttle/records.py
     ADD has_failed bool NOT NULL DEFAULT false;            -- in an earlier call
 CREATE INDEX ON jobs (batch, run, ({INDEXED_KEY}));
 ALTER TABLE keys DROP cap, DROP picked, DROP token_at, ALTER head_priority TYPE bigint,

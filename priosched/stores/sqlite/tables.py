@@ -3,19 +3,29 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Generic, Self, TypeVar
 
 from ...errors import StoreError
 from ...jobs import BatchProgress, BatchResult
 from ..admin import no_such_batch
-from ..format import DONE, NEEDS_RESET, PENDING, VERSION, decode, encode
-from ..rows import CRASHES_TO_RUN_ALONE, Claim, Outcome, Row, key_ranges, result_columns, result_of
+from ..format import ADDED_POSITION, DONE, FAILED, NEEDS_RESET, PENDING, VERSION, decode, encode
+from ..rows import (
+    CRASHED,
+    CRASHES_TO_FAIL,
+    CRASHES_TO_RUN_ALONE,
+    Claim,
+    Outcome,
+    Row,
+    check_same_data,
+    key_ranges,
+    result_columns,
+    result_of,
+)
 from . import file
 from .file import as_store_error
 from .lock import Board, inode, locked
-from .submit import add, submit
 
 T = TypeVar("T")
 SortKey = tuple[float, float]  # a job's rank, and its place in the call's list
@@ -30,6 +40,17 @@ _SMALL_DATA = 1000  # characters; more is read only when the job starts
 # SQLite is to start that file afresh after so many pages, and not after its default of 1,000.
 _WAL_PAGES = 200
 _MAX_GROUP_SIZE = 160  # SQLite before 3.32 allows 999 values in a statement
+_COLUMNS = f"batch, run, {', '.join(Row._fields)}"
+_STATE = f"coalesce((SELECT state FROM outcomes WHERE job = jobs.number), {PENDING})"
+# The added jobs join this call, a job with an outcome is no suspect any more, and failed jobs run again.
+_AFTER_ENTERING = (
+    f"""UPDATE jobs INDEXED BY added SET run = :run, position = {ADDED_POSITION} + number
+    WHERE batch = :batch AND is_added AND run != :run""",
+    f"""UPDATE jobs INDEXED BY suspects SET crashes = 0
+    WHERE batch = :batch AND crashes > 0 AND {_STATE} != {PENDING}""",
+    f"""UPDATE outcomes SET state = {PENDING}, value = NULL, attempts = NULL, traceback = NULL
+    WHERE state = {FAILED} AND (SELECT batch = :batch AND run = :run FROM jobs WHERE number = job)""",
+)
 
 
 class _Waiter(Generic[T]):
@@ -106,7 +127,7 @@ class BatchTables:
     def submit_jobs(self, jobs: Iterable[Sequence[object]], counts_crashes: bool = True) -> None:
         """In one transaction, make these the batch's jobs, and set the failed ones to run again."""
         with self._transaction() as db:
-            self._this_call = submit(db, self._name, jobs, self.board if counts_crashes else None)
+            self._this_call = _submit(db, self._name, jobs, self.board if counts_crashes else None)
         with as_store_error(self._display_name):
             self._wal_inode = inode(f"{self.path}-wal")
             self._stack.enter_context(self.board.writing(**self._this_call))
@@ -142,11 +163,8 @@ class BatchTables:
                 if (state := new_state(decode(id), decode(value))) != old
             ]
         with self._transaction() as db:
-            for state, job in changes:
-                if state is None:
-                    db.execute("DELETE FROM outcomes WHERE job = ?", [job])
-                else:
-                    db.execute("UPDATE outcomes SET state = ? WHERE job = ?", [state, job])
+            db.executemany("DELETE FROM outcomes WHERE ? ISNULL AND job = ?", changes)
+            db.executemany("UPDATE outcomes SET state = ? WHERE job = ?", changes)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -185,7 +203,7 @@ class BatchTables:
                 with self._transaction() as db:
                     db.execute(sql, values)
                     for claim, outcome in adding:
-                        claim.added_numbers = add(db, self._this_call, outcome.added)
+                        claim.added_numbers = _add(db, self._this_call, outcome.added)
             else:
                 file.execute(self._writer, sql, values, lambda: self._closing)
             if inode(f"{self.path}-wal") != self._wal_inode:
@@ -277,3 +295,78 @@ def _pending(index: str | None) -> str:
     return f"""FROM jobs {f"INDEXED BY {index}" if index else "NOT INDEXED"}
         LEFT JOIN outcomes ON job = jobs.number
         WHERE {_THIS_CALL} AND coalesce(state, {PENDING}) = {PENDING}"""
+
+
+# Entering jobs. These functions need an open transaction.
+
+
+def _submit(
+    db: sqlite3.Connection, name: str, jobs: Iterable[Sequence[object]], board: Board | None
+) -> dict[str, int]:
+    """Make these the batch's jobs.
+
+    Returns the numbers of the batch and of this call, as `batch` and `run`. The jobs that are left on `board`
+    count as having crashed.
+    """
+    text = [encode(name)]
+    db.execute("INSERT INTO batches VALUES (NULL, ?, 1) ON CONFLICT (name) DO UPDATE SET run = run + 1", text)
+    batch, run = db.execute("SELECT number, run FROM batches WHERE name = ?", text).fetchone()
+    this_call = {"batch": batch, "run": run}
+    if board is not None and (left := board.read())[:2] == (batch, run - 1):  # an older one was counted
+        _count_crash(db, left[3])
+    _enter(db, batch, run, jobs)
+    for sql in _AFTER_ENTERING:
+        db.execute(sql, this_call)
+    return this_call
+
+
+def _count_crash(db: sqlite3.Connection, running: Iterable[int]) -> None:
+    these = f"number IN ({','.join(map(str, running))}) AND {_STATE} = {PENDING}"
+    db.execute(f"UPDATE jobs SET crashes = crashes + 1 WHERE {these}")
+    db.execute(
+        f"""INSERT OR REPLACE INTO outcomes (job, state, value, attempts)
+        SELECT number, ?, ?, crashes FROM jobs WHERE {these} AND crashes >= {CRASHES_TO_FAIL}""",
+        [CRASHED.state, CRASHED.value],
+    )
+
+
+def _enter(db: sqlite3.Connection, batch: int, run: int, jobs: Iterable[Sequence[object]]) -> None:
+    # The statement below calls this for each completed job whose data differs. It is a function written in C,
+    # since SQLite would turn a Ctrl-C inside a Python one into an error of its own.
+    changed: list[str] = []
+    db.create_function("changed", 1, changed.append)
+    db.executemany(
+        f"""INSERT INTO jobs ({_COLUMNS}) VALUES ({batch}, {run}, ?, ?, ?, ?, ?, ?, ?)
+        ON CONFLICT (batch, id) DO UPDATE SET run = excluded.run, key = excluded.key, rank = excluded.rank,
+            cost = excluded.cost, named = excluded.named, position = excluded.position,
+            data = CASE WHEN data != excluded.data AND {_STATE} = {DONE}
+                THEN coalesce(changed(id || char(10) || data || char(10) || excluded.data), data)
+                ELSE excluded.data END""",
+        jobs,
+    )
+    for lines in changed:
+        check_same_data(*lines.split("\n"))
+
+
+def _add(db: sqlite3.Connection, this_call: Mapping[str, int], rows: Sequence[Row]) -> list[int]:
+    """Enter those of these jobs that are new to this call and have no result, and return their numbers.
+
+    A job that only an earlier call has listed is taken into this one, or it would silently never run.
+    """
+    numbers = []
+    for row in rows:
+        sql = f"SELECT number, run, {_STATE} FROM jobs WHERE batch = ? AND id = ?"
+        known = db.execute(sql, [this_call["batch"], row.id]).fetchone()
+        if known is None:
+            (number,) = db.execute("SELECT max(number) + 1 FROM jobs").fetchone()
+        elif known[1] != this_call["run"] and known[2] in (PENDING, FAILED):
+            db.execute("DELETE FROM outcomes WHERE job = ?", [number := known[0]])
+        else:
+            continue
+        db.execute(
+            f"""INSERT OR REPLACE INTO jobs (number, {_COLUMNS}, is_added)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1)""",
+            [number, this_call["batch"], this_call["run"], *row._replace(position=ADDED_POSITION + number)],
+        )
+        numbers.append(number)
+    return numbers
