@@ -1,7 +1,8 @@
 """Keeping a retry from getting a file or a generator that an earlier attempt has used up.
 
 Several tasks may share one file, and take turns at it under a lock of their own. Moving that file, or even
-asking where it is, would make them read the wrong bytes. So a file is left alone while another task has it.
+asking where it is, would make them read the wrong bytes. So a file that another task has too is left alone,
+and its tasks are not retried.
 The arguments of a task with no options are not touched before it runs, as in a `ThreadPoolExecutor`.
 """
 
@@ -79,7 +80,7 @@ def _has_more(stream: Any) -> bool:
 def _is_input(stream: Any) -> bool:
     """A file that is open for writing too, and has nothing left to read, may be a log that tasks share."""
     may_be_log = stream.writable() and stream.seekable() and not isinstance(stream, io.BytesIO)
-    return bool(stream.readable() and (not may_be_log or _has_more(stream)))
+    return not may_be_log or _has_more(stream)
 
 
 def note_positions(task: Task) -> Positions:
@@ -87,23 +88,24 @@ def note_positions(task: Task) -> Positions:
     positions: Positions = []
     for each in _consumables(_arguments(task)):
         try:
-            if each.readable() and not each.seekable():
-                positions.append((each, None))
-                continue
-            with _using(each, task) as is_alone:
-                if is_alone and _is_input(each):
-                    positions.append((each, _position(each)))
+            if each.readable():
+                with _using(each, task) as is_alone:
+                    if _is_input(each if is_alone else getattr(each, "buffer", each)):
+                        positions.append((each, _position(each) if is_alone and each.seekable() else None))
         except Exception:  # it is a generator, or a stream that does not know where it is
             positions.append((each, None))
     return positions
 
 
 def rewind(task: Task, positions: Positions) -> None:
-    for stream, position in positions:
+    """Raises RuntimeError if another task has begun with one of the files since the first attempt."""
+    for index, (stream, position) in enumerate(positions):
         if position is not None:
             with _using(stream, task) as is_alone, suppress(ValueError):  # reading a closed one will say so
-                if is_alone:
-                    stream.seek(position)
+                if not is_alone:
+                    positions[index] = stream, None
+                    raise RuntimeError("the task has failed, and its file cannot be put back for a retry")
+                stream.seek(position)
 
 
 def why_used_up(task: Task, error: BaseException) -> str | None:
@@ -112,16 +114,22 @@ def why_used_up(task: Task, error: BaseException) -> str | None:
     if noted is None and any(map(_has_been_read, _consumables(_arguments(task)))):
         return "an argument may be used up. A file is put back only for a task with an option, like retry="
     for each, position in noted or ():
-        if position is None or each.closed:
+        if position is None or _is_closed(each):
             return (
-                f"its argument of type {type(each).__name__} may be used up, and cannot be put back. "
-                "Make that argument inside the function"
+                f"its argument of type {type(each).__name__} may be used up or in use by another task, and "
+                "cannot be put back. Make that argument inside the function"
             )
     if has_uploaded(error):
         put_back, reachable = {id(each) for each, _ in noted or ()}, _consumables(_within_reach(task))
         if any(id(each) not in put_back and _is_exhausted(each) for each in reachable):
             return "it has sent a file or a generator that is now used up. Open that inside the function"
     return None
+
+
+def _is_closed(stream: Any) -> bool:
+    with suppress(Exception):  # one that has been detached raises
+        return bool(stream.closed)
+    return True
 
 
 def _has_been_read(value: Any) -> bool:

@@ -122,14 +122,13 @@ class Reaction:
         return self
 
     def _on_used_up_quota(self, outage: Outage, source: Source) -> None:
-        if len(outage.out_of_quota) < 2:
-            outage.out_of_quota.add(source.number)
-        if len(outage.out_of_quota) == 1:  # that task may be at fault itself, so another is tried next
-            self._controller.ask_for_sample(source.history.refusals > 0)
-            if self._now - outage.waits_from >= self._settings.max_pause:
-                self.blame = Blame.HOPELESS
-        elif not self._controller.in_flight:
+        """A task that is refused again may be at fault itself, so another is tried after the next reset."""
+        self._controller.ask_for_sample(source.history.refusals > 0)
+        outage.out_of_quota.add(source.number)
+        if len(outage.out_of_quota) > 1 and not self._controller.in_flight:
             self._give_up_after_max_pause(outage)
+        elif len(outage.out_of_quota) == 1 and self._now - outage.waits_from >= self._settings.max_pause:
+            self.blame = Blame.HOPELESS
 
     def _give_up_after_max_pause(self, outage: Outage) -> None:
         controller, waited = self._controller, self._now - outage.waits_from

@@ -225,9 +225,30 @@ def test_a_retry_does_not_move_a_file_that_another_task_is_reading(sched, gate):
     retried = sched.submit(fail_once_when_the_other_has_moved_it, file)
     has_begun.wait(PATIENCE)
     part = sched.submit(read_a_part, file)
-    retried.result(PATIENCE)
+    error = retried.exception(PATIENCE)
     gate.open()
     assert part.result(PATIENCE) == b"ef"
+    assert "in use by another task" in error.__notes__[0]
+
+
+def test_a_task_does_not_get_its_parents_file_empty(sched):
+    parent = sched.submit(lambda file: sched.submit(read_and_fail_once, file).result(), io.BytesIO(b"abc"))
+    assert "in use by another task" in parent.exception(PATIENCE).__notes__[0]
+
+
+@pytest.mark.parametrize("mode", ["w", "w+"])
+def test_tasks_that_share_a_log_file_are_retried(sched, tmp_path, mode):
+    def note(file):
+        print(current_task().attempt, file=file)
+        return current_task().attempt > 1 or fail(OSError())
+
+    with (tmp_path / "log").open(mode) as file:
+        assert sched.submit(lambda file: sched.submit(note, file).result(), file).result(PATIENCE)
+
+
+def test_a_task_that_has_detached_its_file_is_not_retried(sched, tmp_path):
+    future = sched.submit(lambda file: (file.detach().close(), fail(OSError())), opened(tmp_path, "r"))
+    assert "TextIOWrapper" in future.exception(PATIENCE).__notes__[0]
 
 
 @pytest.mark.parametrize("mode", ["rb", "r"])

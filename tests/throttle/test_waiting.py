@@ -128,6 +128,14 @@ def test_one_task_that_is_always_told_of_a_used_up_quota_fails_alone(priority):
     assert done.add(1, priority=priority).add(200).run().lost == {0}
 
 
+@pytest.mark.parametrize(("broken", "back_at"), [(1, 2699), (2, 0)])
+def test_that_holds_for_two_such_tasks_and_after_the_quota_was_really_used_up(broken, back_at):
+    def service(now, number):
+        return 0.02, USED_UP if number < broken or now < back_at else None
+
+    assert Simulation(service, workers=broken).add(200).run().lost == set(range(broken))
+
+
 def test_such_a_task_holds_up_its_equals_for_only_two_resets():
     done = Simulation(lambda now, number: (0.02, None if number else USED_UP), workers=1).add(200).run()
     assert min(done.ended_at.values()) < 2000
