@@ -119,7 +119,7 @@ class TaskOptions:
     history: History = NO_HISTORY
     starts: Sequence[Start] = ()  # the latest attempt, as each of its keys sees it
     paid: Payment | None = None
-    positions: list[tuple[Any, int | None]] | None = None  # of its files: see `pool/arguments.py`
+    marks: list[Any] | None = None  # where its files were at the latest attempt: see `pool/arguments.py`
     outbox: MutableSequence[Event] | None = None  # the events that hooks have not yet been given
     sharers: Sharers | None = None  # a task with a dedupe_key has these in place of `Task.subscriber`
 

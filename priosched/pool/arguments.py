@@ -1,8 +1,10 @@
 """Keeping a retry from getting a file or a generator that an earlier attempt has used up.
 
-Several tasks may share one file, and take turns at it under a lock of their own. Moving that file, or even
-asking where it is, would make them read the wrong bytes. So a file that another task has too is left alone,
-and its tasks are not retried.
+Each attempt notes where its files are, and puts them back if it fails. Several tasks may share one file, and
+take turns at it under a lock of their own. Moving that file, or even asking where it is, would make them read
+the wrong bytes. So an attempt that has overlapped with another on the same file leaves that file alone, and
+is not retried.
+
 The arguments of a task with no options are not touched before it runs, as in a `ThreadPoolExecutor`.
 """
 
@@ -10,19 +12,15 @@ import inspect
 import io
 import os
 import threading
-from _thread import LockType
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
-from ..core.task import Subscriber, Task
+from ..core.task import RUNNING, Task
 from ..throttle.responses import has_uploaded
-
-# Arguments, each with where it was, or with None if it cannot be put back.
-Positions = list[tuple[Any, int | None]]
 
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")  # other iterators are often cursors or pools to share
 # These forward all calls to a file. The second is what Flask makes of an upload.
@@ -30,8 +28,47 @@ _FILE_WRAPPERS = (("tempfile", "_TemporaryFileWrapper"), ("werkzeug", "FileStora
 _ENDLESS = ("count", "cycle", "repeat")
 _MOST_MEMBERS = 100  # of one list or dict, that are looked at
 
-# For each file, a lock and the futures of the tasks that have been started with it.
-_users: WeakKeyDictionary[Any, tuple[LockType, WeakSet[Subscriber]]] = WeakKeyDictionary()
+
+class _Users:
+    """The attempts that have been given one file, each as its number."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.running: set[int] = set()
+        self.latest = 0
+
+
+_users: WeakKeyDictionary[Any, _Users] = WeakKeyDictionary()
+
+
+class Mark:
+    """Where an argument was when an attempt began. `release` is to be called when its function returns."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.is_input = value, True
+        self._position: int | None = None
+        users = _Users()
+        with suppress(TypeError):  # it cannot be hashed, or has no weak references
+            users = _users.setdefault(value, users)
+        with users.lock, suppress(Exception):  # it is a generator, or does not know where it is
+            is_alone = not users.running
+            self._number = users.latest = users.latest + 1
+            users.running.add(self._number)
+            self.is_input = _is_input(value if is_alone else getattr(value, "buffer", value))
+            if is_alone and self.is_input and value.seekable():
+                self._position = _position(value)
+        self._users = users
+
+    def release(self) -> None:
+        self._users.running.discard(self._number)
+
+    def put_back(self) -> bool:
+        """Return the file to where it was, and say whether that could be done."""
+        with self._users.lock, suppress(Exception):  # it has been closed or detached
+            if self._position is not None and self._users.latest == self._number:
+                self.value.seek(self._position)
+                return True
+        return False
 
 
 @lru_cache(256)
@@ -55,17 +92,6 @@ def _arguments(task: Task) -> tuple[Any, ...]:
     return (*given, *task.fn.args, *task.fn.keywords.values()) if type(task.fn) is partial else given
 
 
-@contextmanager
-def _using(stream: Any, task: Task) -> Iterator[bool]:
-    """Say whether no other task has begun with this file and not ended. None begins inside the block."""
-    lock, futures = _users.setdefault(stream, (threading.Lock(), WeakSet()))
-    with lock:
-        futures -= [each for each in futures if each._task in (None, task)]
-        is_alone = not futures
-        futures.update(task.subscribers())
-        yield is_alone
-
-
 def _position(stream: Any) -> int:
     """A buffered file's `tell` takes no lock, and can corrupt another thread's read. Its `seek` is safe."""
     return int(stream.seek(0, os.SEEK_CUR) if hasattr(stream, "raw") else stream.tell())
@@ -73,63 +99,43 @@ def _position(stream: Any) -> int:
 
 def _has_more(stream: Any) -> bool:
     """Whether a seekable stream has something left to read. Other threads may be using it."""
-    size = len(stream.getvalue()) if hasattr(stream, "getvalue") else os.fstat(stream.fileno()).st_size
+    inner = getattr(stream, "_file", stream)  # a `SpooledTemporaryFile` would go to disk for `fileno`
+    inner = getattr(inner, "buffer", inner)
+    size = len(inner.getvalue()) if hasattr(inner, "getvalue") else os.fstat(inner.fileno()).st_size
     return bool(size > _position(stream))
 
 
 def _is_input(stream: Any) -> bool:
     """A file that is open for writing too, and has nothing left to read, may be a log that tasks share."""
     may_be_log = stream.writable() and stream.seekable() and not isinstance(stream, io.BytesIO)
-    return not may_be_log or _has_more(stream)
+    return bool(stream.readable() and (not may_be_log or _has_more(stream)))
 
 
-def note_positions(task: Task) -> Positions:
-    """Before the first attempt, find the arguments that it may use up."""
-    positions: Positions = []
-    for each in _consumables(_arguments(task)):
-        try:
-            if each.readable():
-                with _using(each, task) as is_alone:
-                    if _is_input(each if is_alone else getattr(each, "buffer", each)):
-                        positions.append((each, _position(each) if is_alone and each.seekable() else None))
-        except Exception:  # it is a generator, or a stream that does not know where it is
-            positions.append((each, None))
-    return positions
+def mark(task: Task) -> list[Mark]:
+    """Before an attempt, find the arguments that it may use up."""
+    values = _consumables(_arguments(task))
+    return values and [Mark(each) for each in {id(each): each for each in values}.values()]
 
 
-def rewind(task: Task, positions: Positions) -> None:
-    """Raises RuntimeError if another task has begun with one of the files since the first attempt."""
-    for index, (stream, position) in enumerate(positions):
-        if position is not None:
-            with _using(stream, task) as is_alone, suppress(ValueError):  # reading a closed one will say so
-                if not is_alone:
-                    positions[index] = stream, None
-                    raise RuntimeError("the task has failed, and its file cannot be put back for a retry")
-                stream.seek(position)
-
-
-def why_used_up(task: Task, error: BaseException) -> str | None:
-    """After an attempt: why another would not get what this one got, if it would not."""
-    noted = task.options.positions if task.options else None
-    if noted is None and any(map(_has_been_read, _consumables(_arguments(task)))):
+def put_back(task: Task, error: BaseException) -> str | None:
+    """After a failure, put the files back. Returns why a retry would still get less, if it would."""
+    marks = task.options.marks if task.options else None
+    is_over = task.state is RUNNING  # an attempt that has passed its time limit may go on reading
+    if marks is None and any(not is_over or _has_been_read(each) for each in _consumables(_arguments(task))):
         return "an argument may be used up. A file is put back only for a task with an option, like retry="
-    for each, position in noted or ():
-        if position is None or _is_closed(each):
+    for each in marks or ():
+        if each.is_input and not (is_over and each.put_back()):
             return (
-                f"its argument of type {type(each).__name__} may be used up or in use by another task, and "
-                "cannot be put back. Make that argument inside the function"
+                f"its argument of type {type(each.value).__name__} may be used up or in use by another task, "
+                "and cannot be put back. Make that argument inside the function"
             )
     if has_uploaded(error):
-        put_back, reachable = {id(each) for each, _ in noted or ()}, _consumables(_within_reach(task))
-        if any(id(each) not in put_back and _is_exhausted(each) for each in reachable):
+        restored = {id(each.value) for each in marks or () if each.is_input}
+        if any(
+            id(each) not in restored and _is_exhausted(each) for each in _consumables(_within_reach(task))
+        ):
             return "it has sent a file or a generator that is now used up. Open that inside the function"
     return None
-
-
-def _is_closed(stream: Any) -> bool:
-    with suppress(Exception):  # one that has been detached raises
-        return bool(stream.closed)
-    return True
 
 
 def _has_been_read(value: Any) -> bool:

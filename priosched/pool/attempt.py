@@ -137,24 +137,27 @@ def execute(task: Task, base: Context | None) -> Any:
     """Call the task's function in its submitter's context, laid over `base`, and return its result."""
     if task.state is ABANDONED:  # a `sent` hook, or another thread, has cancelled it just now
         return None
-    if (options := task.options) is not None:
-        if options.positions is None:
-            options.positions = arguments.note_positions(task)
-        elif options.positions:
-            arguments.rewind(task, options.positions)
     if base is None:
         context = Context() if task.context is None else task.context.copy()
     else:
         context = base.copy()
         for variable, value in (task.context or {}).items():
             context.run(variable.set, value)
-    if task.kwargs is None:
-        result = context.run(task.fn, *task.args)
-    else:
-        result = context.run(task.fn, *task.args, **task.kwargs)
-    if type(result) is CoroutineType and task.runs_coroutine:
-        return context.run(_run_coroutine, result)
-    return result
+    marks = None
+    if (options := task.options) is not None:
+        marks = options.marks = arguments.mark(task)
+    try:
+        if task.kwargs is None:
+            result = context.run(task.fn, *task.args)
+        else:
+            result = context.run(task.fn, *task.args, **task.kwargs)
+        if type(result) is CoroutineType and task.runs_coroutine:
+            return context.run(_run_coroutine, result)
+        return result
+    finally:
+        if marks:
+            for mark in marks:
+                mark.release()
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -183,7 +186,7 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
 def needs_user_code(task: Task, settings: Settings) -> bool:
     """Whether `assess` would call user code for this task."""
     retry = task.retry_under(settings)
-    has_files = task.options is not None and task.options.positions != []
+    has_files = task.options is not None and task.options.marks != []
     return isinstance(task.fn, Operation) or has_files or (retry is not None and retry.has_predicate)
 
 
@@ -193,7 +196,8 @@ def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool
     rules = task.fn if isinstance(task.fn, ServiceCall) else _DEFAULT_RULES
     if isinstance(error, Requeue):
         verdict = None if rules.was_answered else UNKNOWN
-        return FailedAttempt(verdict, key=error.key, is_move=True, is_last=not rules.is_repeatable)
+        is_last = not rules.is_repeatable or not _prepare_repeat(task, error)
+        return FailedAttempt(verdict, key=error.key, is_move=True, is_last=is_last)
     try:
         if may_retry:
             choose = (task.fn if isinstance(task.fn, Operation) else rules).retry_policy
@@ -205,7 +209,7 @@ def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool
     except Exception as fault:
         log_error("an error's HTTP status could not be read", fault)
     may_run_again = policy is not None and (policy.retries > 0 or isinstance(error, RetryAfter))
-    is_last = not rules.is_repeatable or (may_run_again and not _can_be_repeated(task, error))
+    is_last = not rules.is_repeatable or (may_run_again and not _prepare_repeat(task, error))
     if verdict is not None and isinstance(error, RetryAfter) and not isinstance(error, ServiceRefusal):
         return FailedAttempt(verdict, policy, error.key, is_demanded=True, is_last=is_last)
     failed = FailedAttempt(verdict, policy, has_advanced=rules.is_retry_free(), is_last=is_last)
@@ -222,10 +226,11 @@ def assess_timeout(task: Task, error: BaseException, settings: Settings) -> Fail
     return failed._replace(verdict=TIMED_OUT_HERE) if is_telling else failed
 
 
-def _can_be_repeated(task: Task, error: BaseException) -> bool:
+def _prepare_repeat(task: Task, error: BaseException) -> bool:
+    """Put the task's files back, and say whether it is safe to run it again."""
     if isinstance(task.fn, Operation) and not task.args:  # it has its own rules
         return True
-    if (why := arguments.why_used_up(task, error)) is not None:
+    if (why := arguments.put_back(task, error)) is not None:
         error.add_note(f"The task was not retried, because {why}.")
         return False
     return not isinstance(error, FailedResponse) or error.may_send_again()

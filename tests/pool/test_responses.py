@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import requests
 
-from priosched import Provisional, Retry, RetryAfter, TaskTimeout, current_task
+from priosched import Provisional, Requeue, Retry, RetryAfter, TaskTimeout, current_task
 
 from ..support import PATIENCE, fail
 from ..throttle.test_real_services import Cap
@@ -190,7 +190,7 @@ def pipe():
 
 
 @pytest.mark.parametrize("new_argument", [lambda: (n for n in range(3)), lambda: map(str, "ab"), pipe])
-@pytest.mark.parametrize("error", [OSError, partial(RetryAfter, 0)])
+@pytest.mark.parametrize("error", [OSError, partial(RetryAfter, 0), partial(Requeue, key="other")])
 def test_a_task_whose_argument_cannot_be_put_back_is_not_retried(sched, new_argument, error):
     argument = new_argument()
     raised = sched.submit(lambda data: (list(data), fail(error())), argument).exception(PATIENCE)
@@ -231,9 +231,54 @@ def test_a_retry_does_not_move_a_file_that_another_task_is_reading(sched, gate):
     assert "in use by another task" in error.__notes__[0]
 
 
-def test_a_task_does_not_get_its_parents_file_empty(sched):
-    parent = sched.submit(lambda file: sched.submit(read_and_fail_once, file).result(), io.BytesIO(b"abc"))
-    assert "in use by another task" in parent.exception(PATIENCE).__notes__[0]
+def test_a_task_keeps_its_own_error_if_another_has_used_its_file_meanwhile(sched):
+    def parent(file):
+        sched.submit(lambda file: file.read(1), file).result()
+        raise OSError
+
+    error = sched.submit(parent, io.BytesIO(b"abc")).exception(PATIENCE)
+    assert (type(error), "in use by another task" in error.__notes__[0]) == (OSError, True)
+
+
+def test_a_file_is_not_moved_under_a_task_that_was_cancelled_and_still_runs(sched, gate):
+    cancelled = sched.submit(lambda file: gate(), file := io.BytesIO(b"abc"))
+    gate.reached()
+    sched.cancel(cancelled)
+    error = sched.submit(read_and_fail_once, file).exception(PATIENCE)
+    assert "in use by another task" in error.__notes__[0]
+
+
+def test_a_retry_does_not_undo_what_other_tasks_did_while_it_waited(make):
+    def add_row(number, rows):
+        if number == 0 and current_task().attempt == 1:
+            raise Requeue(key="later")
+        rows.write(b"%d" % number)
+
+    sched, rows = make(1, retry=QUICK), io.BytesIO()
+    sched.pause(key="later")
+    first, *others = (sched.submit(add_row, number, rows) for number in range(3))
+    others[-1].result(PATIENCE)
+    sched.resume(key="later")
+    first.result(PATIENCE)
+    assert rows.getvalue() == b"120"
+
+
+@pytest.mark.parametrize("error", [OSError, partial(Requeue, key="other")])
+def test_a_task_does_not_get_its_parents_file_empty(sched, error):
+    def parent(file):
+        return sched.submit(read_and_fail_once, file, error).result()
+
+    raised = sched.submit(parent, io.BytesIO(b"abc")).exception(PATIENCE)
+    assert "in use by another task" in raised.__notes__[0]
+
+
+@pytest.mark.parametrize("mode", ["w+b", "w+"])
+def test_a_spooled_file_stays_in_memory(sched, mode):
+    with tempfile.SpooledTemporaryFile(mode=mode) as file:
+        file.write(content := b"abc" if "b" in mode else "abc")
+        file.seek(0)
+        assert sched.submit(read_and_fail_once, file).result(PATIENCE) == content
+        assert file.name is None
 
 
 @pytest.mark.parametrize("mode", ["w", "w+"])
@@ -273,9 +318,10 @@ def test_a_file_is_put_back_for_each_of_the_tasks_that_have_it_in_turn(sched):
     assert sched.submit(read_and_fail_once, file).result(PATIENCE) == b"bc"
 
 
-def test_a_task_that_has_timed_out_does_not_get_its_generator_again(sched):
-    future = sched.schedule(lambda _: current_task().sleep(99), args=[iter([])], attempt_timeout=0.01)
-    assert "list_iterator" in future.exception(PATIENCE).__notes__[0]
+@pytest.mark.parametrize("argument", [iter([]), io.BytesIO(b"abc")])
+def test_a_task_that_has_timed_out_does_not_get_an_argument_that_it_may_still_be_reading(sched, argument):
+    future = sched.schedule(lambda _: current_task().sleep(99), args=[argument], attempt_timeout=0.01)
+    assert type(argument).__name__ in future.exception(PATIENCE).__notes__[0]
 
 
 def test_a_fallback_result_is_given_if_the_argument_is_used_up(sched):
