@@ -125,9 +125,11 @@ class Reaction:
         """A task that is refused again may be at fault itself, so another is tried after the next reset."""
         self._controller.ask_for_sample(source.history.refusals > 0)
         outage.out_of_quota.add(source.number)
-        if len(outage.out_of_quota) > 1 and not self._controller.in_flight:
-            self._give_up_after_max_pause(outage)
-        elif len(outage.out_of_quota) == 1 and self._now - outage.waits_from >= self._settings.max_pause:
+        if len(outage.out_of_quota) > 1:
+            self.blame = Blame.KEY
+            if not self._controller.in_flight:
+                self._give_up_after_max_pause(outage)
+        elif self._now - outage.waits_from >= self._settings.max_pause:
             self.blame = Blame.HOPELESS
 
     def _give_up_after_max_pause(self, outage: Outage) -> None:

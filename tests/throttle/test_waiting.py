@@ -136,6 +136,21 @@ def test_that_holds_for_two_such_tasks_and_after_the_quota_was_really_used_up(br
     assert Simulation(service, workers=broken).add(200).run().lost == set(range(broken))
 
 
+@pytest.mark.parametrize(("broken", "workers"), [(2, 1), (2, 2), (4, 4), (20, 16)])
+@pytest.mark.parametrize("reset", ["60", "900", "3600"])
+def test_that_holds_for_several_urgent_tasks(broken, workers, reset):
+    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": reset})
+    done = Simulation(lambda now, number: (0.02, used_up if number < broken else None), workers=workers)
+    assert done.add(broken, priority=10).add(200).run().lost == set(range(broken))
+
+
+@pytest.mark.parametrize("workers", [1, 16])
+def test_a_backlog_waits_for_a_quota_whose_reset_is_put_off_again_and_again(workers):
+    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
+    done = Simulation(lambda now, _: (0.02, used_up if now < 7000 else None), workers=workers)
+    assert not done.add(200).run().lost
+
+
 def test_such_a_task_holds_up_its_equals_for_only_two_resets():
     done = Simulation(lambda now, number: (0.02, None if number else USED_UP), workers=1).add(200).run()
     assert min(done.ended_at.values()) < 2000
