@@ -1,9 +1,8 @@
 """Keeping a retry from getting a file or a generator that an earlier attempt has used up.
 
-Each attempt notes where its files are, and puts them back if it fails. Several tasks may share one file, and
-take turns at it under a lock of their own. Moving that file, or even asking where it is, would make them read
-the wrong bytes. So an attempt that has overlapped with another on the same file leaves that file alone, and
-is not retried.
+Each attempt notes where its files are, and the next attempt puts them back. Several tasks may share one file,
+and take turns at it under a lock of their own. Moving that file, or even asking where it is, would make them
+read the wrong bytes. So a file is put back only if no other attempt has had it since its place was noted.
 
 The arguments of a task with no options are not touched before it runs, as in a `ThreadPoolExecutor`.
 """
@@ -19,7 +18,7 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..core.task import RUNNING, Task
+from ..core.task import Task
 from ..throttle.responses import has_uploaded
 
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")  # other iterators are often cursors or pools to share
@@ -44,12 +43,15 @@ _users: WeakKeyDictionary[Any, _Users] = WeakKeyDictionary()
 class Mark:
     """Where an argument was when an attempt began. `release` is to be called when its function returns."""
 
+    failure: BaseException | None = None  # of that attempt
+
     def __init__(self, value: Any) -> None:
-        self.value, self.is_input = value, True
+        self.value = value
+        self.is_input = self._may_have_moved = True
         self._position: int | None = None
-        users = _Users()
+        self._users = users = _Users()
         with suppress(TypeError):  # it cannot be hashed, or has no weak references
-            users = _users.setdefault(value, users)
+            self._users = users = _users.setdefault(value, users)
         with users.lock, suppress(Exception):  # it is a generator, or does not know where it is
             is_alone = not users.running
             self._number = users.latest = users.latest + 1
@@ -57,18 +59,26 @@ class Mark:
             self.is_input = _is_input(value if is_alone else getattr(value, "buffer", value))
             if is_alone and self.is_input and value.seekable():
                 self._position = _position(value)
-        self._users = users
+
+    def can_go_back(self) -> bool:
+        with suppress(Exception):  # a stream that has been detached raises
+            return self._position is not None and self._users.latest == self._number and not self.value.closed
+        return False
 
     def release(self) -> None:
-        self._users.running.discard(self._number)
+        with self._users.lock, suppress(Exception):
+            self._users.running.discard(self._number)
+            self._may_have_moved = not self.can_go_back() or _position(self.value) != self._position
 
-    def put_back(self) -> bool:
-        """Return the file to where it was, and say whether that could be done."""
-        with self._users.lock, suppress(Exception):  # it has been closed or detached
-            if self._position is not None and self._users.latest == self._number:
+    def go_back(self) -> None:
+        """Raises RuntimeError if the file has been closed, or used by another task, during the backoff."""
+        with self._users.lock:
+            if self.is_input and self._may_have_moved:
+                if not self.can_go_back():
+                    raise RuntimeError(
+                        "the task has failed, and its file cannot be put back"
+                    ) from self.failure
                 self.value.seek(self._position)
-                return True
-        return False
 
 
 @lru_cache(256)
@@ -111,29 +121,30 @@ def _is_input(stream: Any) -> bool:
     return bool(stream.readable() and (not may_be_log or _has_more(stream)))
 
 
-def mark(task: Task) -> list[Mark]:
-    """Before an attempt, find the arguments that it may use up."""
+def prepare(task: Task, earlier: list[Mark] | None) -> list[Mark]:
+    """Before an attempt, put back what an earlier one has read, and find the arguments that it may use up."""
+    for mark in earlier or ():
+        mark.go_back()
     values = _consumables(_arguments(task))
     return values and [Mark(each) for each in {id(each): each for each in values}.values()]
 
 
-def put_back(task: Task, error: BaseException) -> str | None:
-    """After a failure, put the files back. Returns why a retry would still get less, if it would."""
+def why_used_up(task: Task, error: BaseException) -> str | None:
+    """After an attempt: why another would not get what this one got, if it would not."""
     marks = task.options.marks if task.options else None
-    is_over = task.state is RUNNING  # an attempt that has passed its time limit may go on reading
-    if marks is None and any(not is_over or _has_been_read(each) for each in _consumables(_arguments(task))):
+    if marks is None and any(map(_has_been_read, _consumables(_arguments(task)))):
         return "an argument may be used up. A file is put back only for a task with an option, like retry="
-    for each in marks or ():
-        if each.is_input and not (is_over and each.put_back()):
+    inputs = [mark for mark in marks or () if mark.is_input]
+    for mark in inputs:
+        mark.failure = error
+        if not mark.can_go_back():
             return (
-                f"its argument of type {type(each.value).__name__} may be used up or in use by another task, "
+                f"its argument of type {type(mark.value).__name__} may be used up or in use by another task, "
                 "and cannot be put back. Make that argument inside the function"
             )
     if has_uploaded(error):
-        restored = {id(each.value) for each in marks or () if each.is_input}
-        if any(
-            id(each) not in restored and _is_exhausted(each) for each in _consumables(_within_reach(task))
-        ):
+        put_back, reachable = {id(mark.value) for mark in inputs}, _consumables(_within_reach(task))
+        if any(id(each) not in put_back and _is_exhausted(each) for each in reachable):
             return "it has sent a file or a generator that is now used up. Open that inside the function"
     return None
 

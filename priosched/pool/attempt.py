@@ -145,7 +145,7 @@ def execute(task: Task, base: Context | None) -> Any:
             context.run(variable.set, value)
     marks = None
     if (options := task.options) is not None:
-        marks = options.marks = arguments.mark(task)
+        marks = options.marks = arguments.prepare(task, options.marks)
     try:
         if task.kwargs is None:
             result = context.run(task.fn, *task.args)
@@ -196,7 +196,7 @@ def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool
     rules = task.fn if isinstance(task.fn, ServiceCall) else _DEFAULT_RULES
     if isinstance(error, Requeue):
         verdict = None if rules.was_answered else UNKNOWN
-        is_last = not rules.is_repeatable or not _prepare_repeat(task, error)
+        is_last = not rules.is_repeatable or not _can_be_repeated(task, error)
         return FailedAttempt(verdict, key=error.key, is_move=True, is_last=is_last)
     try:
         if may_retry:
@@ -209,7 +209,7 @@ def assess(task: Task, error: BaseException, settings: Settings, may_retry: bool
     except Exception as fault:
         log_error("an error's HTTP status could not be read", fault)
     may_run_again = policy is not None and (policy.retries > 0 or isinstance(error, RetryAfter))
-    is_last = not rules.is_repeatable or (may_run_again and not _prepare_repeat(task, error))
+    is_last = not rules.is_repeatable or (may_run_again and not _can_be_repeated(task, error))
     if verdict is not None and isinstance(error, RetryAfter) and not isinstance(error, ServiceRefusal):
         return FailedAttempt(verdict, policy, error.key, is_demanded=True, is_last=is_last)
     failed = FailedAttempt(verdict, policy, has_advanced=rules.is_retry_free(), is_last=is_last)
@@ -226,11 +226,10 @@ def assess_timeout(task: Task, error: BaseException, settings: Settings) -> Fail
     return failed._replace(verdict=TIMED_OUT_HERE) if is_telling else failed
 
 
-def _prepare_repeat(task: Task, error: BaseException) -> bool:
-    """Put the task's files back, and say whether it is safe to run it again."""
+def _can_be_repeated(task: Task, error: BaseException) -> bool:
     if isinstance(task.fn, Operation) and not task.args:  # it has its own rules
         return True
-    if (why := arguments.put_back(task, error)) is not None:
+    if (why := arguments.why_used_up(task, error)) is not None:
         error.add_note(f"The task was not retried, because {why}.")
         return False
     return not isinstance(error, FailedResponse) or error.may_send_again()

@@ -318,10 +318,33 @@ def test_a_file_is_put_back_for_each_of_the_tasks_that_have_it_in_turn(sched):
     assert sched.submit(read_and_fail_once, file).result(PATIENCE) == b"bc"
 
 
-@pytest.mark.parametrize("argument", [iter([]), io.BytesIO(b"abc")])
-def test_a_task_that_has_timed_out_does_not_get_an_argument_that_it_may_still_be_reading(sched, argument):
-    future = sched.schedule(lambda _: current_task().sleep(99), args=[argument], attempt_timeout=0.01)
-    assert type(argument).__name__ in future.exception(PATIENCE).__notes__[0]
+def test_a_task_that_has_timed_out_does_not_get_its_generator_again(sched):
+    future = sched.schedule(lambda _: current_task().sleep(99), args=[iter([])], attempt_timeout=0.01)
+    assert "list_iterator" in future.exception(PATIENCE).__notes__[0]
+
+
+def test_a_task_that_has_timed_out_gets_its_file_again_whole(sched):
+    def read(file):
+        data = file.read()
+        return data if current_task().attempt > 1 else current_task().sleep(99)
+
+    assert sched.schedule(read, args=[io.BytesIO(b"abc")], attempt_timeout=0.5).result(PATIENCE) == b"abc"
+
+
+def test_a_file_stays_where_the_last_attempt_has_left_it(sched):
+    file = io.BytesIO(b"bad\n2\n")
+    assert isinstance(sched.submit(lambda file: int(file.readline()), file).exception(PATIENCE), ValueError)
+    assert file.read() == b"2\n"
+
+
+def test_a_retry_fails_if_its_file_was_read_and_another_task_has_had_it_since(make):
+    sched, file = make(1, retry=QUICK), io.BytesIO(b"abc")
+    sched.pause(key="later")
+    first = sched.submit(read_and_fail_once, file, partial(Requeue, key="later"))
+    sched.submit(lambda file: file.read(), file).result(PATIENCE)
+    sched.resume(key="later")
+    error = first.exception(PATIENCE)
+    assert (type(error), type(error.__cause__)) == (RuntimeError, Requeue)
 
 
 def test_a_fallback_result_is_given_if_the_argument_is_used_up(sched):
