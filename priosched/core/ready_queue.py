@@ -276,8 +276,8 @@ class Probes:
             ready = (task for task in self._candidates(queue) if self._keys.start_time(task) <= now)
             tasks[:0] = [task for task in ready if not urgent_only or is_urgent(task.priority)]
         if stop is None or stop.probe is not None:
-            # Only a probe may pass a more urgent task. After a quota's reset, a sample serves as the probe.
-            is_probe = outage is not None and outage.out_of_quota
+            # Only a probe may pass a more urgent task. If a quota's reset has not helped, a sample is one.
+            is_probe = outage is not None and outage.has_outlasted_a_reset
             return min((task for task in tasks if is_probe or task.priority >= first.priority), key=_failures)
         held_until = min(outage.holds_last_retries_until if outage else now, controller.next_start_by)
         if stop.cause.verdict.may_have_had_effect and now < held_until:

@@ -87,6 +87,7 @@ class Reaction:
             if is_probe and start.is_sample:
                 self._give_up_after_max_pause(outage)
             elif verdict.is_quota_used_up and 0 < seconds <= self._settings.max_pause:
+                outage.has_outlasted_a_reset |= start.at > outage.began_at  # the key was paused in between
                 self._on_used_up_quota(outage, source)
         elif controller.stop is not None or outage.is_over:
             recount(outage)
@@ -123,14 +124,15 @@ class Reaction:
 
     def _on_used_up_quota(self, outage: Outage, source: Source) -> None:
         """A task that is refused again may be at fault itself, so another is tried after the next reset."""
-        self._controller.ask_for_sample(source.history.refusals > 0)
+        controller, is_too_long = self._controller, self._now - outage.waits_from >= self._settings.max_pause
+        controller.ask_for_sample(source.history.refusals > 0 or outage.has_outlasted_a_reset)
         outage.out_of_quota.add(source.number)
-        if len(outage.out_of_quota) > 1:
+        if len(outage.out_of_quota) == 1:
+            self.blame = Blame.HOPELESS if is_too_long else Blame.TASK
+        elif is_too_long and not controller.in_flight:
+            self._give_up_after_max_pause(outage)
+        elif not is_too_long and not controller.has_passed_by(source.history):
             self.blame = Blame.KEY
-            if not self._controller.in_flight:
-                self._give_up_after_max_pause(outage)
-        elif self._now - outage.waits_from >= self._settings.max_pause:
-            self.blame = Blame.HOPELESS
 
     def _give_up_after_max_pause(self, outage: Outage) -> None:
         controller, waited = self._controller, self._now - outage.waits_from

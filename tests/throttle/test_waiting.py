@@ -1,7 +1,9 @@
 """Blame, stated waits and outages: the real core on a virtual clock, with the default durations."""
 
 import itertools
+import math
 import socket
+from collections import Counter
 from concurrent.futures import CancelledError
 
 import pytest
@@ -149,6 +151,32 @@ def test_a_backlog_waits_for_a_quota_whose_reset_is_put_off_again_and_again(work
     used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
     done = Simulation(lambda now, _: (0.02, used_up if now < 7000 else None), workers=workers)
     assert not done.add(200).run().lost
+
+
+def test_a_call_that_takes_days_does_not_make_that_wait_endless():
+    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
+    done = Simulation(lambda now, number: (0.02, used_up) if number else (200_000, None), workers=16)
+    assert len(done.add(200).run(until=6 * 3600).ended_at) == 199
+
+
+def test_tasks_that_others_have_passed_by_do_not_keep_waiting_for_a_used_up_quota():
+    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
+    done = Simulation(lambda now, number: (0.02, used_up if number < 100 else None), workers=16).add(100)
+    for step in range(1, 20):
+        done.run(until=600 * step).add(1, priority=10)
+    assert done.run().lost == set(range(100))
+    assert max(done.attempts.values()) < 22
+
+
+def test_urgent_tasks_go_first_when_a_small_quota_is_reset_on_time():
+    def service(now, _):
+        calls[now // 60] += 1
+        used_up = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(math.ceil(60 - now % 60))}
+        return (0.2, None) if calls[now // 60] <= 3 else (0.02, HttpError(429, used_up))
+
+    calls = Counter()
+    done = Simulation(service, workers=16).add(100, priority=10).add(200).run()
+    assert max(done.ended_at[number] for number in range(100)) < 46 * 60  # the quota needs 33 minutes
 
 
 def test_such_a_task_holds_up_its_equals_for_only_two_resets():
