@@ -276,7 +276,8 @@ class Probes:
             ready = (task for task in self._candidates(queue) if self._keys.start_time(task) <= now)
             tasks[:0] = [task for task in ready if not urgent_only or is_urgent(task.priority)]
         if stop is None or stop.probe is not None:
-            # Only a probe may pass a more urgent task. If a quota's reset has not helped, a sample is one.
+            # Only a probe may pass a more urgent task. A sample counts as a probe if the service has gone on
+            # saying that its quota is used up after the time that it gave for the reset.
             is_probe = outage is not None and outage.has_outlasted_a_reset
             return min((task for task in tasks if is_probe or task.priority >= first.priority), key=_failures)
         held_until = min(outage.holds_last_retries_until if outage else now, controller.next_start_by)

@@ -29,7 +29,7 @@ _MOST_MEMBERS = 100  # of one list or dict, that are looked at
 
 
 class _Users:
-    """The attempts that have been given one file, each as its number."""
+    """The attempts that have been given one file. They are numbered in the order in which they began."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -43,7 +43,7 @@ _users: WeakKeyDictionary[Any, _Users] = WeakKeyDictionary()
 class Mark:
     """Where an argument was when an attempt began. `release` is to be called when its function returns."""
 
-    failure: BaseException | None = None  # of that attempt
+    failure: BaseException | None = None  # the error with which that attempt has ended
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -126,6 +126,7 @@ def prepare(task: Task, earlier: list[Mark] | None) -> list[Mark]:
     for mark in earlier or ():
         mark.go_back()
     values = _consumables(_arguments(task))
+    # A file that is passed twice gets one mark, or the attempt would seem to share it with another.
     return values and [Mark(each) for each in {id(each): each for each in values}.values()]
 
 

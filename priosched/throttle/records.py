@@ -144,7 +144,7 @@ class Outage:
         self.is_about_service = False  # whether a task has failed in it that others had not passed by
         self.first_told_to_wait: int | None = None  # a task
         self.out_of_quota: set[int] = set()  # the tasks that have been told that the quota is used up
-        self.has_outlasted_a_reset = False  # whether that has gone on after a reset
+        self.has_outlasted_a_reset = False  # whether a task was told so after waiting for the quota's reset
         # The tasks at stake are the key's unfinished ones that had not failed before the outage.
         self.at_stake = 0
         self.counted_among = -1  # how many unfinished tasks there were at the last count

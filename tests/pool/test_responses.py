@@ -331,6 +331,11 @@ def test_a_task_that_has_timed_out_gets_its_file_again_whole(sched):
     assert sched.schedule(read, args=[io.BytesIO(b"abc")], attempt_timeout=0.5).result(PATIENCE) == b"abc"
 
 
+def test_a_file_that_is_passed_twice_is_put_back(sched):
+    file = io.BytesIO(b"abc")
+    assert sched.submit(lambda file, _: read_and_fail_once(file), file, file).result(PATIENCE) == b"abc"
+
+
 def test_a_file_stays_where_the_last_attempt_has_left_it(sched):
     file = io.BytesIO(b"bad\n2\n")
     assert isinstance(sched.submit(lambda file: int(file.readline()), file).exception(PATIENCE), ValueError)

@@ -121,7 +121,11 @@ def test_long_waits_end_at_the_first_refusal_after_max_pause(wait, states_reset)
     assert 7200 <= done.now < 7200 + wait + 60
 
 
-USED_UP = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "900"})
+def used_up(reset_in):
+    return HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(reset_in)})
+
+
+USED_UP = used_up(900)
 
 
 @pytest.mark.parametrize("priority", [0, 10])
@@ -141,27 +145,25 @@ def test_that_holds_for_two_such_tasks_and_after_the_quota_was_really_used_up(br
 @pytest.mark.parametrize(("broken", "workers"), [(2, 1), (2, 2), (4, 4), (20, 16)])
 @pytest.mark.parametrize("reset", ["60", "900", "3600"])
 def test_that_holds_for_several_urgent_tasks(broken, workers, reset):
-    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": reset})
-    done = Simulation(lambda now, number: (0.02, used_up if number < broken else None), workers=workers)
+    done = Simulation(
+        lambda now, number: (0.02, used_up(reset) if number < broken else None), workers=workers
+    )
     assert done.add(broken, priority=10).add(200).run().lost == set(range(broken))
 
 
 @pytest.mark.parametrize("workers", [1, 16])
 def test_a_backlog_waits_for_a_quota_whose_reset_is_put_off_again_and_again(workers):
-    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
-    done = Simulation(lambda now, _: (0.02, used_up if now < 7000 else None), workers=workers)
+    done = Simulation(lambda now, _: (0.02, used_up(60) if now < 7000 else None), workers=workers)
     assert not done.add(200).run().lost
 
 
 def test_a_call_that_takes_days_does_not_make_that_wait_endless():
-    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
-    done = Simulation(lambda now, number: (0.02, used_up) if number else (200_000, None), workers=16)
+    done = Simulation(lambda now, number: (0.02, used_up(60)) if number else (200_000, None), workers=16)
     assert len(done.add(200).run(until=6 * 3600).ended_at) == 199
 
 
 def test_tasks_that_others_have_passed_by_do_not_keep_waiting_for_a_used_up_quota():
-    used_up = HttpError(429, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "60"})
-    done = Simulation(lambda now, number: (0.02, used_up if number < 100 else None), workers=16).add(100)
+    done = Simulation(lambda now, number: (0.02, used_up(60) if number < 100 else None), workers=16).add(100)
     for step in range(1, 20):
         done.run(until=600 * step).add(1, priority=10)
     assert done.run().lost == set(range(100))
@@ -171,8 +173,7 @@ def test_tasks_that_others_have_passed_by_do_not_keep_waiting_for_a_used_up_quot
 def test_urgent_tasks_go_first_when_a_small_quota_is_reset_on_time():
     def service(now, _):
         calls[now // 60] += 1
-        used_up = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(math.ceil(60 - now % 60))}
-        return (0.2, None) if calls[now // 60] <= 3 else (0.02, HttpError(429, used_up))
+        return (0.2, None) if calls[now // 60] <= 3 else (0.02, used_up(math.ceil(60 - now % 60)))
 
     calls = Counter()
     done = Simulation(service, workers=16).add(100, priority=10).add(200).run()
